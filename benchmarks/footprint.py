@@ -7,7 +7,7 @@ memory     of all its processes, with the cache full and a grammar used, beyond 
 idle       processor time of all its processes while no request comes
 scheduler  the engine loop's time for a decode step, with a model that does nothing
 
-Times are medians. The last line of the output is JSON.
+The start is a median, and the scheduler's time a mean. The last line of the output is JSON.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from benchmarks.served import Served, served
 from llmc.runtime.deployment import prepare
@@ -27,7 +27,7 @@ from llmc.runtime.order import Order
 from llmc.runtime.step import Draw, Limits, Span
 
 IDLE_SECONDS = 10
-PROMPT_TOKENS, STEPS = 512, 64
+PROMPT_TOKENS, STEPS, TURNS = 512, 64, 60
 LOADS = [(32, 0), (32, 10_000), (320, 0), (320, 10_000)]  # running, waiting
 
 
@@ -87,8 +87,8 @@ class NoModel:
         return [Draw(1)] * self._draws.popleft()
 
 
-def step_microseconds(rounds: int) -> dict[str, float]:
-    """The loads take turns, so that whatever else the machine does hits them alike."""
+def step_microseconds() -> dict[str, float]:
+    """The loads take many short turns: a virtual core's speed can halve from one moment to the next."""
     engines = []
     for running, waiting in LOADS:
         engine = Engine(NoModel(Limits(running * 512, running, 8192, 8192)))
@@ -98,7 +98,7 @@ def step_microseconds(rounds: int) -> dict[str, float]:
             pass
         engines.append(engine)
     times: list[list[float]] = [[] for _ in LOADS]
-    for _ in range(rounds):
+    for _ in range(TURNS):
         for engine, load, spent in zip(engines, LOADS, times, strict=True):
             began = time.thread_time()
             for _ in range(STEPS):  # several pages' worth, so that taking and hashing them is counted
@@ -106,7 +106,7 @@ def step_microseconds(rounds: int) -> dict[str, float]:
             spent.append((time.thread_time() - began) / STEPS)
             assert engine.scheduler.load[:2] == load
     return {
-        f"step_us_{running}_running_{waiting}_waiting": round(median(spent) * 1e6, 1)
+        f"step_us_{running}_running_{waiting}_waiting": round(mean(spent) * 1e6, 1)
         for (running, waiting), spent in zip(LOADS, times, strict=True)
     }
 
@@ -121,7 +121,7 @@ def main() -> None:
     built = prepare(args.model, model_lib=args.model_lib, device="cpu")
     arguments = [built.folder, "--model-lib", built.library, "--device", "cpu"]
     figures = {"start_seconds": round(median(start_seconds(arguments) for _ in range(args.rounds)), 2)}
-    figures |= memory_and_idling(arguments) | step_microseconds(args.rounds)
+    figures |= memory_and_idling(arguments) | step_microseconds()
     for name, value in figures.items():
         print(f"{name:40}{value:>10}")
     print(json.dumps(figures))
