@@ -5,6 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 QUESTION ?= What is the capital of France?
 DIST := dist/$(notdir $(MODEL))
 ARCH ?= sm_90
+JOBS ?= 2
 GPU_LIBRARIES := build/gpu-libraries
 export QUESTION
 
@@ -14,8 +15,9 @@ run: $(DIST)/weights.safetensors $(DIST)/llmc-config.json
 	$(BIN)/llmc compile $(DIST) -o $(DIST)/lib.so
 	$(BIN)/llmc chat $(DIST) --model-lib $(DIST)/lib.so --set "temperature=0" --prompt "$$QUESTION"
 
+# A file stays with one worker, so that its servers start once. With every core taken, BLAS threads would only spin.
 test: $(VENV)/installed
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from llmc.heads import HeadsConfig
 from llmc.metadata import fingerprint
 from llmc.runtime.deployment import prepare
 from llmc.targets import choose_target
+from tests import parallel
 
 
 def pytest_addoption(parser):
@@ -84,7 +85,9 @@ class Builder:
         if not path.exists():
             from llmc.compiler.compile import compile_library
 
-            compile_library(config, target, path, overrides)
+            with parallel.turn_to_compile():
+                if not path.exists():
+                    compile_library(config, target, path, overrides)
         if self.compile_for:
             pytest.skip(f"compiled {path.name}")
         return path
@@ -112,4 +115,5 @@ def _key(*parts):
 def build(request, tmp_path_factory):
     """build("q4f16_1", shards=2, hidden_size=64) gives a Built; build.library(folder) compiles any folder."""
     option = request.config.getoption
-    return Builder(tmp_path_factory.mktemp("built"), option("--libraries"), option("--compile-for"))
+    shared = tmp_path_factory.getbasetemp().parent / "libraries" if parallel.IS_WORKER else None
+    return Builder(tmp_path_factory.mktemp("built"), option("--libraries") or shared, option("--compile-for"))

@@ -73,7 +73,7 @@ def test_the_pipeline_answers_the_openai_client(folder):
         assert "Paris" in answer(port)
 
 
-@pytest.mark.skipif("LLMC_TEST_WHEEL" not in os.environ, reason=".ci/wheel runs it")
+@pytest.mark.skipif("LLMC_TEST_WHEEL" not in os.environ, reason=".ci/run gives it a wheel")
 def test_a_host_without_torch_or_a_compiler_serves_what_the_pipeline_built(folder):
     wheel, host = Path(os.environ["LLMC_TEST_WHEEL"]), folder.parent.parent / "host"
     (folder / wheel.name).symlink_to(wheel)

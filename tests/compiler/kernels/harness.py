@@ -13,6 +13,7 @@ import tvm_ffi
 
 from llmc.compiler.kernels.build import backend, build_objects, link
 from llmc.targets import choose_target, cpu_archs
+from tests.parallel import turn_to_compile
 
 DTYPES = {"float16": np.dtype("float16"), "bfloat16": np.dtype(ml_dtypes.bfloat16), "float32": np.dtype("float32")}
 TOKEN_COUNTS = (1, 2, 8, 9, 16, 17, 33, 64, 65, 300, 600)
@@ -40,7 +41,9 @@ def builds(dtypes: tuple[str, ...] = tuple(DTYPES), gpu: bool = True) -> list[An
 def library_path(build: Build) -> Path:
     target = choose_target("cuda") if build.arch == "cuda" else choose_target("cpu", build.arch)
     path = Path(_FOLDER.name) / ("-".join(map(str, build)) + ".so")
-    link(target, build_objects(target, build.dtype, build.head_dim, path.parent), path)
+    with turn_to_compile():
+        objects = build_objects(target, build.dtype, build.head_dim, path.parent)
+    link(target, objects, path)
     return path
 
 
