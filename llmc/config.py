@@ -19,6 +19,7 @@ from llmc.vision import Vision
 from llmc.weights import WeightFormat
 
 CONFIG_FILE = "llmc-config.json"
+MLC_CONFIG = "mlc-chat-config.json"  # what MLC-LLM's folders have in its place
 TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"  # absent when the model has no chat template
 CONFIG_VERSION = 1

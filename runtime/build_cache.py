@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import llmc
-from llmc.config import CONFIG_FILE, ModelConfig
+from llmc.config import CONFIG_FILE, MLC_CONFIG, ModelConfig
 from llmc.errors import ERROR_FILE_VARIABLE, LlmcError
 from llmc.files import cache_home, read_json
 from llmc.heads import HEADS_FILE, MODEL_TYPE, HeadsConfig
@@ -24,7 +24,7 @@ from llmc.targets import Target
 from llmc.weights import WEIGHTS_FILE
 
 DEFAULT_QUANTIZATION = "q4f16_1"
-_SOURCE_CONFIGS = ("config.json", "mlc-chat-config.json")
+_SOURCE_CONFIGS = ("config.json", MLC_CONFIG)
 
 
 def model_folder(model: str, quantization: str | None, weights: bool = True) -> Path:
@@ -64,7 +64,7 @@ def default_quantization(model: str) -> str | None:
 
 
 def _default_for(source: Path | None) -> str | None:
-    quantized = source and (source.name == "mlc-chat-config.json" or "quantization_config" in read_json(source))
+    quantized = source and (source.name == MLC_CONFIG or "quantization_config" in read_json(source))
     return None if quantized else DEFAULT_QUANTIZATION
 
 

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from llmc.config import CONFIG_FILE
+from llmc.config import CONFIG_FILE, MLC_CONFIG
 from llmc.errors import LlmcError
 from llmc.files import read_json
 
-CONFIG, MLC_CONFIG = "config.json", "mlc-chat-config.json"
+CONFIG = "config.json"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 

@@ -5,12 +5,10 @@ import click
 from llmc.cli import mlc_flags
 from llmc.errors import LlmcError
 
-MLC_CONFIG = "mlc-chat-config.json"
-
 
 def _config_path(model: str) -> Path:
     """An MLC-LLM folder gets the config that `llmc serve` will give it, in the cache."""
-    from llmc.config import CONFIG_FILE
+    from llmc.config import CONFIG_FILE, MLC_CONFIG
     from llmc.runtime.build_cache import model_folder
 
     path = Path(model).expanduser()
