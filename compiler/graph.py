@@ -7,6 +7,7 @@ import tvm
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn import spec
 
+from llmc.abi import MAX_GUESSING_SEQUENCES, PAGE_TOKENS
 from llmc.compiler import transforms
 from llmc.compiler.kernels.build import backend
 from llmc.compiler.models import ops
@@ -19,9 +20,7 @@ from llmc.heads import HeadsConfig
 from llmc.metadata import ALIGNMENT, EncoderSizes, Parameter, round_up
 from llmc.targets import Target
 
-PAGE_TOKENS = 16
 SAMPLE_ROWS = 64  # bounds the logits' memory; more rows go through in blocks
-HEAD_ROWS = 32  # the largest batch that speculates
 
 
 class Graph(NamedTuple):
@@ -129,7 +128,7 @@ def trace_heads(config: HeadsConfig, target: Target) -> Graph:
     head, dtype, ranks = Head(config), config.quantization.dtype, config.tensor_parallel_shards
     transforms.fit_head(head, config.quantization, ranks)
     described = _make_parameters(list(_weighted(head, "")), dtype)
-    trace = ops.Trace(backend(target), dtype, {"rows": HEAD_ROWS})
+    trace = ops.Trace(backend(target), dtype, {"rows": MAX_GUESSING_SEQUENCES})
     inputs = {"features": spec.Tensor(("rows", config.hidden_size), "float32")}
     module, parameters = _export(
         head, {"logits": _method(trace, lambda x: head.logits(trace, x), inputs)}, trace.bounds
@@ -144,7 +143,7 @@ def trace_heads(config: HeadsConfig, target: Target) -> Graph:
         "cache_page": (),
         "hidden_size": config.hidden_size,
         "logit_stride": head.projection.packed_rows * ranks,
-        "sample_rows": HEAD_ROWS,
+        "sample_rows": MAX_GUESSING_SEQUENCES,
         "scratch_bytes": round_up(trace.scratch_bytes, ALIGNMENT),
         "padding_share": 0.0,
         "heads": config.heads,

@@ -12,6 +12,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from llmc.abi import DRAW_WORDS
 from llmc.runtime.step import (
     MAX_GUESSING_SEQUENCES,
     MAX_TOP_LOGPROBS,
@@ -28,7 +29,6 @@ MAX_BIASES = 4096  # in one span
 SPARE_SEATS = MAX_TREE_TOKENS - 1  # after the sequences' own, one for each guess in a step
 SAMPLE_ROW = struct.Struct("<ii8sififffffiiii")
 SAMPLE_ROW_WORDS = SAMPLE_ROW.size // 4
-DRAW_WORDS = 2 + 2 * MAX_TOP_LOGPROBS
 _BIAS = struct.Struct("<if")
 _TOP = struct.Struct("<f" + "if" * MAX_TOP_LOGPROBS)
 

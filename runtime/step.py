@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-PAGE_TOKENS = 16
-MAX_TOP_LOGPROBS = 20
+from llmc.abi import MAX_GUESSING_SEQUENCES as MAX_GUESSING_SEQUENCES
+from llmc.abi import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
+from llmc.abi import PAGE_TOKENS as PAGE_TOKENS
+
 MAX_TREE_TOKENS = 64  # in one tree, and in all of a step that has guesses
-MAX_GUESSING_SEQUENCES = 32  # a larger batch has none
 ADAPTIVE_GUESSES = 15  # the most for one sequence, unless the user fixes the number
 DRAFT_LAG = 4  # so many tokens that a draft model has not read go into the step that makes its first guess
 TILE_SLOTS = 32  # tiles whose embeddings a model that sees keeps on the device

@@ -8,11 +8,11 @@ from tvm import relax, tirx
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.core import wrap_nested
 
+from llmc.abi import DRAW_WORDS
 from llmc.compiler.kernels.sizes import SampleSize
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3}
 SAMPLE_ROW_WORDS = 16
-DRAW_WORDS = 42
 
 
 @dataclass

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from llmc.config import TOKENIZER_FILE
 from llmc.errors import LlmcError
-from llmc.runtime.step import PAGE_TOKENS, Sampler, Span
+from llmc.runtime.pages import pages_for
+from llmc.runtime.step import Sampler, Span
 from llmc.runtime.tokenizer import FileTokenizer
 
 
@@ -32,7 +33,7 @@ def cut_windows(tokenizer: FileTokenizer, text: str, size: int, most: int) -> li
 
 def chunks(window: Sequence[int], start: int, end: int, most: int, scored: bool = False) -> Iterator[Span]:
     """Spans of at most `most` tokens that take window[start:end] through seat 0, one to a step."""
-    pages = array("i", range(-(-len(window) // PAGE_TOKENS)))
+    pages = array("i", range(pages_for(len(window))))
     for first in range(start, end, most):
         last = min(first + most, end)
         yield Span(

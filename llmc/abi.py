@@ -1,0 +1,9 @@
+"""Sizes that are compiled into a library and that the runtime counts on. A change needs a new INTERFACE_VERSION.
+
+compiler/kernels/common/backend.h has the kernels' side.
+"""
+
+PAGE_TOKENS = 16
+MAX_TOP_LOGPROBS = 20
+DRAW_WORDS = 2 + 2 * MAX_TOP_LOGPROBS  # (token, logprob) of the draw, then of the likeliest
+MAX_GUESSING_SEQUENCES = 32  # a larger batch has no guesses
