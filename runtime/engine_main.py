@@ -1,10 +1,8 @@
 """The engine process: loads the model, then runs the engine loop on what its supervisor sends."""
 
-import ctypes
 import gc
 import os
 import select
-import signal
 import socket
 import sys
 import traceback
@@ -14,13 +12,13 @@ from typing import NamedTuple
 
 from llmc.errors import LlmcError
 from llmc.runtime.channel import Decoder, Message, encode
+from llmc.runtime.children import die_with_parent
 from llmc.runtime.engine import Engine
 from llmc.runtime.grammar import Grammars
 from llmc.runtime.order import Guide, Order, RequestError
 from llmc.runtime.speculation.speculator import Speculator
 from llmc.runtime.step import Model
 
-PR_SET_PDEATHSIG = 1
 COMPILE_POLL_MS = 2
 REST_POLL_MS = 20  # for the rest of a message
 
@@ -156,11 +154,7 @@ def real_loader() -> Callable[[str], Loaded]:
 
 
 def main(loader: Callable[[], Callable[[str], Loaded]] = real_loader) -> None:
-    # A service manager signals every process, but it is for the supervisor to say when the draining is done.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # works even if this process is hung or stopped
+    die_with_parent(int(sys.argv[2]))
     link = Link(int(sys.argv[1]))
     status = 1
     try:

@@ -4,10 +4,9 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 
+from llmc.runtime.children import start_module
 from llmc.runtime.process_table import describe_code, read_group, read_state
 
 ENGINE_MODULE = "llmc.runtime.engine_main"
@@ -20,14 +19,12 @@ class EngineProcess:
         self.module = module
         self.worker_pids: list[int] | None = None  # known once it is ready
         self.socket, theirs = socket.socketpair()
-        # It imports what this process would. numpy's BLAS is unused, and its threads would only take up memory.
-        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         with theirs:
-            self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+            self._popen = start_module(
+                module,
+                (theirs.fileno(), os.getpid()),
+                {"OPENBLAS_NUM_THREADS": "1"},  # numpy's BLAS is unused, and its threads would only take up memory
                 pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=environment,
                 process_group=0,  # Ctrl-C does not reach it, and one signal ends it with all its workers
             )
         self.pid = self._popen.pid
