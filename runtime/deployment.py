@@ -1,9 +1,6 @@
 """From what the user typed to a checked set of files and settings. Loads no TVM, so faults show at once."""
 
 import functools
-import importlib.metadata
-import json
-import platform
 import socket
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,14 +10,15 @@ from llmc.config import ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import Frozen, parse
 from llmc.heads import HeadsConfig
-from llmc.metadata import SIZE_FIELDS, Metadata, fingerprint, read_metadata
+from llmc.metadata import SIZE_FIELDS, Metadata, read_metadata
 from llmc.overrides import parse_overrides
 from llmc.runtime import build_cache
+from llmc.runtime.library_checks import check_library, choose_cards, differences
 from llmc.runtime.planner import DRAFT_CHUNK, Wishes
 from llmc.runtime.resources import parse_size
 from llmc.runtime.speculation import setup
 from llmc.runtime.weight_sources import check_weights
-from llmc.targets import CPU_ARCHS, choose_target, cpu_features, cuda_cards, parse_device, sm_number
+from llmc.targets import choose_target, parse_device
 from llmc.weights import StoredWeights
 
 _WISHES = ("gpu_memory_utilization", "max_num_sequence", "max_total_seq_length", "spec_draft_length")
@@ -108,9 +106,9 @@ def prepare(
     config = ModelConfig.load(folder)
     weights = None if random_weights else StoredWeights(folder)
     check_quantization(folder, config, quantization)
-    if weights and (differences := _differences(config.quantization.model_dump(), weights.format.model_dump())):
+    if weights and (found := differences(config.quantization.model_dump(), weights.format.model_dump())):
         raise LlmcError(
-            f"the config and the weights in {folder} disagree (config, weights): {differences}.\n"
+            f"the config and the weights in {folder} disagree (config, weights): {found}.\n"
             "Run `llmc gen_config` again with the options that `llmc convert_weight` had."
         )
 
@@ -120,7 +118,7 @@ def prepare(
         model_lib = build_cache.library(folder, config, choose_target(device), compile_overrides(config, given))
         metadata = read_metadata(model_lib)
     library = Path(model_lib)
-    _check_library(library, metadata, config, given, kind)
+    check_library(library, metadata, config, given, kind)
     if (shards := metadata.size("tensor_parallel_shards")) % hosts:
         raise LlmcError(f"{hosts} hosts cannot share {shards} shard(s). Set tensor_parallel_shards to a multiple.")
     if weights:
@@ -130,15 +128,15 @@ def prepare(
         folder=folder.absolute(),
         config=config,
         library=library.absolute(),
-        cards=_cards(library, metadata, cards, shards // hosts),
+        cards=choose_cards(library, metadata, cards, shards // hosts),
         wishes=wishes,
         random_weights=random_weights,
         hosts=hosts,
         controller=address,
     )
     if speculative_mode == "medusa":
-        found = setup.prepare_heads(proposer or str(model), proposer_lib, config, metadata, random_weights)
-        return deployment.model_copy(update={"heads": Compiled(folder=found[0], library=found[1])})
+        heads = setup.prepare_heads(proposer or str(model), proposer_lib, config, metadata, random_weights)
+        return deployment.model_copy(update={"heads": Compiled(folder=heads[0], library=heads[1])})
     if proposer:
         return deployment.model_copy(update={"draft": _prepare_draft(deployment, proposer, proposer_lib)})
     return deployment
@@ -166,65 +164,3 @@ def _controller_address(text: str | None, hosts: int) -> tuple[str, int] | None:
         return socket.gethostbyname(name), int(port)
     except (OSError, UnicodeError) as error:
         raise LlmcError(f"--controller: {name!r} is not an IPv4 address or the name of one.") from error
-
-
-def _differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
-    def show(value: Any) -> str:
-        text = json.dumps(value)
-        return text if len(text) <= 48 else f"{text[:45]}..."
-
-    names = [name for name in {**first, **second} if first.get(name) != second.get(name)]
-    short = {name: name.removeprefix("architecture.") for name in names}
-    return "; ".join(f"{short[name]} {show(first.get(name))} vs {show(second.get(name))}" for name in names)
-
-
-def _check_library(path: Path, metadata: Metadata, config: ModelConfig, given: Mapping[str, Any], device: str) -> None:
-    if metadata.heads:
-        raise LlmcError(f"{path} is a library of Medusa heads, not of a model.")
-    built, wanted, target = metadata.fingerprint | metadata.overrides, fingerprint(config), metadata.target
-    for key in SIZE_FIELDS:
-        if wanted[key] == metadata.fingerprint[key]:  # then `compile --overrides` had the last word
-            wanted[key] = built[key]
-        asked = (key == "max_batch_size" and given.get("max_num_sequence")) or given.get(key)
-        if asked:  # a library can do less than it was built for, but not on other shards
-            wanted[key] = asked if key == "tensor_parallel_shards" else max(asked, built[key])
-    built |= {"device": target.device, "processor": target.machine, "TVM": _series(metadata.tvm_version)}
-    wanted |= {"device": target.device if device == "auto" else device, "processor": platform.machine()}
-    wanted["TVM"] = _series(importlib.metadata.version("apache-tvm"))
-    if target.device == "cpu" and (lacking := sorted(set(CPU_ARCHS[target.arch]) - cpu_features())):
-        built["arch"], wanted["arch"] = target.arch, choose_target("cpu").arch
-        built["needs"], wanted["needs"] = " ".join(lacking), "absent"
-    if differences := _differences(built, wanted):
-        raise LlmcError(
-            f"{path} was built for something else (library vs here): {differences}.\n"
-            "Run `llmc compile` again, or leave out --model-lib to have it built."
-        )
-
-
-def _series(version: str) -> str:
-    return ".".join(version.split(".")[:2])
-
-
-def _cards(path: Path, metadata: Metadata, chosen: tuple[int, ...], shards: int) -> tuple[int, ...]:
-    if metadata.target.device == "cpu":
-        return ()
-    arch, present = metadata.target.arch, [card.arch for card in cuda_cards()]
-    if not present:
-        raise LlmcError(
-            f'{path} was built for something else (library vs here): device "cuda" vs "cpu"; no NVIDIA driver or GPU '
-            "was found.\nRun `llmc compile --device cpu`, or serve it on a GPU host."
-        )
-    first = chosen[0] if chosen else 0
-    cards = chosen if len(chosen) > 1 else tuple(range(first, first + shards))
-    if len(cards) != shards:
-        raise LlmcError(f"--device names {len(cards)} cards, and {path} puts {shards} shard(s) on this host.")
-    for card in cards:
-        if card >= len(present):
-            raise LlmcError(f"{shards} shard(s) need CUDA devices {list(cards)}, and this host has {len(present)}.")
-        # A GPU binary runs on later cards of its own generation only.
-        if sm_number(arch) // 10 != sm_number(present[card]) // 10 or sm_number(arch) > sm_number(present[card]):
-            raise LlmcError(
-                f'{path} was built for something else (library vs here): arch "{arch}" vs "{present[card]}".\n'
-                f"Run `llmc compile --device cuda --arch {present[card]}`."
-            )
-    return cards

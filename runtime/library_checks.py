@@ -1,0 +1,79 @@
+"""Whether a library suits a config, the user's settings and this host's processor and cards."""
+
+import importlib.metadata
+import json
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from llmc.config import ModelConfig
+from llmc.errors import LlmcError
+from llmc.metadata import SIZE_FIELDS, Metadata, fingerprint
+from llmc.targets import CPU_ARCHS, choose_target, cpu_features, cuda_cards, sm_number
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
+    """Each key whose values differ, with both. Empty if none does."""
+
+    def show(value: Any) -> str:
+        text = json.dumps(value)
+        return text if len(text) <= 48 else f"{text[:45]}..."
+
+    names = [name for name in {**first, **second} if first.get(name) != second.get(name)]
+    short = {name: name.removeprefix("architecture.") for name in names}
+    return "; ".join(f"{short[name]} {show(first.get(name))} vs {show(second.get(name))}" for name in names)
+
+
+def check_library(path: Path, metadata: Metadata, config: ModelConfig, given: Mapping[str, Any], device: str) -> None:
+    """`given` are the run-time overrides."""
+    if metadata.heads:
+        raise LlmcError(f"{path} is a library of Medusa heads, not of a model.")
+    built, wanted, target = metadata.fingerprint | metadata.overrides, fingerprint(config), metadata.target
+    for key in SIZE_FIELDS:
+        if wanted[key] == metadata.fingerprint[key]:  # then `compile --overrides` had the last word
+            wanted[key] = built[key]
+        asked = (key == "max_batch_size" and given.get("max_num_sequence")) or given.get(key)
+        if asked:  # a library can do less than it was built for, but not on other shards
+            wanted[key] = asked if key == "tensor_parallel_shards" else max(asked, built[key])
+    built |= {"device": target.device, "processor": target.machine, "TVM": _series(metadata.tvm_version)}
+    wanted |= {"device": target.device if device == "auto" else device, "processor": platform.machine()}
+    wanted["TVM"] = _series(importlib.metadata.version("apache-tvm"))
+    if target.device == "cpu" and (lacking := sorted(set(CPU_ARCHS[target.arch]) - cpu_features())):
+        built["arch"], wanted["arch"] = target.arch, choose_target("cpu").arch
+        built["needs"], wanted["needs"] = " ".join(lacking), "absent"
+    if found := differences(built, wanted):
+        raise LlmcError(
+            f"{path} was built for something else (library vs here): {found}.\n"
+            "Run `llmc compile` again, or leave out --model-lib to have it built."
+        )
+
+
+def _series(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
+def choose_cards(path: Path, metadata: Metadata, chosen: tuple[int, ...], shards: int) -> tuple[int, ...]:
+    """A card that can run the library for each of this host's `shards`; none on the CPU."""
+    if metadata.target.device == "cpu":
+        return ()
+    arch, present = metadata.target.arch, [card.arch for card in cuda_cards()]
+    if not present:
+        raise LlmcError(
+            f'{path} was built for something else (library vs here): device "cuda" vs "cpu"; no NVIDIA driver or GPU '
+            "was found.\nRun `llmc compile --device cpu`, or serve it on a GPU host."
+        )
+    first = chosen[0] if chosen else 0
+    cards = chosen if len(chosen) > 1 else tuple(range(first, first + shards))
+    if len(cards) != shards:
+        raise LlmcError(f"--device names {len(cards)} cards, and {path} puts {shards} shard(s) on this host.")
+    for card in cards:
+        if card >= len(present):
+            raise LlmcError(f"{shards} shard(s) need CUDA devices {list(cards)}, and this host has {len(present)}.")
+        # A GPU binary runs on later cards of its own generation only.
+        if sm_number(arch) // 10 != sm_number(present[card]) // 10 or sm_number(arch) > sm_number(present[card]):
+            raise LlmcError(
+                f'{path} was built for something else (library vs here): arch "{arch}" vs "{present[card]}".\n'
+                f"Run `llmc compile --device cuda --arch {present[card]}`."
+            )
+    return cards
