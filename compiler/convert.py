@@ -15,7 +15,8 @@ from llmc.compiler.checkpoint.checkpoint import Checkpoint
 from llmc.compiler.checkpoint.encoder_modules import EncoderModules
 from llmc.compiler.checkpoint.modules import Modules
 from llmc.compiler.checkpoint.source import Source
-from llmc.compiler.convert_layout import Module, layout, parameter_count, stored_bytes, writing_weights
+from llmc.compiler.convert_layout import Module, layout, parameter_count, stored_bytes
+from llmc.compiler.convert_writer import writing_weights
 from llmc.config import CONFIG_FILE, ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import nearest_existing
@@ -119,13 +120,7 @@ def _convert(modules: Modules, module: Module, format: WeightFormat, fit: Fit | 
     if not isinstance(matrix, Quantized):
         if not bits:
             return arrays | {"weight": matrix}
-        _check_finite(matrix, modules.origin(module))
-        if fit and module.layer is not None:
-            matrix = fit(module.name, matrix)
-        else:
-            matrix = symmetric.quantize(matrix, bits, np.dtype(format.dtype))
-        if not np.isfinite(matrix.scales).all():
-            raise _overflow(modules.origin(module), matrix.scales.dtype)
+        matrix = _quantize(matrix, module, format, modules.origin(module), None if module.layer is None else fit)
     elif module.kind == "up" and (order := modules.permutation(module._replace(kind="down"))) is not None:
         # Producing the MLP's values in the order that `down` wants spares it a permutation, on any shard count.
         rows = (order + np.arange(0, module.shape[0], len(order))[:, None]).ravel()
@@ -142,13 +137,20 @@ def _convert(modules: Modules, module: Module, format: WeightFormat, fit: Fit | 
 
 def _convert_encoder(encoder: EncoderModules, module: Module, format: WeightFormat) -> dict[str, np.ndarray]:
     arrays = encoder.read(module)
-    if not (bits := module.bits(format)):
+    if not module.bits(format):
         return arrays
-    _check_finite(arrays["weight"], encoder.origin(module))
-    matrix = symmetric.quantize(arrays.pop("weight"), bits, np.dtype(format.dtype))
-    if not np.isfinite(matrix.scales).all():
-        raise _overflow(encoder.origin(module), matrix.scales.dtype)
+    matrix = _quantize(arrays.pop("weight"), module, format, encoder.origin(module))
     return arrays | {"codes": matrix.packed_codes(), "scales": matrix.scales}
+
+
+def _quantize(
+    array: np.ndarray, module: Module, format: WeightFormat, origin: str, fit: Fit | None = None
+) -> Quantized:
+    _check_finite(array, origin)
+    matrix = fit(module.name, array) if fit else symmetric.quantize(array, module.bits(format), np.dtype(format.dtype))
+    if not np.isfinite(matrix.scales).all():
+        raise _overflow(origin, matrix.scales.dtype)
+    return matrix
 
 
 def _is_plain(matrix: Quantized) -> bool:

@@ -1,20 +1,16 @@
-"""The tensors that a weights file holds, and the writing of that file one tensor at a time."""
+"""The tensors that a weights file holds."""
 
-import contextlib
 import functools
-import json
 import math
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from llmc.architecture import Architecture
-from llmc.files import replacing
 from llmc.quantization.quantized import group_count
 from llmc.vision import PREFIX, EncoderArchitecture
-from llmc.weights import DTYPES, WEIGHTS_FILE, WEIGHTS_VERSION, WeightFormat
+from llmc.weights import DTYPES, WeightFormat
 
 Layout = dict[str, tuple[np.dtype, tuple[int, ...]]]
 
@@ -93,21 +89,24 @@ def _all_modules(architecture: Architecture, encoder: EncoderArchitecture | None
     return [*modules(architecture), *(encoder_modules(encoder, architecture.hidden_size) if encoder else ())]
 
 
+def weight_layout(name: str, shape: tuple[int, ...], bits: int, dtype: np.dtype) -> Layout:
+    """Codes and scales or, without `bits`, the values themselves."""
+    if not bits:
+        return {f"{name}.weight": (dtype, shape)}
+    rows, groups = shape[0], group_count(shape[1])
+    return {f"{name}.codes": (DTYPES["U8"], (rows, groups * 4 * bits)), f"{name}.scales": (dtype, (rows, groups))}
+
+
 def layout(architecture: Architecture, format: WeightFormat, encoder: EncoderArchitecture | None = None) -> Layout:
     tensors: Layout = {}
     dtype, float32 = np.dtype(format.dtype), DTYPES["F32"]
     for module in _all_modules(architecture, encoder):
-        if bits := module.bits(format):
-            rows, columns = module.shape
-            groups = group_count(columns)
-            tensors[f"{module.name}.codes"] = DTYPES["U8"], (rows, groups * 4 * bits)
-            tensors[f"{module.name}.scales"] = dtype, (rows, groups)
-            if module.has_zeros(format):
-                tensors[f"{module.name}.zeros"] = dtype, (rows, groups)
-            if module.is_permuted(format):
-                tensors[f"{module.name}.permutation"] = DTYPES["I32"], (columns,)
-        else:
-            tensors[f"{module.name}.weight"] = dtype if module.is_matrix else float32, module.shape
+        bits = module.bits(format)
+        tensors |= weight_layout(module.name, module.shape, bits, dtype if module.is_matrix else float32)
+        if bits and module.has_zeros(format):
+            tensors[f"{module.name}.zeros"] = tensors[f"{module.name}.scales"]
+        if bits and module.is_permuted(format):
+            tensors[f"{module.name}.permutation"] = DTYPES["I32"], module.shape[1:]
         if module.bias:
             tensors[f"{module.name}.bias"] = float32, module.shape[:1]
     return tensors
@@ -121,29 +120,3 @@ def parameter_count(architecture: Architecture, encoder: EncoderArchitecture | N
 
 def stored_bytes(tensors: Layout) -> int:
     return sum(dtype.itemsize * math.prod(shape) for dtype, shape in tensors.values())
-
-
-@contextlib.contextmanager
-def writing_weights(folder: Path, tensors: Layout, format: WeightFormat) -> Iterator[Callable[[str, np.ndarray], None]]:
-    """Yield a function that writes a tensor. The file takes its place once every tensor is written, and not before."""
-    codes = {dtype: code for code, dtype in DTYPES.items()}
-    metadata = {"llmc_format_version": str(WEIGHTS_VERSION), "llmc_weight_format": format.model_dump_json()}
-    entries: dict[str, object] = {"__metadata__": metadata}
-    pending, end = {}, 0
-    # safetensors allows no gaps, so the widest types go first to keep every tensor aligned.
-    for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):
-        pending[name], end = end, end + dtype.itemsize * math.prod(shape)
-        entries[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": (pending[name], end)}
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-(8 + len(header)) % 64)
-
-    with replacing(folder / WEIGHTS_FILE) as partial, partial.open("wb") as file:
-
-        def write(name: str, array: np.ndarray) -> None:
-            assert (array.dtype, array.shape) == tensors[name], f"{name} is {array.dtype} {array.shape}"
-            file.seek(8 + len(header) + pending.pop(name))
-            file.write(np.ascontiguousarray(array).view(np.uint8).data)
-
-        file.write(len(header).to_bytes(8, "little") + header)
-        yield write
-        assert not pending, f"never written: {list(pending)}"

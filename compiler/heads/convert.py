@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from llmc.compiler.convert_layout import Layout, writing_weights
+from llmc.compiler.convert_layout import Layout, weight_layout
+from llmc.compiler.convert_writer import writing_weights
 from llmc.compiler.heads.published import PublishedHeads, read_heads
 from llmc.config import CONFIG_FILE
 from llmc.errors import LlmcError
 from llmc.heads import HeadsConfig
 from llmc.quantization import symmetric
-from llmc.quantization.quantized import group_count
 from llmc.quantization.schemes import SCHEMES, weight_format
 from llmc.weights import DTYPES
 
@@ -44,14 +44,10 @@ def convert_heads(model: str, output: Path, quantization: str | None) -> HeadsCo
 
     layout: Layout = {}
     for name, origin in origins.items():
-        rows, columns = published.tensors[f"{origin}.weight"].shape
-        if format.bits:
-            layout[f"{name}.codes"] = DTYPES["U8"], (rows, group_count(columns) * 4 * format.bits)
-            layout[f"{name}.scales"] = dtype, (rows, group_count(columns))
-        else:
-            layout[f"{name}.weight"] = dtype, (rows, columns)
+        shape = published.tensors[f"{origin}.weight"].shape
+        layout |= weight_layout(name, shape, format.bits, dtype)
         if f"{origin}.bias" in published.tensors:
-            layout[f"{name}.bias"] = DTYPES["F32"], (rows,)
+            layout[f"{name}.bias"] = DTYPES["F32"], shape[:1]
 
     def read(name: str, to: np.dtype) -> np.ndarray:
         with np.errstate(over="ignore"):
