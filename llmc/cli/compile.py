@@ -1,3 +1,5 @@
+"""`llmc compile`"""
+
 from pathlib import Path
 
 import click

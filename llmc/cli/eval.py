@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from llmc.cli.options import MODEL_LIB
 from llmc.errors import LlmcError
 
 _LINES = {
@@ -24,7 +25,7 @@ _LINES = {
 @click.argument("model")
 @click.option("--text", required=True, type=click.Path(path_type=Path), help="The text to score.")
 @click.option("--reference", help="A checkpoint, which is run in float32, or another converted folder.")
-@click.option("--model-lib", type=click.Path(path_type=Path), help="From llmc compile.  [default: built once]")
+@MODEL_LIB
 @click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda.")
 @click.option("--windows", type=click.IntRange(1), default=8, show_default=True, help="The most windows to score.")
 @click.option("--window-size", type=click.IntRange(4), default=512, show_default=True, help="Tokens in a window.")

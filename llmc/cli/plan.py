@@ -1,3 +1,5 @@
+"""`llmc plan`"""
+
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING

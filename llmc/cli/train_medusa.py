@@ -1,3 +1,5 @@
+"""`llmc train_medusa`"""
+
 import contextlib
 import json
 import tempfile
