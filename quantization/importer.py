@@ -8,6 +8,10 @@ import numpy as np
 from llmc.quantization.quantized import Quantized, group_count
 from llmc.weights import GROUP, WeightFormat
 
+CONFIG_KEYS = ("quantization_config", "compression_config")  # of config.json, that say how a checkpoint is packed
+# Where older packers put their settings, and the method that each file implies.
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
 
 class Tensor(NamedTuple):
     """A tensor in a checkpoint, not yet read."""

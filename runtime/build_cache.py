@@ -18,13 +18,15 @@ from llmc.config import CONFIG_FILE, MLC_CONFIG, ModelConfig
 from llmc.errors import ERROR_FILE_VARIABLE, LlmcError
 from llmc.files import cache_home, read_json
 from llmc.heads import HEADS_FILE, MODEL_TYPE, HeadsConfig
+from llmc.hub import CONFIG, Snapshot, hub_name
 from llmc.metadata import fingerprint
+from llmc.quantization.importer import CONFIG_KEYS, SIDE_FILES
 from llmc.runtime.children import start_module
 from llmc.targets import Target
 from llmc.weights import WEIGHTS_FILE
 
 DEFAULT_QUANTIZATION = "q4f16_1"
-_SOURCE_CONFIGS = ("config.json", MLC_CONFIG)
+_SOURCE_CONFIGS = (CONFIG, MLC_CONFIG)
 
 
 def model_folder(model: str, quantization: str | None, weights: bool = True) -> Path:
@@ -64,8 +66,13 @@ def default_quantization(model: str) -> str | None:
 
 
 def _default_for(source: Path | None) -> str | None:
-    quantized = source and (source.name == MLC_CONFIG or "quantization_config" in read_json(source))
-    return None if quantized else DEFAULT_QUANTIZATION
+    if source is None:
+        return DEFAULT_QUANTIZATION
+    config = read_json(source)
+    parts = [part for part in (config, config.get("text_config"), config.get("llm_config")) if isinstance(part, dict)]
+    stated = any(part.get(key) is not None for part in parts for key in CONFIG_KEYS)
+    beside = any(source.with_name(name).exists() for name in SIDE_FILES)
+    return None if stated or beside or source.name == MLC_CONFIG else DEFAULT_QUANTIZATION
 
 
 def library(folder: Path, config: ModelConfig | HeadsConfig, target: Target, overrides: Mapping[str, int]) -> Path:
@@ -89,21 +96,20 @@ def _local_source(path: Path) -> tuple[Path | None, Any]:
     """A checkpoint's config file, and something that changes when any of its files does."""
     files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return next((path / name for name in _SOURCE_CONFIGS if (path / name).exists()), None), (path.resolve(), stamps)
+    return _config_in(path), (path.resolve(), stamps)
 
 
 def _hub_source(model: str) -> tuple[Path | None, Any]:
-    """Likewise for a Hub name, whose commit names the snapshot's folder. The child explains any failure."""
-    name = model.removeprefix("HF://")
-    if name.count("/") > 1 or name.startswith((".", "/", "~")) or ("/" in name and Path(name).parent.exists()):
+    """Likewise for a Hub name, whose commit names the snapshot's folder."""
+    if not (name := hub_name(model)):
         raise LlmcError(f"the folder {model} does not exist. Give a converted model, a checkpoint or a Hub name.")
-    import huggingface_hub
+    snapshot = Snapshot(name)
+    snapshot.fetch(*SIDE_FILES)
+    return _config_in(snapshot.folder), (name.partition("@")[0], snapshot.folder.name)
 
-    for file in _SOURCE_CONFIGS:
-        with contextlib.suppress(Exception):
-            config = Path(huggingface_hub.hf_hub_download(name, file))
-            return config, (name, config.parent.name)
-    return None, name
+
+def _config_in(folder: Path) -> Path | None:
+    return next((folder / name for name in _SOURCE_CONFIGS if (folder / name).exists()), None)
 
 
 @contextlib.contextmanager

@@ -7,23 +7,20 @@ from llmc.quantization import schemes
 from llmc.quantization.awq import Awq
 from llmc.quantization.compressed_tensors import CompressedTensors
 from llmc.quantization.gptq import Gptq
-from llmc.quantization.importer import Importer
+from llmc.quantization.importer import CONFIG_KEYS, SIDE_FILES, Importer
 from llmc.weights import GROUP, Bits, Dtype, WeightFormat
-
-# Where older packers put their settings, and the method that each file implies.
-_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def find_importer(source: Source, config: Settings) -> Importer | None:
-    key = next((key for key in ("quantization_config", "compression_config") if key in config), None)
+    key = next((key for key in CONFIG_KEYS if key in config), None)
     if key:
         packing = config.section(key)
     else:
-        source.fetch(*_SIDE_FILES)
-        name = next((name for name in _SIDE_FILES if source.find(name)), None)
+        source.fetch(*SIDE_FILES)
+        name = next((name for name in SIDE_FILES if source.find(name)), None)
         if not name:
             return None
-        packing = Settings(source.json(name), source.folder / name).with_defaults(quant_method=_SIDE_FILES[name])
+        packing = Settings(source.json(name), source.folder / name).with_defaults(quant_method=SIDE_FILES[name])
     method = packing.choice("quant_method", "gptq", "awq", "compressed-tensors")
     if method == "compressed-tensors":
         stated = config.values.get("dtype") or config.values.get("torch_dtype")  # that of its scales
