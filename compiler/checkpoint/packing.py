@@ -1,5 +1,7 @@
 """Recognizes an already quantized checkpoint from its config, and settles the format that its weights are stored in."""
 
+from dataclasses import replace
+
 from llmc.compiler.checkpoint.settings import Settings
 from llmc.compiler.checkpoint.source import Source
 from llmc.errors import LlmcError
@@ -9,6 +11,8 @@ from llmc.quantization.compressed_tensors import CompressedTensors
 from llmc.quantization.gptq import Gptq
 from llmc.quantization.importer import CONFIG_KEYS, SIDE_FILES, Importer
 from llmc.weights import GROUP, Bits, Dtype, WeightFormat
+
+_ANY_CASE = ("quant_method", "version", "format", "checkpoint_format", "backend")
 
 
 def find_importer(source: Source, config: Settings) -> Importer | None:
@@ -21,6 +25,10 @@ def find_importer(source: Source, config: Settings) -> Importer | None:
         if not name:
             return None
         packing = Settings(source.json(name), source.folder / name).with_defaults(quant_method=SIDE_FILES[name])
+    if "quant_method" not in packing and not any(key in packing for key in ("desc_act", "sym", "damp_percent")):
+        config.refuse(key or "quant_method", "It names no quant_method. Use the model's 16-bit checkpoint.")  # MLX, bnb
+    names = {key: value.lower() for key, value in packing.values.items() if key in _ANY_CASE and isinstance(value, str)}
+    packing = replace(packing, values={**packing.values, **names})
     method = packing.choice("quant_method", "gptq", "awq", "compressed-tensors")
     if method == "compressed-tensors":
         stated = config.values.get("dtype") or config.values.get("torch_dtype")  # that of its scales
@@ -72,8 +80,10 @@ def _group_size(packing: Settings, key: str) -> int | None:
 def _awq(packing: Settings) -> Awq:
     packing.choice("bits" if "bits" in packing else "w_bit", 4)
     packing.choice("zero_point", True)
-    for key in ("version", "format"):
-        packing.choice(key, "gemm", "GEMM")
+    for key in ("version", "format", "checkpoint_format"):
+        packing.choice(key, "gemm")
+    if packing.values.get("backend") == "llm-awq":  # a packing of its own, whatever the version says
+        packing.refuse("backend", "It implements AutoAWQ's gemm packing.")
     return Awq(
         _format("awq", 4, True), _group_size(packing, "q_group_size" if "q_group_size" in packing else "group_size")
     )
@@ -103,7 +113,7 @@ def _compressed_tensors(packing: Settings, dtype: Dtype) -> CompressedTensors:
     group = groups.section(next(iter(groups.values)))
     group.choice("input_activations", None)
     group.choice("output_activations", None)
-    weights = group.section("weights")
+    weights = group.section("weights").with_defaults(num_bits=8)
     weights.choice("type", "int")
     size = _group_size(weights, "group_size") if weights.choice("strategy", "group", "channel") == "group" else None
     symmetric, permuted = weights.flag("symmetric", True), weights.values.get("actorder") in (True, "group", "dynamic")

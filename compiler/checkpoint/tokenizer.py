@@ -43,6 +43,9 @@ def tokenizer_settings(source: Source) -> dict[str, Any]:
 
 def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     """`bos_token` and the like."""
+    for section in ("extra_special_tokens", "model_specific_special_tokens"):
+        if isinstance(more := settings.get(section), dict):
+            settings = settings | more
     texts = {key: _text(value) for key, value in settings.items() if key.endswith("_token")}
     return {key: text for key, text in texts.items() if text}
 
@@ -67,6 +70,7 @@ def read_tokenizer(source: Source, settings: dict[str, Any], model_type: str) ->
             listed, opening = {index: _Added(content=text) for index, text in appended} | listed, _GLM_OPENING
     elif (path := source.find("vocab.json")) and (merges := source.find("merges.txt")):
         tokenizer = byte_level.read_merges(path, merges, qwen=model_type.startswith("qwen"))
+        opening = [names["bos_token"]] if settings.get("add_bos_token") and "bos_token" in names else []
     else:
         return None
 
