@@ -2,14 +2,17 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 import re
 import threading
 import weakref
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
+
+import numpy as np
 
 from llmc.errors import LlmcError
 from llmc.runtime.deployment import Deployment, prepare
@@ -17,7 +20,7 @@ from llmc.runtime.engine_process import EngineProcess
 from llmc.runtime.generation import Delta, Generation, Output
 from llmc.runtime.jobs import Job
 from llmc.runtime.order import RequestError, longest_sequence
-from llmc.runtime.requests import ChatRequest, CompletionRequest, Request, parse_request
+from llmc.runtime.requests import ChatRequest, CompletionRequest, DetokenizeRequest, Request, parse_request
 from llmc.runtime.service import EngineSettings, Service
 
 Prompt = str | Sequence[int]
@@ -49,9 +52,15 @@ class ServiceThread:
         if self._closed or os.getpid() != self._owner:
             work.close()
             raise LlmcError("This LLM has been closed." if self._closed else "An LLM cannot be used after a fork.")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        except RuntimeError:  # the loop has just been closed
+            work.close()
+            raise LlmcError("This LLM has been closed.") from None
         self._calls.add(future)
         try:
+            if self._closed:  # meanwhile, and perhaps without seeing this call. No lock: a signal handler may close.
+                future.cancel()
             return future.result()
         except concurrent.futures.CancelledError:
             raise LlmcError("This LLM has been closed.") from None
@@ -60,7 +69,7 @@ class ServiceThread:
             self._calls.discard(future)
 
     def cancel(self, generation: Generation) -> None:
-        if not self._closed:
+        with contextlib.suppress(RuntimeError):  # the loop is closed, and so the generation has ended
             self._loop.call_soon_threadsafe(generation.cancel)
 
     def close(self) -> None:
@@ -147,24 +156,29 @@ class LLM:
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Output]:
         """Continue a prompt, or each of a list. There are `n` outputs for each, in order."""
-        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
-        return self._run([self._completion(prompt, options) for prompt in ([prompts] if single else prompts)])
+        given = _plain(prompts)
+        many = isinstance(given, list) and not (given and isinstance(given[0], int))
+        return self._run([self._completion(prompt, options) for prompt in (given if many else [given])])
 
     def chat(self, messages: Conversation | Sequence[Conversation], **options: Any) -> list[Output]:
         """Answer a conversation, or each of a list. There are `n` outputs for each, in order."""
-        single = isinstance(messages, str | Mapping) or (len(messages) > 0 and isinstance(messages[0], Mapping))
-        return self._run([self._chat(conversation, options) for conversation in ([messages] if single else messages)])
+        given = _plain(messages)
+        many = isinstance(given, list) and not (given and isinstance(given[0], Mapping))
+        return self._run([self._chat(conversation, options) for conversation in (given if many else [given])])
 
     def stream(self, prompt: Prompt | Conversation, **options: Any) -> Iterator[Delta]:
         """Continue one prompt, or answer one conversation, token by token. Leaving the loop cancels the rest."""
-        is_chat = isinstance(prompt, Mapping) or (len(prompt) > 0 and isinstance(prompt[0], Mapping))
-        return self._stream(self._chat(prompt, options) if is_chat else self._completion(prompt, options))
+        given = _plain(prompt)
+        is_chat = isinstance(given[0] if isinstance(given, list) and given else given, Mapping)
+        return self._stream(self._chat(given, options) if is_chat else self._completion(given, options))
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if not isinstance(text, str):
+            raise RequestError(f"text: should be a string, not {type(text).__name__}.", "text")
         return self._service.jobs.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._service.jobs.detokenize(tokens)
+        return self._service.jobs.detokenize(parse_request(DetokenizeRequest, {"tokens": _plain(tokens)}).tokens)
 
     def close(self) -> None:
         """End the engine process. That also happens when this object is collected, and at exit."""
@@ -177,6 +191,10 @@ class LLM:
         self.close()
 
     def _completion(self, prompt: object, options: dict[str, Any]) -> Job:
+        if not isinstance(prompt := _plain(prompt), str | list):
+            raise RequestError(
+                f"prompt: should be a string or a list of token ids, not {type(prompt).__name__}.", "prompt"
+            )
         request = _parse(CompletionRequest, options, prompt=[prompt])
         request.max_tokens = request.max_tokens if options.get("max_tokens") is not None else None  # not HTTP's 16
         return self._service.jobs.completion(request, self._service.supervisor.limits)
@@ -199,6 +217,14 @@ class LLM:
                 yield from deltas
         finally:
             self._thread.cancel(generation)
+
+
+def _plain(value: Any) -> Any:
+    """An array, a tensor or any other iterable as a list. What is neither is left for the request's checks to name."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        return value
+    return [item.item() if isinstance(item, np.integer) else item for item in value]
 
 
 def _with_local_images(message: object) -> object:
