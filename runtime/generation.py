@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from llmc.runtime.grammar import CANNOT_FOLLOW
 from llmc.runtime.jobs import Job
 from llmc.runtime.order import Finish, Order, RequestError
 from llmc.runtime.step import Draw
@@ -129,6 +130,8 @@ class Choice:
         self._generation.finish_choice()
 
     def on_failure(self, error: RequestError) -> None:
+        if str(error).startswith(CANNOT_FOLLOW):  # the request's fault, though only the engine could find it
+            error = RequestError(str(error), "tools" if self._calls else "response_format")
         self._generation.abort(error)
 
     def _send_echo(self) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from llmc.config import TOKENIZER_FILE, ModelConfig
 from llmc.files import read_text
 from llmc.runtime.order import Guide, RequestError
+from llmc.runtime.schema_limits import find_fault
 
 if TYPE_CHECKING:  # imported on first use: most servers never see a grammar
     from llguidance import LLMatcher, LLTokenizer
@@ -19,6 +21,9 @@ if TYPE_CHECKING:  # imported on first use: most servers never see a grammar
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 STACK_PER_CHARACTER = 2048  # bytes; the most deeply nested schemas take under 800
 LEAST_STACK, MOST_STACK = 8 << 20, 512 << 20  # the most is for a schema at the size limit
+MAX_GRAMMAR_BYTES = 1 << 20  # of all the schemas that one request has enforced
+CANNOT_FOLLOW = "The grammar cannot be followed: "  # how the engine's reports of a request's own fault begin
+JSON_RULE = re.compile(r"^\w+: %json (.*)$", re.MULTILINE)
 Result = TypeVar("Result")
 _stack_size_lock = threading.Lock()
 
@@ -51,9 +56,14 @@ def _on_deep_stack(grammar: str, work: Callable[[], Result]) -> Result:
 def check_grammar(grammar: str, param: str) -> None:
     from llguidance import LLMatcher
 
-    failed, messages = _on_deep_stack(grammar, lambda: LLMatcher.validate_grammar_with_warnings(grammar))
-    if failed:
-        raise RequestError(f"{param}: the schema cannot be enforced: {_first_line(messages[0])}", param)
+    if len(grammar) > MAX_GRAMMAR_BYTES:
+        raise RequestError(f"{param}: the schemas together are over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB.", param)
+    fault = find_fault([json.loads(schema) for schema in JSON_RULE.findall(grammar)])
+    if not fault:
+        failed, messages = _on_deep_stack(grammar, lambda: LLMatcher.validate_grammar_with_warnings(grammar))
+        fault = _first_line(messages[0]) if failed else None
+    if fault is not None:
+        raise RequestError(f"{param}: the schema cannot be enforced: {fault}", param)
 
 
 def _first_line(message: str) -> str:
@@ -88,7 +98,7 @@ class MatcherGuide:
 
 def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
-        raise RequestError(f"The grammar cannot be followed: {_first_line(matcher.get_error())}")
+        raise RequestError(f"{CANNOT_FOLLOW}{_first_line(matcher.get_error())}")
 
 
 class Grammars:
@@ -111,7 +121,7 @@ class Grammars:
         try:
             return LLTokenizer(read_text(self._folder / TOKENIZER_FILE), size, ends or None)
         except (OSError, ValueError) as error:
-            raise RequestError(f"Grammars do not work with this tokenizer: {_first_line(str(error))}") from error
+            raise RequestError(f"{CANNOT_FOLLOW}this tokenizer will not do: {_first_line(str(error))}") from error
 
     def _compile_anew(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher

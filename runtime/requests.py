@@ -18,12 +18,19 @@ MAX_STOP_TOKENS = 256
 MAX_BIASES = 1024
 MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 256 * 1024
+# OpenAI's chat fields that cannot be ignored without misleading the client.
+UNSUPPORTED = {
+    "audio": "llmc answers only in text",
+    "web_search_options": "llmc does not search the web",
+    "moderation": "llmc does not moderate",
+}
+OLDER_CALLS = "this older form is not supported. Send calls as tool_calls, and their results with the role tool"
 
 
 def _check_schema_size(schema: dict[str, Any]) -> dict[str, Any]:
     try:
         size = len(json.dumps(schema, allow_nan=False))
-    except TypeError as error:
+    except (TypeError, RecursionError) as error:
         raise ValueError(f"the schema is not JSON: {error}") from error
     if size > MAX_SCHEMA_BYTES:
         raise ValueError(f"the schema has {size} bytes, and the limit is {MAX_SCHEMA_BYTES}")
@@ -51,7 +58,7 @@ class Fields(BaseModel):
 
 
 class NamedSchema(Fields):
-    schema_: Schema = Field(alias="schema")
+    schema_: Schema = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(Fields):
@@ -181,6 +188,16 @@ class Message(Fields):
     tool_calls: list[PastCall] = []
     tool_call_id: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_other_forms(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if value.get("role") == "function" or value.get("function_call"):
+            raise ValueError(OLDER_CALLS)
+        refused = value.get("role") == "assistant" and not value.get("content") and value.get("refusal")
+        return value | {"content": value["refusal"]} if refused else value
+
     @property
     def text(self) -> str:
         parts = self.content if isinstance(self.content, list) else [self.content]
@@ -221,6 +238,14 @@ class ChatRequest(GenerationRequest):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     functions: list[Any] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, value: Any) -> Any:
+        for name, reason in UNSUPPORTED.items():
+            if isinstance(value, dict) and value.get(name) is not None:
+                raise RequestError(f"{name}: {reason}. Leave the field out.", name)
+        return value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
