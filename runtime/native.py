@@ -12,9 +12,8 @@ def package_folders(name: str) -> list[Path]:
 
 
 def preload_nvidia(name: str) -> None:
-    """Open NVIDIA's wheel of a library, if one is installed, so that the model library finds it by name."""
+    """Open each version of a library that NVIDIA's wheels have installed, so that the model library finds its own."""
     for folder in package_folders("nvidia"):
-        for path in sorted(folder.glob(f"*/lib/lib{name}.so.*"), key=lambda path: path.name, reverse=True):
+        for path in sorted(folder.glob(f"*/lib/lib{name}.so.*")):
             with contextlib.suppress(OSError):
                 ctypes.CDLL(str(path))
-                return

@@ -59,7 +59,7 @@ def linear_scratch(size: LinearSize, dtype: str) -> int:
 
 
 def attention_scratch(size: AttentionSize, dtype: str) -> int:
-    return _SPLIT_BLOCKS * 64 * (size.cached_dim + 4) * 4 + _SLACK
+    return _SPLIT_BLOCKS * 16 * (size.cached_dim + 4) * 4 + _SLACK
 
 
 def sample_scratch(size: SampleSize) -> int:

@@ -12,11 +12,11 @@ namespace llmc::LLMC_STACK {
 
 constexpr int kChunks = kCachedDim / 32;
 constexpr int kFragments = kCachedDim / 16;
-constexpr int kParts = kCachedDim / 8;               // Eights in a head
-constexpr int kPageEights = 2 * kFragments * 32;     // one KV head's share of a page
-constexpr int kShortRows = 64;                       // a sequence with no more rows goes to the split kernel
+constexpr int kParts = kCachedDim / 8;            // Eights in a head
+constexpr int kPageEights = 2 * kFragments * 32;  // one KV head's share of a page
+constexpr int kShortRows = 64;                    // a sequence with no more rows goes to the split kernel
 
-void attend_short(const Attention& op, bool write_cache, Scratch scratch);
+void attend_short(const Attention& op, bool own_write, Scratch scratch);
 void attend_long(const Attention& op);
 
 __device__ __forceinline__ Eight* cached_page(const Attention& op, int page, int kv_head) {
@@ -36,7 +36,8 @@ static __device__ __noinline__ Floats any_head_part(const Attention& op, int tok
   const bool whole = pairs % 8 == 0 && dim < 2 * pairs;  // all eight are rotated, and their partners lie together
   const int partner = dim < pairs ? dim + pairs : dim - pairs, angle = min(dim, partner);
   Floats other{}, cosine{}, sine{};
-  if (whole) other = load_floats(x + partner), cosine = load<Floats>(table + angle), sine = load<Floats>(table + pairs + angle);
+  if (whole)
+    other = load_floats(x + partner), cosine = load<Floats>(table + angle), sine = load<Floats>(table + pairs + angle);
 
   float scale = 1;
   if (norm.weight) {
@@ -55,7 +56,8 @@ static __device__ __noinline__ Floats any_head_part(const Attention& op, int tok
   }
   if (whole) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) out.at[i] = out.at[i] * cosine.at[i] + (dim < pairs ? -1 : 1) * other.at[i] * sine.at[i];
+    for (int i = 0; i < 8; ++i)
+      out.at[i] = out.at[i] * cosine.at[i] + (dim < pairs ? -1 : 1) * other.at[i] * sine.at[i];
   } else if (dim < 2 * pairs) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -70,7 +72,8 @@ static __device__ __noinline__ Floats any_head_part(const Attention& op, int tok
 
 // Most models rotate whole heads and do not norm them. That case has no branch, so its loads are issued together.
 __device__ __forceinline__ bool only_rotates(const Attention& op) {
-  return kHeadDim == kCachedDim && op.rope && 2 * op.rope_pairs == kHeadDim && !op.query_norm.weight && !op.key_norm.weight;
+  return kHeadDim == kCachedDim && op.rope && 2 * op.rope_pairs == kHeadDim && !op.query_norm.weight &&
+         !op.key_norm.weight;
 }
 
 __device__ __forceinline__ Floats rotated_head_part(const Attention& op, int token, int head, int part) {
@@ -79,7 +82,8 @@ __device__ __forceinline__ Floats rotated_head_part(const Attention& op, int tok
   const Real* x = static_cast<const Real*>(op.qkv) + (int64_t(token) * (op.heads + 2 * op.kv_heads) + head) * kHeadDim;
   const float* table = op.rope + int64_t(token) * kHeadDim + dim % kPairs;
   Floats out = load_floats(x + dim);
-  const Floats other = load_floats(x + (dim + kPairs) % kHeadDim), cosine = load<Floats>(table), sine = load<Floats>(table + kPairs);
+  const Floats other = load_floats(x + (dim + kPairs) % kHeadDim), cosine = load<Floats>(table),
+               sine = load<Floats>(table + kPairs);
   const bool value = head >= op.heads + op.kv_heads;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -93,11 +97,15 @@ __device__ __forceinline__ Floats head_part(const Attention& op, int token, int 
   return only_rotates(op) ? rotated_head_part(op, token, head, part) : any_head_part(op, token, head, part);
 }
 
-// Caches part `piece` of a token's key, or part `piece - kParts` of its value.
-__device__ __forceinline__ void write_cache(const Attention& op, int token, int slot, int kv_head, int piece) {
-  const bool key = piece < kParts;
-  const int part = piece % kParts, place = slot % kPageTokens;
-  Floats values = head_part(op, token, op.heads + (key ? 0 : op.kv_heads) + kv_head, part);
+// Which of qkv's heads has a KV head's keys, or its values.
+__device__ __forceinline__ int cached_head(const Attention& op, int kv_head, bool key) {
+  return op.heads + (key ? 0 : op.kv_heads) + kv_head;
+}
+
+// Caches a part of a token's key or value.
+__device__ __forceinline__ void write_cache(const Attention& op, int slot, int kv_head, bool key, int part,
+                                            Floats values) {
+  const int place = slot % kPageTokens;
   // Masked values are multiplied by 0, so one that is not finite would spoil the page for its next owner.
 #pragma unroll
   for (int i = 0; i < 8; ++i) values.at[i] = fmaxf(-kLargest, fminf(values.at[i], kLargest));
@@ -212,7 +220,7 @@ struct Softmax {
 
 #pragma unroll
     for (int page = 0; page < Pages; ++page) {
-      const float(&low)[4] = scores[2 * page], (&high)[4] = scores[2 * page + 1];
+      const float (&low)[4] = scores[2 * page], (&high)[4] = scores[2 * page + 1];
       const Pair weights[4] = {pair_of(low[0], low[1]), pair_of(low[2], low[3]), pair_of(high[0], high[1]),
                                pair_of(high[2], high[3])};
 #pragma unroll

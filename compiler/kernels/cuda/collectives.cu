@@ -19,7 +19,8 @@ int rank_count;
 template <class... Arguments>
 void nccl(const char* name, Arguments... arguments) {
   static void* library = open_library({"libnccl.so.2"});
-  if (!library) throw std::runtime_error("shards need NCCL, which was not found: `pip install nvidia-nccl-cu13`");
+  const char* package = CUDART_VERSION >= 13000 ? "nvidia-nccl-cu13" : "nvidia-nccl-cu12";
+  if (!library) throw std::runtime_error("shards need NCCL: " + why_not_opened(package));
   if (const int status = call(library, name, arguments...)) {
     throw std::runtime_error(std::string(name) + ": " + call<const char*>(library, "ncclGetErrorString", status) + " " +
                              call<const char*>(library, "ncclGetLastError", communicator));

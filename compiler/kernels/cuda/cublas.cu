@@ -29,7 +29,8 @@ void open_cublas() {
   library = CUDART_VERSION >= 13000 ? open_library({"libcublas.so.13", "libcublas.so.12"})
                                     : open_library({"libcublas.so.12"});
   if (!library) {
-    fputs("cuBLAS was not found, so long prompts will be slower. `pip install nvidia-cublas` adds it.\n", stderr);
+    const std::string why = why_not_opened(CUDART_VERSION >= 13000 ? "nvidia-cublas" : "nvidia-cublas-cu12");
+    fprintf(stderr, "Without cuBLAS, long prompts will be slower: %s\n", why.c_str());
     return;
   }
   cublas("cublasCreate_v2", &handle);
@@ -45,8 +46,8 @@ void gemm(const void* x, const void* weights, int tokens, int rows, int columns,
   const float one = 1, zero = 0;
   cublas("cublasSetWorkspace_v2", handle, scratch.take<char>(kWorkspaceBytes), size_t(kWorkspaceBytes));
   // cuBLAS is column-major, so it is asked for the transpose.
-  cublas("cublasGemmEx", handle, kTransposed, kPlain, rows, tokens, columns, &one, weights, kStored, columns, x, kStored,
-         columns, &zero, out, float_out ? int(CUDA_R_32F) : kStored, rows, kCompute32F, kDefaultAlgorithm);
+  cublas("cublasGemmEx", handle, kTransposed, kPlain, rows, tokens, columns, &one, weights, kStored, columns, x,
+         kStored, columns, &zero, out, float_out ? int(CUDA_R_32F) : kStored, rows, kCompute32F, kDefaultAlgorithm);
 }
 
 }  // namespace llmc

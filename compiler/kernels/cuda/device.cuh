@@ -57,11 +57,19 @@ __device__ __forceinline__ void prefetch_range(const void* first, int bytes) {
 #endif
 }
 
-// An address in shared memory, as a number that the compiler keeps instead of working it out again at each use.
+// Has the compiler keep a number in a register, instead of working it out again at each use.
+__device__ __forceinline__ unsigned kept(unsigned number) {
+  asm("" : "+r"(number));
+  return number;
+}
+
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {
-  unsigned address = unsigned(__cvta_generic_to_shared(pointer));
-  asm("" : "+r"(address));
-  return address;
+  return kept(unsigned(__cvta_generic_to_shared(pointer)));
+}
+
+template <class Value>
+__device__ __forceinline__ Value& in_shared(unsigned address) {
+  return *static_cast<Value*>(__cvta_shared_to_generic(address));
 }
 
 // 16 bytes from global to shared memory. They have arrived once await_copies<N>() leaves only the last N batches open.
@@ -86,6 +94,14 @@ __device__ __forceinline__ void await_copies() {
 #endif
 }
 
+// Over each run of `Lanes` lanes, and given to all of them.
+template <int Lanes>
+__device__ __forceinline__ float lanes_sum(float value) {
+#pragma unroll
+  for (int distance = Lanes / 2; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
 // Combines `value` over the block in a fixed order, and gives every thread the result.
 template <class Value, class Combine>
 __device__ __forceinline__ Value over_block(Value value, Combine combine) {
@@ -94,8 +110,10 @@ __device__ __forceinline__ Value over_block(Value value, Combine combine) {
   __syncthreads();  // the previous call's readers are done
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  value = of_warp[0];
-  for (int warp = 1; warp < blockDim.x / 32; ++warp) value = combine(value, of_warp[warp]);
+  const int warps = blockDim.x / 32;  // a power of two
+  value = of_warp[threadIdx.x & (warps - 1)];
+#pragma unroll 1
+  for (int distance = warps / 2; distance; distance /= 2) value = combine(value, __shfl_xor_sync(~0u, value, distance));
   return value;
 }
 

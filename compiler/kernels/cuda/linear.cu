@@ -14,9 +14,19 @@ constexpr int kOwnTokens =
 template <bool Reordered>
 __global__ void prepare_rows(Linear op, Real* out) {
   let_next_start();
-  prefetch_norm(op.norm, op.width);
+  const Floats gains = first_gains(op.norm, op.width);
   await_inputs();
-  prepare_input<Reordered>(op, blockIdx.x, out + int64_t(blockIdx.x) * op.weight.columns);
+  prepare_input<Reordered>(op, blockIdx.x, gains, out + int64_t(blockIdx.x) * op.weight.columns);
+}
+
+template <bool Reordered>
+const Real* prepared(const Linear& op, Scratch& scratch) {
+  if (!Reordered && !op.norm.weight && !op.permutation && op.width == op.weight.columns) {
+    return static_cast<const Real*>(op.x);
+  }
+  Real* x = scratch.take<Real>(int64_t(op.tokens) * op.weight.columns);
+  launch<prepare_rows<Reordered>>(op.tokens, op.tokens > multiprocessors ? kThreads / 2 : kThreads, 0, op, x);
+  return x;
 }
 
 // A thread has eight outputs of token blockIdx.x.
@@ -58,21 +68,15 @@ void cublas_product(const Linear& op, const Real* x, Scratch scratch) {
 void finish_outputs(const Linear& op, const float* sums, int parts) { finish(op, sums, parts); }
 
 void linear(const Linear& op, Scratch scratch) {
-  const int64_t inputs = int64_t(op.tokens) * op.weight.columns;
-  if (op.tokens <= kStagedTokens && inputs * sizeof(Real) <= kStagedBytes) return narrow_product(op, nullptr);
-
-  const bool narrow = op.tokens <= kNarrowTokens;
-  const bool wide = !narrow && (!has_cublas() || (op.weight.bits && op.tokens <= kOwnTokens));
-  const bool reordered = wide && kWarpgroups;
-  const Real* x = static_cast<const Real*>(op.x);
-  if (reordered || op.norm.weight || op.permutation || op.width != op.weight.columns) {
-    Real* prepared = scratch.take<Real>(inputs);
-    const int threads = op.tokens > multiprocessors ? kThreads / 2 : kThreads;
-    reordered ? launch<prepare_rows<kWarpgroups>>(op.tokens, threads, 0, op, prepared)
-              : launch<prepare_rows<false>>(op.tokens, threads, 0, op, prepared);
-    x = prepared;
+  if (op.tokens <= kNarrowTokens) {
+    if constexpr (kWarpgroups) {
+      if (streams(op)) return stream_product(op, stream_norms(op) ? nullptr : prepared<false>(op, scratch));
+    }
+    const bool staged = op.tokens <= kStagedTokens && op.tokens * op.weight.columns * sizeof(Real) <= kStagedBytes;
+    return narrow_product(op, staged ? nullptr : prepared<false>(op, scratch));
   }
-  if (narrow) return narrow_product(op, x);
+  const bool wide = !has_cublas() || (op.weight.bits && op.tokens <= kOwnTokens);
+  const Real* x = wide ? prepared<kWarpgroups>(op, scratch) : prepared<false>(op, scratch);
   if (wide) return wide_product(op, x, scratch);
   op.float_out ? cublas_product<float>(op, x, scratch) : cublas_product<Real>(op, x, scratch);
 }

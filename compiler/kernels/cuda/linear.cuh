@@ -1,4 +1,4 @@
-// What the three ways of multiplying by a matrix share: the work before the product, and after it.
+// What the ways of multiplying by a matrix share: the work before the product, and after it.
 #pragma once
 
 #include "matrix.cuh"
@@ -12,14 +12,18 @@ constexpr int kNarrowTokens = 16;
 // `x` is the prepared input, [tokens, weight.columns].
 // Up to kNarrowTokens: a block has a run of bands and all their columns. A null `x` has it prepare the input itself.
 void narrow_product(const Linear& op, const Real* x);
+// The same on Hopper, for a matrix that streams(). `x` may be null if stream_norms(). Only with kWarpgroups.
+bool streams(const Linear& op);
+bool stream_norms(const Linear& op);
+void stream_product(const Linear& op, const Real* x);
 // Any count: a block has 128 rows, some of their columns, and up to 128 tokens. With kWarpgroups, `x` is reordered.
 void wide_product(const Linear& op, const Real* x, Scratch scratch);
 // Writes the outputs from `parts` arrays of [tokens, weight.rows] that add up to the product.
 void finish_outputs(const Linear& op, const float* sums, int parts);
 
-// The block norms, permutes and pads one token's input.
+// The block norms, permutes and pads one token's input. `gains` are from first_gains().
 template <bool Reordered = false>
-__device__ __forceinline__ void prepare_input(const Linear& op, int token, Real* out) {
+__device__ __forceinline__ void prepare_input(const Linear& op, int token, const Floats& gains, Real* out) {
   const auto fill = [&](auto one, auto eight) {
     if (op.permutation) {
       for (int j = threadIdx.x; j < op.weight.columns; j += blockDim.x) {
@@ -37,7 +41,7 @@ __device__ __forceinline__ void prepare_input(const Linear& op, int token, Real*
     }
   };
   if (op.norm.weight) {
-    const RowNorm row(static_cast<const float*>(op.x) + int64_t(token) * op.width, op.width, op.norm);
+    const RowNorm row(static_cast<const float*>(op.x) + int64_t(token) * op.width, op.width, op.norm, gains);
     fill([&](int j) { return row.one(j); }, [&](int j) { return narrowed(row.eight(j)); });
   } else {
     const Real* row = static_cast<const Real*>(op.x) + int64_t(token) * op.width;

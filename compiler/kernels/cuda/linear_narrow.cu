@@ -1,10 +1,8 @@
 // The product for a few tokens, which is bound by reading the weights. A block works through its run of bands a unit
 // (one band or two) at a time. Its warps share out the unit's column tiles and add up their sums at its end, while each
 // keeps a ring of the tiles to come in flight.
-#include <algorithm>
-#include <unordered_map>
-
 #include "linear.cuh"
+#include "shares.cuh"
 
 namespace llmc {
 namespace {
@@ -15,31 +13,6 @@ constexpr int kThreads = 32 * kWarps;
 constexpr int kRingBytes = (LLMC_SM >= 90 ? 80 : LLMC_SM >= 80 ? 40 : 0) << 10;
 
 constexpr int kNextBytes = 8 << 10;  // what a warp asks for of the next matrix
-
-// How a matrix's units are shared out among blocks.
-struct Shares {
-  const char* data;
-  int unit_bytes, blocks, units_each, larger_blocks;  // the first blocks have a unit more
-
-  __device__ __forceinline__ int first_unit(int block) const { return block * units_each + min(block, larger_blocks); }
-
-  // A warp that has requested all its own weights asks for the start of the next matrix. That keeps the memory busy
-  // while one kernel hands over to the next, and during attention.
-  __device__ __forceinline__ void prefetch(int block, int warp) const {
-    const int bytes = min(kNextBytes, units_each * unit_bytes - warp * kNextBytes);
-    if (block >= blocks || bytes <= 0 || threadIdx.x % 32) return;
-    prefetch_range(data + int64_t(first_unit(block)) * unit_bytes + warp * kNextBytes, bytes);
-  }
-};
-
-// Those of the matrix that came after this one the last time. A wrong guess costs only bandwidth.
-Shares successor(const Shares& shares) {
-  static std::unordered_map<const char*, Shares> successors;
-  static Shares* latest = nullptr;
-  if (latest) *latest = shares;
-  latest = &successors[shares.data];
-  return *latest;
-}
 
 // A block's shared memory is the rings, [kWarps][kDepth] slots; the sums, [tokens][kWarps][kSumRow]; and staged inputs.
 template <class Tile, int Bands>
@@ -73,12 +46,12 @@ __global__ void __launch_bounds__(kThreads, 2) narrow(Linear op, const Real* pre
       if (!--tiles_left) {
         feed.move(Bands, -own_tiles * kWarps);
         tiles_left = own_tiles;
-        if (!--units_left) next.prefetch(blockIdx.x, warp);
+        if (!--units_left) next.prefetch(warp, kNextBytes);
       }
     }
     close_copy_batch();
   };
-  if (Staged) prefetch_norm(op.norm, op.width);
+  const Floats gains = Staged ? first_gains(op.norm, op.width) : Floats{};
 #pragma unroll 1
   for (int i = 0; i < Shared::kDepth; ++i) request_next(ring + i * Shared::kSlotBytes);
   await_inputs();
@@ -86,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, 2) narrow(Linear op, const Real* pre
   const Real* x = prepared;
   if constexpr (Staged) {
     Real* staged = reinterpret_cast<Real*>(partial + op.tokens * Shared::kTokenSums);
-    for (int token = 0; token < op.tokens; ++token) prepare_input(op, token, staged + token * columns);
+    for (int token = 0; token < op.tokens; ++token) prepare_input(op, token, gains, staged + token * columns);
     __syncthreads();
     x = staged;
   }
@@ -155,10 +128,9 @@ template <class Tile, int Bands, int Groups, bool Staged>
 void run(const Linear& op, const Real* x, int blocks) {
   using Shared = Layout<Tile, Bands>;
   const int token_bytes = Shared::kTokenSums * sizeof(float) + (Staged ? op.weight.columns * sizeof(Real) : 0);
-  const int units = op.weight.rows / (Bands * kBandRows), shared_bytes = Shared::kSumsAt + op.tokens * token_bytes;
-  blocks = std::min(blocks, units);
-  const Shares own{op.weight.data, int(op.weight.strip_bytes() / 2 * Bands), blocks, units / blocks, units % blocks};
-  launch<narrow<Tile, Bands, Groups, Staged>>(blocks, kThreads, shared_bytes, op, x, own, successor(own));
+  const int shared_bytes = Shared::kSumsAt + op.tokens * token_bytes;
+  const Shares own = Shares::of(op.weight, Bands, blocks);
+  launch<narrow<Tile, Bands, Groups, Staged>>(own.blocks, kThreads, shared_bytes, op, x, own, successor(own));
 }
 
 }  // namespace

@@ -106,6 +106,10 @@ struct CodedTile {
   unsigned words[Bits];
   Pair scales, offsets;
 
+  // Where a lane's 16 bytes lie. The two groups change places in every other pair of rows, so that a warp can also read
+  // one group of all rows from shared memory without a bank conflict.
+  static __device__ __forceinline__ int place_of(int lane) { return lane ^ (lane >> 2 & 2); }
+
   struct Reader {
     char* codes;
     Pair* scales;
@@ -113,7 +117,7 @@ struct CodedTile {
 
     __device__ Reader(const Matrix& matrix, int band) : tiles(matrix.columns / kColumnTile) {
       char* first = matrix.data + int64_t(band) * (tiles * kSlotBytes);
-      codes = first + threadIdx.x % 32 * 16;
+      codes = first + place_of(threadIdx.x % 32) * 16;
       scales = reinterpret_cast<Pair*>(first + tiles * kCodeBytes) + threadIdx.x % 32 / 2;
     }
     __device__ __forceinline__ CodedTile operator[](int tile) const {

@@ -5,13 +5,24 @@
 
 namespace llmc {
 
+// The norm's weights for a thread's first eight columns; L2 is asked for the rest. Worth doing before await_inputs().
+__device__ __forceinline__ Floats first_gains(const Norm& norm, int width) {
+  if (!norm.weight || 8 * threadIdx.x >= width) return {};
+  for (int column = 8 * (threadIdx.x + blockDim.x); column < width; column += 8 * blockDim.x) {
+    prefetch(norm.weight + column);
+  }
+  return load<Floats>(norm.weight + 8 * threadIdx.x);
+}
+
 struct RowNorm {
   const float* x;
   Norm norm;
+  Floats gains;
   float mean = 0, scale;
 
   // Every thread of the block takes part.
-  __device__ __forceinline__ RowNorm(const float* x, int width, const Norm& norm) : x(x), norm(norm) {
+  __device__ __forceinline__ RowNorm(const float* x, int width, const Norm& norm, const Floats& gains)
+      : x(x), norm(norm), gains(gains) {
     if (norm.bias) mean = average(width, [](float value) { return value; });
     scale = rsqrtf(average(width, [&](float value) { return (value - mean) * (value - mean); }) + norm.eps);
   }
@@ -22,7 +33,7 @@ struct RowNorm {
 
   __device__ __forceinline__ Floats eight(int column) const {
     Floats out = load<Floats>(x + column);
-    const Floats weight = load<Floats>(norm.weight + column);
+    const Floats weight = column == 8 * threadIdx.x ? gains : load<Floats>(norm.weight + column);
     const Floats bias = norm.bias ? load<Floats>(norm.bias + column) : Floats{};
 #pragma unroll
     for (int i = 0; i < 8; ++i) out.at[i] = (out.at[i] - mean) * scale * weight.at[i] + bias.at[i];
@@ -42,13 +53,5 @@ struct RowNorm {
     return block_sum(sum) / width;
   }
 };
-
-// Brings a norm's weights into L1, which is worth doing before await_inputs().
-__device__ __forceinline__ void prefetch_norm(const Norm& norm, int width) {
-  if (!norm.weight) return;
-  for (int column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(norm.weight + column));
-  }
-}
 
 }  // namespace llmc

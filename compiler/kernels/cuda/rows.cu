@@ -8,10 +8,10 @@ constexpr int kThreads = 256;
 
 __global__ void normalize_rows(const float* x, int width, Norm norm, const float* residual, float* out) {
   let_next_start();
-  prefetch_norm(norm, width);
+  const Floats gains = first_gains(norm, width);
   await_inputs();
   const int64_t first = int64_t(blockIdx.x) * width;
-  const RowNorm row(x + first, width, norm);
+  const RowNorm row(x + first, width, norm, gains);
   for (int column = 8 * threadIdx.x; column < width; column += 8 * kThreads) {
     Floats values = row.eight(column);
     const Floats added = residual ? load<Floats>(residual + first + column) : Floats{};
@@ -51,7 +51,8 @@ void gather_rows(const float* x, int width, const int32_t* rows, int count, floa
                     reinterpret_cast<float4*>(out));
 }
 
-void rope_table(const int32_t* positions, int tokens, const float* frequencies, int pairs, float magnitude, float* out) {
+void rope_table(const int32_t* positions, int tokens, const float* frequencies, int pairs, float magnitude,
+                float* out) {
   launch<rope_rows>(tokens, 64, 0, positions, frequencies, pairs, magnitude, out);
 }
 

@@ -19,6 +19,12 @@ inline void* open_library(std::initializer_list<const char*> names) {
   return nullptr;
 }
 
+// Why open_library() has just failed, and the remedy.
+inline std::string why_not_opened(const char* package) {
+  const char* cause = dlerror();
+  return std::string(cause ? cause : "it was not found") + ". `pip install " + package + "` adds it.";
+}
+
 // Calls a C function by name. Each argument must have the very type of its parameter; enumerations are int.
 template <class Result = int, class... Arguments>
 Result call(void* library, const char* name, Arguments... arguments) {

@@ -221,6 +221,16 @@ def test_trees(build: Build, window: int) -> None:
         layer.step(trees[0], Piece(texts[2], layer.random(1)), trees[1])
 
 
+@pytest.mark.parametrize("options", [Options(8, 2), Options(2, 2, rotated=0.25, norms=True, window=21)], ids=str)
+@pytest.mark.parametrize("build", builds(("float16",)) + OTHER_HEADS)
+def test_a_few_tokens_of_a_sequence_that_is_alone(build: Build, options: Options) -> None:
+    """On CUDA the blocks that attend write these themselves, across the edges of pages and of splits."""
+    layer, text = Layer(device_for(build), options), Text()
+    for count in (2, 16, 15, 13, 16, 5, 8, 16, 50, 3):
+        layer.step(Piece(text, layer.random(count)))
+    layer.step(Piece(text, layer.random(len(TREE)), TREE))
+
+
 @pytest.mark.parametrize("build", builds() + OTHER_HEADS)
 def test_a_reused_page_holds_no_poison(build: Build) -> None:
     layer = Layer(device_for(build), Options(), pages=24)

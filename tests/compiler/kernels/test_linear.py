@@ -156,11 +156,24 @@ def test_norms_permutation_bias_activations_and_residual(build: Build, kind: str
                 layer.check(*layer.inputs(tokens))
 
 
+@pytest.mark.parametrize("kind", ["q4", "q4-zeros"])
+@pytest.mark.parametrize("build", [Build("cuda", dtype).parameter() for dtype in ("float16", "bfloat16")])
+def test_few_tokens_and_wide_matrices(build: Build, kind: str) -> None:
+    """Hopper has a kernel for these. They leave warps idle, fill one round, and take two rounds and several passes."""
+    cases = [(options, shape) for options in VARIANTS for shape in ((40, 2040), (200, 2304), (136, 4096))]
+    cases += [(VARIANTS[3], (4400, 2048)), (VARIANTS[7], (8504, 4352))]
+    for options, shape in cases:
+        layer = Layer(device_for(build), kind, *shape, options)
+        for tokens in (1, 7, 16) if shape[0] > 1000 else (1, 2, 3, 4, 5, 8, 9, 13, 16):
+            layer.check(*layer.inputs(tokens))
+
+
 @pytest.mark.parametrize(("kind", "code"), [("q4", 0), ("q4", 15), ("q4-zeros", 15), ("q8", 0), ("q8", 255)])
 @pytest.mark.parametrize("build", builds(("float16",)))
-def test_extreme_codes_do_not_overflow(build: Build, kind: str, code: int) -> None:
-    layer = Layer(device_for(build), kind, 32, 128, code=code)
-    x = np.array([[1], [-1], [0]]).repeat(128, 1).astype(layer.input_dtype)
+@pytest.mark.parametrize("width", [128, 2048])
+def test_extreme_codes_do_not_overflow(build: Build, kind: str, code: int, width: int) -> None:
+    layer = Layer(device_for(build), kind, 32, width, code=code)
+    x = np.array([[1], [-1], [0]]).repeat(width, 1).astype(layer.input_dtype)
     np.testing.assert_allclose(
         layer.run(x),
         x @ layer.matrix.weights.T,
@@ -171,8 +184,9 @@ def test_extreme_codes_do_not_overflow(build: Build, kind: str, code: int) -> No
 
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("build", builds(("float16",)))
-def test_a_token_that_is_not_finite_stays_so_and_spoils_no_other(build: Build, kind: str) -> None:
-    layer = Layer(device_for(build), kind, 64, 128)
+@pytest.mark.parametrize("width", [128, 2048])
+def test_a_token_that_is_not_finite_stays_so_and_spoils_no_other(build: Build, kind: str, width: int) -> None:
+    layer = Layer(device_for(build), kind, 64, width)
     x, _ = layer.inputs(6)
     clean = layer.run(x)
     x[1, 5], x[3, 100], x[4, 40] = np.nan, np.inf, -np.inf
