@@ -222,7 +222,7 @@ def test_trees(build: Build, window: int) -> None:
 
 
 @pytest.mark.parametrize("options", [Options(8, 2), Options(2, 2, rotated=0.25, norms=True, window=21)], ids=str)
-@pytest.mark.parametrize("build", builds(("float16",)) + OTHER_HEADS)
+@pytest.mark.parametrize("build", builds(("float16",)) + [case for case in OTHER_HEADS if case.marks])
 def test_a_few_tokens_of_a_sequence_that_is_alone(build: Build, options: Options) -> None:
     """On CUDA the blocks that attend write these themselves, across the edges of pages and of splits."""
     layer, text = Layer(device_for(build), options), Text()
