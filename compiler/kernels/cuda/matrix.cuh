@@ -140,9 +140,11 @@ struct CodedTile {
 
     __device__ Feed(const Matrix& matrix, int band, int tile) {
       const Reader reader(matrix, band);
-      const bool offset = Zeros && threadIdx.x % 32 * 16 >= kScaleBytes;
+      const int lane = threadIdx.x % 32;
+      const bool offset = Zeros && lane * 16 >= kScaleBytes;
       codes = reader.codes;
-      scales = codes + (reader.tiles * kCodeBytes + (offset ? (reader.tiles - 1) * kScaleBytes : 0));
+      scales = codes + ((lane - place_of(lane)) * 16 + reader.tiles * kCodeBytes +
+                        (offset ? (reader.tiles - 1) * kScaleBytes : 0));
       band_bytes = reader.tiles * kSlotBytes;
       move(0, tile);
     }
