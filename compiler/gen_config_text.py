@@ -1,5 +1,6 @@
 """The text side of a model: its tokenizer, chat template and stops, proved on a sample conversation."""
 
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from llmc.compiler.gen_config_images import mark_image_tokens, with_images
 from llmc.config import TEMPLATE_FILE, TOKENIZER_FILE
 from llmc.conv_templates import render
 from llmc.conv_templates.mlc import Conversation
-from llmc.conv_templates.named import Template, choose_template
+from llmc.conv_templates.named import ALIASES, Template, choose_template, stated_template
 from llmc.errors import LlmcError
 from llmc.files import parse, read_text, replacing
 
@@ -58,20 +59,27 @@ def read_text_files(checkpoint: Checkpoint, conv_template: str | None, generatio
         return TextFiles(None, None, {"stop_token_ids": _usable(stops, vocab_size)})
     _prove_tokenizer(tokenizer, source.name, vocab_size)
 
-    tokens = named_tokens(settings)
+    # MLC-LLM writes Llama 2's <s> and </s>, 1 and 2, for any model. Byte-level tokenizers have `"` and `#` there.
+    misplaced = {1, 2} - set(tokenizer.get_added_tokens_decoder()) if checkpoint.is_mlc else set()
+
+    def spell(token: int) -> str | None:
+        return None if token in misplaced else tokenizer.id_to_token(token)
+
+    tokens, opening = named_tokens(settings), _opening(tokenizer)
+    if template and opening and ALIASES.get(conv_template or "", conv_template) == "LM":
+        template = template._replace(text=f"{{{{- {json.dumps(opening, ensure_ascii=False)} }}}}\n{template.text}")
     for key in ("bos_token", "eos_token"):
         numbers = _usable([token for config in configs for token in _ids(config, f"{key}_id")[:1]], vocab_size)
-        if key not in tokens and numbers and (text := tokenizer.id_to_token(numbers[0])):
+        if key not in tokens and numbers and (text := spell(numbers[0])):
             tokens[key] = text
     if not template and checkpoint.is_mlc:
         stated = checkpoint.config.values.get("conv_template")
         if isinstance(stated, dict):
             conversation = parse(Conversation, stated, f"conv_template in {source.config_file}")
-            template, stops = conversation.template(tokenizer.id_to_token), stops + conversation.stop_token_ids
+            template, stops = conversation.template(spell), stops + conversation.stop_token_ids
         elif isinstance(stated, str):  # the oldest folders only name it
             template = choose_template(stated)
     if (sight := described.sight) and sight.family.template and not template:
-        opening = "".join(tokenizer.encode("").tokens)
         template = sight.family.template(checkpoint.config, opening)
     template = template or _own_template(checkpoint, settings, tokenizer) or _family_template(checkpoint, tokenizer)
     if sight:
@@ -91,7 +99,7 @@ def read_text_files(checkpoint: Checkpoint, conv_template: str | None, generatio
         "tokenizer_size": min(vocab_size, max(tokenizer.get_vocab().values()) + 1),
         "template_tokens": tokens,
         "conv_template": template and template.name,
-        "stop_token_ids": _usable([*stops, *map(tokenizer.token_to_id, ends)], vocab_size),
+        "stop_token_ids": _usable([*set(stops) - misplaced, *map(tokenizer.token_to_id, ends)], vocab_size),
         "stop_strings": strings,
     }
     return TextFiles(tokenizer, template, fields)
@@ -109,17 +117,18 @@ def _usable(ids: list[Any], vocab_size: int) -> list[int]:
     return sorted({token for token in ids if token is not None and 0 <= token < vocab_size})
 
 
+def _opening(tokenizer: Tokenizer) -> str:
+    """What the tokenizer puts before every text, such as Llama's <s>. Models do badly without it."""
+    encoded = tokenizer.encode(_QUESTION)
+    return "".join(encoded.tokens[: encoded.sequence_ids.index(0)])
+
+
 def _own_template(checkpoint: Checkpoint, settings: Mapping[str, Any], tokenizer: Tokenizer) -> Template | None:
     source = checkpoint.source
     source.fetch(TEMPLATE_FILE, "chat_template.json")
-    if path := source.find(TEMPLATE_FILE):
-        text: Any = read_text(path)
-    else:
-        text = settings.get("chat_template") or source.json("chat_template.json").get("chat_template")
-    if isinstance(text, list):  # several, by name
-        named = {entry.get("name"): entry.get("template") for entry in text if isinstance(entry, dict)}
-        text = named.get("default")
-    if not isinstance(text, str) or not text.strip():
+    path = source.find(TEMPLATE_FILE)
+    text = read_text(path) if path else stated_template(settings) or stated_template(source.json("chat_template.json"))
+    if not text or not text.strip():
         return None
     if checkpoint.described.model_type == "chatglm" and tokenizer.token_to_id("<sop>") is not None:
         return Template(None, text.replace("[gMASK]sop", "[gMASK]<sop>"), ("<|user|>", "<|observation|>"))

@@ -1,11 +1,12 @@
 """The templates that `--conv-template` chooses among: those in this folder, or a Jinja file."""
 
 import difflib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llmc.errors import LlmcError
-from llmc.files import read_text
+from llmc.files import read_json, read_text
 
 # Each file's name, and what ends the assistant's turn besides the model's own end-of-text tokens.
 STOPS: dict[str, tuple[str, ...]] = {
@@ -30,6 +31,8 @@ STOPS: dict[str, tuple[str, ...]] = {
 # MLC-LLM's names.
 ALIASES = {
     "chatml_nosystem": "chatml",
+    "codellama_completion": "LM",
+    "codellama_instruct": "llama-2",
     "deepseek_r1_llama": "deepseek-r1",
     "deepseek_r1_qwen": "deepseek-r1",
     "gemma3_instruction": "gemma",
@@ -37,8 +40,12 @@ ALIASES = {
     "glm": "chatglm2",
     "glm4": "glm-4",
     "gpt2": "LM",
+    "hermes2_pro_llama3": "chatml",
+    "hermes3_llama-3_1": "chatml",
     "llama-3_1": "llama-3",
     "mistral_default": "mistral",
+    "neural_hermes_mistral": "chatml",
+    "open_hermes_mistral": "chatml",
     "tinyllama_v1_0": "tinyllama",
     "vicuna_v1.1": "vicuna",
 }
@@ -50,11 +57,23 @@ class Template(NamedTuple):
     stops: tuple[str, ...] = ()
 
 
+def stated_template(settings: Mapping[str, Any]) -> str | None:
+    """The one in a tokenizer_config.json or a chat_template.json."""
+    text = settings.get("chat_template")
+    if isinstance(text, list):  # several, by name
+        text = {entry.get("name"): entry.get("template") for entry in text if isinstance(entry, dict)}.get("default")
+    return text if isinstance(text, str) else None
+
+
 def choose_template(choice: str) -> Template:
     name = ALIASES.get(choice, choice)
     if name in STOPS:
         return Template(choice, read_text(Path(__file__).with_name(f"{name}.jinja")), STOPS[name])
     path = Path(choice).expanduser()
+    if path.suffix == ".json":  # it would pass for Jinja, and put its other keys in every prompt
+        if not (text := stated_template(read_json(path))):
+            raise LlmcError(f"{path} has no chat_template. Give a Jinja file, or a template's name.")
+        return Template(path.name, text)
     if path.is_file() or "/" in choice or path.suffix in (".jinja", ".j2"):
         return Template(path.name, read_text(path))
     names = {known.lower(): known for known in (*ALIASES, *STOPS)}

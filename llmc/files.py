@@ -86,5 +86,5 @@ def nearest_existing(path: Path) -> Path:
 def cache_home() -> Path:
     """Where llmc keeps what it can build again."""
     if chosen := os.environ.get("LLMC_HOME"):
-        return Path(chosen)
+        return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmc"

@@ -81,9 +81,20 @@ def checkpoint_config(mlc: Settings) -> Settings:
         values["tie_word_embeddings"] = False  # MLC stores the head apart
     elif str(model_type).startswith("gemma"):
         values["hidden_activation"] = "gelu_pytorch_tanh"
-        if model_type == "gemma3" and "rope_scaling" not in values:
-            log.warning("Note: this MLC config lacks the RoPE scaling of Gemma 3 4B and up. Prefer the checkpoint.")
+        if model_type != "gemma2":
+            _mend_gemma3(values)
+    elif model_type == "chatglm" and "rope_ratio" not in values and longest != 8192:  # ChatGLM3-6B's, which has none
+        log.warning("Note: this MLC config lacks the rope_ratio of GLM-4 and long ChatGLMs. Prefer the checkpoint.")
     return replace(model, values=values)
+
+
+def _mend_gemma3(values: dict[str, Any]) -> None:
+    if not values.get("sliding_window") and values.get("sliding_window_size") not in (None, -1):
+        values["sliding_window"] = values["sliding_window_size"]
+    if values.get("rope_theta") == 10000:  # MLC's default where the checkpoint relies on Gemma 3's own
+        del values["rope_theta"]
+    if values["model_type"] == "gemma3" and not values.get("rope_scaling"):
+        log.warning("Note: this MLC config lacks the RoPE scaling of Gemma 3 4B and up. Prefer the checkpoint.")
 
 
 def sizes(mlc: Settings) -> dict[str, int]:

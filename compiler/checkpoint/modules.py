@@ -106,6 +106,8 @@ class Modules:
         """The checkpoint's modules that make up `module`, each with its shape."""
         if module.layer is None:
             names = [self._map.model[module.kind]]
+            if module.kind == "embed" and self._only_head_is_stored():
+                names = [self._map.model["head"]]
         else:
             found = self._map.layer[module.kind]
             prefix = self._map.layer_prefix.format(module.layer)
@@ -119,6 +121,11 @@ class Modules:
     def _locate(self, name: str) -> str:
         usual = name if name in ("lm_head", "output") else self._map.prefixes[0] + name
         return next((prefix + name for prefix in self._map.prefixes if self._parts.get(prefix + name)), usual)
+
+    def _only_head_is_stored(self) -> bool:
+        """Of two tied tensors, safetensors and AutoAWQ 0.2.7 keep the one whose name sorts first."""
+        embedding, head = (self._parts.get(self._locate(self._map.model[kind])) for kind in ("embed", "head"))
+        return self.architecture.tied_embeddings and not embedding and "weight" in (head or ())
 
     def _is_packed(self, source: str) -> bool:
         return self._importer is not None and self._importer.codes_name in self._parts[source]

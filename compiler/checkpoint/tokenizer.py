@@ -80,6 +80,7 @@ def read_tokenizer(source: Source, settings: dict[str, Any], model_type: str) ->
     tokenizer = _with_tokens(tokenizer, listed, own_file=path.name == "tokenizer.json")
     extra = settings.get("additional_special_tokens") or settings.get("extra_special_tokens")
     mark_special(tokenizer, [*names.values(), *map(_text, extra if isinstance(extra, list) else [])])
+    mark_special(tokenizer, [*_CHATGLM_TOKENS] if glm else [])  # even if tokenizer_config.json lists them as plain
     if opening := [text for text in opening if tokenizer.token_to_id(text) is not None]:
         ids = [(text, tokenizer.token_to_id(text)) for text in opening]
         tokenizer.post_processor = processors.TemplateProcessing(single=[*opening, "$A"], special_tokens=ids)

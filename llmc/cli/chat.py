@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from llmc.cli import mlc_flags
 from llmc.cli.options import model_options
 from llmc.errors import LlmcError
 
@@ -125,7 +126,7 @@ class Session:
             self._stats = f"{len(arrivals)} tokens: the first after {arrivals[0] - asked:.2f} s, then {rate:.1f} tok/s"
 
 
-@click.command("chat", short_help="Talk to a model in the terminal.")
+@click.command("chat", cls=mlc_flags.Abbreviable, short_help="Talk to a model in the terminal.")
 @model_options
 @click.option("--system", help="A system message to start the conversation with.")
 @click.option("--image", "images", multiple=True, metavar="PATH", help="An image for the first message; repeatable.")

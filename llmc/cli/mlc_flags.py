@@ -1,5 +1,6 @@
 """What it takes for MLC-LLM's command lines to work: flags cut short, and flags that mean nothing here."""
 
+import os
 import platform
 from typing import Any
 
@@ -14,12 +15,16 @@ class Abbreviable(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         names = [name for param in self.get_params(ctx) for name in (*param.opts, *param.secondary_opts)]
+        paths = {name for param in self.params if isinstance(param.type, click.Path) for name in param.opts}
         end = args.index("--") if "--" in args else len(args)
         whole = []
         for argument in args[:end]:
             typed, equals, value = argument.partition("=")
             fitting = [name for name in names if typed.startswith("--") and name.startswith(typed)]
-            whole.append(fitting[0] + equals + value if len(fitting) == 1 else argument)
+            name = fitting[0] if len(fitting) == 1 else typed
+            if name in paths:  # a shell leaves the ~ of --output=~/dist alone
+                value = os.path.expanduser(value)
+            whole.append(name + equals + value)
         return super().parse_args(ctx, whole + args[end:])
 
 

@@ -5,6 +5,7 @@ import pytest
 from llmc.compiler.gen_config import gen_config
 from llmc.conv_templates import render
 from llmc.conv_templates.named import ALIASES, STOPS, choose_template
+from llmc.errors import LlmcError
 from tests import tiny
 
 CHAT = [
@@ -67,3 +68,10 @@ def test_a_jinja_file_saved_on_windows_replaces_the_checkpoints_own(source, tmp_
     config = gen_config(str(source), tmp_path / "out", "q0f32", conv_template=str(file))
     assert render((tmp_path / "out/chat_template.jinja").read_text(), CHAT[:1]) == "S<|endoftext|>\n"
     assert config.stop_token_ids == (0, 2)  # what follows an answer ends one
+
+
+def test_a_json_file_gives_the_template_in_it(source, tmp_path):
+    gen_config(str(source), tmp_path, "q0f32", conv_template=str(source / "tokenizer_config.json"))
+    assert (tmp_path / "chat_template.jinja").read_text() == tiny.CHAT_TEMPLATE
+    with pytest.raises(LlmcError, match="has no chat_template"):
+        gen_config(str(source), tmp_path, "q0f32", conv_template=str(source / "config.json"))

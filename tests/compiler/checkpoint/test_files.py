@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 
 from tests import tiny
 from tests.commands import llmc, refused
@@ -167,3 +167,18 @@ def test_bfloat16_that_overflows_float16_is_named(source, tmp_path, scheme, valu
 def test_nan_is_named(source, scheme):
     edit_tensors(source, **{UP: torch.full((256, 128), torch.nan)})
     conversion_fails(source, "layers.1.mlp.up_proj", "NaN", scheme=scheme)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_tied_weights_may_be_stored_under_the_heads_name(tmp_path, model_type):
+    usual = tiny.save_checkpoint(tmp_path / "usual", model_type, tie_word_embeddings=True)
+    source = shutil.copytree(usual, tmp_path / "other")
+    save_model(tiny.reference(usual), source / "model.safetensors")
+    assert "lm_head.weight" in load_file(source / "model.safetensors")
+    assert converted(source, tmp_path / "a") == converted(usual, tmp_path / "b")
+
+
+@pytest.mark.parametrize(("file", "word"), [("adapter_config.json", "LoRA adapter"), ("model.Q4_0.gguf", "is GGUF")])
+def test_what_is_not_a_checkpoint_is_called_by_its_name(source, file, word):
+    (source / "config.json").rename(source / file)
+    conversion_fails(source, word)

@@ -174,6 +174,13 @@ def test_its_way_to_name_awq_weights_works(tmp_path):
     assert ModelConfig.load(out).quantization == convert_weight(str(awq), tmp_path / "direct", None).format
 
 
+def test_a_tilde_after_an_equals_sign_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    llmc(f"gen_config {tiny.save_checkpoint(tmp_path / 'in')} --quantization=q0f16 --out=~/dist")
+    assert (tmp_path / "home/dist/llmc-config.json").exists()
+
+
 def test_its_hub_names_work(tmp_path):
     llmc(f"gen_config HF://HuggingFaceTB/SmolLM2-135M-Instruct --quantization q4f16_1 -o {tmp_path}")
     assert ModelConfig.load(tmp_path).architecture.num_layers == 30
@@ -188,6 +195,7 @@ def test_its_hub_names_work(tmp_path):
         ("compile model --host arm64-apple-ios -o lib.so", "--host"),
         ("compile model -o lib.wasm", ".wasm"),
         ("serve model --embedding-model other", "--embedding-model"),
+        ("chat model --overr pipeline_parallel_stages=2", "pipeline_parallel_stages"),
         ("package --mlc-llm-source-dir .", "package"),
     ],
 )

@@ -42,12 +42,12 @@ def sentencepiece_bytes(kind="bpe", prefix=True, extra=()):
     return model.getvalue()
 
 
-def configured(folder, files, config=None):
+def configured(folder, files, config=None, **options):
     """The config and the tokenizer that llmc makes of a folder with these files."""
     folder.mkdir(exist_ok=True)
     for name, content in ({"config.json": config or tiny.SHAPE | {"model_type": "llama"}} | files).items():
         (folder / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-    return gen_config(str(folder), folder / "out", "q0f32"), load_tokenizer(folder / "out")
+    return gen_config(str(folder), folder / "out", "q0f32", **options), load_tokenizer(folder / "out")
 
 
 def chat_ids(folder, config, tokenizer):
@@ -115,6 +115,24 @@ def test_sentencepiece_with_added_tokens_equals_transformers(tmp_path):
     assert (config.stop_token_ids, config.tokenizer_size) == ((2, 481), 483)
 
 
+def test_the_plain_template_opens_as_a_completion_does(tmp_path):
+    config, tokenizer = configured(tmp_path, {"tokenizer.model": sentencepiece_bytes()}, conv_template="LM")
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_bytes())
+    assert chat_ids(tmp_path, config, tokenizer) == theirs.encode("The people", add_bos=True)
+
+
+def test_mlcs_ids_for_llama_2_are_not_taken_for_another_tokenizers(tmp_path):
+    """Its chatml and LM templates stop at 2 for every model, and LM opens with 1."""
+    vocabulary = {text: index for index, text in enumerate(sorted(BYTE_OF))}
+    assert (vocabulary['"'], vocabulary["#"]) == (1, 2)
+    conversation = {"roles": {"user": "", "assistant": ""}, "seps": [""]}
+    conversation |= {"system_prefix_token_ids": [1], "stop_token_ids": [2, 9]}
+    mlc = {"model_type": "qwen2", "quantization": "q0f32", "model_config": tiny.SHAPE, "conv_template": conversation}
+    files = {"mlc-chat-config.json": mlc | {"eos_token_id": 2}, "vocab.json": vocabulary, "merges.txt": b""}
+    config, tokenizer = configured(tmp_path, files)
+    assert (config.stop_token_ids, tokenizer.decode(chat_ids(tmp_path, config, tokenizer))) == ((9,), "The people")
+
+
 def test_a_completion_keeps_the_space_that_starts_its_first_word(build, tmp_path):
     source = tiny.save_checkpoint(tmp_path / "in")
     for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -147,13 +165,15 @@ def test_chatglm3_gets_the_tokens_that_its_code_appends(tmp_path, own_template):
     """They are [MASK], [gMASK], [sMASK], sop, eop, then the roles system, user, assistant and observation."""
     template = "[gMASK]sop{% for m in messages %}<|{{ m.role }}|>\n {{ m.content }}{% endfor %}<|assistant|>"
     files = {"tokenizer.model": sentencepiece_bytes()}
-    files["tokenizer_config.json"] = {"chat_template": template} if own_template else {}
+    listed = {"483": {"content": "sop", "special": False}, "487": {"content": "<|assistant|>", "special": False}}
+    files["tokenizer_config.json"] = {"chat_template": template, "added_tokens_decoder": listed} if own_template else {}
     config, tokenizer = configured(tmp_path, files, CHATGLM)
     encode = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_bytes()).encode
     assert tokenizer.encode("people", add_special_tokens=True) == [481, 483, *encode("people")]
     # build_chat_input encodes the line break and the message apart, so each gets SentencePiece's space.
     assert chat_ids(tmp_path, config, tokenizer) == [481, 483, 486, *encode("\n"), *encode("The people"), 487]
     assert config.stop_token_ids == (2, 486, 488)
+    assert set(range(480, 489)) <= set(tokenizer.controls.values())
 
 
 def test_glm4s_tiktoken_file_equals_tiktoken(tmp_path):
