@@ -66,6 +66,8 @@ def compile_library(
     """With `taps`, `step` also returns the input of every matrix, for calibration."""
     if output.is_dir():
         raise LlmcError(f"{output} is a folder. Give -o the name of a file, such as {output / 'lib.so'}.")
+    if output.exists() and not output.is_file():  # the library is renamed into place, which would destroy it
+        raise LlmcError(f"{output} is a device, pipe or socket. Give -o the name of a file, such as lib.so.")
     if dump:
         try:
             dump.mkdir(parents=True, exist_ok=True)

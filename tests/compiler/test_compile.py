@@ -1,5 +1,6 @@
 """`llmc compile`: what goes into a library, and what it refuses."""
 
+import os
 import re
 import shutil
 import struct
@@ -51,6 +52,12 @@ def test_bad_flags_are_named_and_spoil_no_earlier_library(config, tmp_path, flag
     assert result.exit_code == 1 and said in result.stderr and "Traceback" not in result.stderr
     assert library.read_text() == "earlier"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["lib.so", "llmc-config.json"]
+
+
+def test_an_output_that_is_no_regular_file_is_left_as_it_is(config, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    result = compile_(config, "--device", "cpu", "-o", pipe)
+    assert result.exit_code == 1 and "is a device, pipe or socket" in result.stderr and pipe.is_fifo()
 
 
 def test_a_missing_compiler_is_named(config, tmp_path, monkeypatch):
