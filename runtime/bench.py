@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llmc.errors import LlmcError
 from llmc.metadata import Metadata
 from llmc.runtime.engine import Engine
 from llmc.runtime.executor import Executor
 from llmc.runtime.order import Order
-from llmc.runtime.step import PAGE_TOKENS, Sampler, Span
+from llmc.runtime.step import PAGE_TOKENS, Limits, Sampler, Span
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,25 @@ def most_new_tokens(batch: int, prompt_tokens: int, new_tokens: int) -> int:
     return new_tokens + (batch - 1) * -(-prompt_tokens // 64)
 
 
+def check_room(limits: Limits, batch: int, prompt_tokens: int, new_tokens: int) -> None:
+    """The whole batch must run at once, or the figures would be those of a smaller one."""
+    if prompt_tokens + new_tokens > limits.context_window_size:
+        raise LlmcError(
+            f"{prompt_tokens} + {new_tokens} tokens do not fit the context window of {limits.context_window_size}. "
+            "Lower --prompt-tokens or --new-tokens."
+        )
+    if batch > limits.max_num_sequence:
+        raise LlmcError(
+            f"a batch of {batch} does not fit a step, which takes {limits.max_num_sequence} sequences. "
+            "Lower --batch-sizes, or raise max_num_sequence and prefill_chunk_size."
+        )
+    if (pages := batch * -(-(prompt_tokens + new_tokens) // PAGE_TOKENS)) > limits.pages:
+        raise LlmcError(
+            f"a batch of {batch} needs a cache of {pages * PAGE_TOKENS} tokens, not {limits.pages * PAGE_TOKENS}. "
+            "Raise max_total_seq_length, or leave it out."
+        )
+
+
 def measure(
     model: Executor, vocabulary: int, batch: int, prompt_tokens: int, new_tokens: int, sampler: Sampler, rounds: int
 ) -> Timing:
@@ -109,6 +129,7 @@ def decode_bytes(metadata: Metadata, cached_tokens: int) -> int:
 
 def profile(executor: Executor, batch: int, prompt_tokens: int, sampler: Sampler) -> dict[str, dict[str, float]]:
     """Milliseconds by kernel, for one prompt's first chunk and for the batch's first decode step."""
+    check_room(executor.limits, batch, prompt_tokens, 1)  # no scheduler hands these pages out
     count = prompt_tokens // PAGE_TOKENS + 1
     pages = [array("i", range(seat * count, (seat + 1) * count)) for seat in range(batch)]
     chunk = min(prompt_tokens, executor.limits.prefill_chunk_size)

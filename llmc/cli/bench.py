@@ -41,7 +41,6 @@ def command(
     Example:
       llmc bench dist/smol --model-lib dist/smol/lib.so --batch-sizes 1,8 --profile
     """
-    from llmc.errors import LlmcError
     from llmc.overrides import parse_overrides
     from llmc.runtime import bench
     from llmc.runtime.deployment import OVERRIDE_KEYS, prepare
@@ -55,8 +54,7 @@ def command(
     deployment = prepare(**model)
     sampler, vocabulary = Sampler(temperature=temperature, top_p=top_p), deployment.config.tokenizer_size
     with contextlib.closing(Executor(deployment)) as executor:
-        if prompt_tokens + new_tokens > (context := executor.limits.context_window_size):
-            raise LlmcError(f"{prompt_tokens} + {new_tokens} tokens do not fit the context window of {context}.")
+        bench.check_room(executor.limits, largest, prompt_tokens, new_tokens)
         results = []
         for size in batch_sizes:
             timing = bench.measure(executor, vocabulary, size, prompt_tokens, new_tokens, sampler, rounds)
@@ -93,6 +91,6 @@ def _table(summary: dict[str, Any]) -> str:
     lines += [row.format(**result) for result in summary["results"]]
     for result in summary["results"]:
         for phase, kernels in result.get("profile_ms", {}).items():
-            lines.append(f"\nOne {phase} step, batch {result['batch']}")
+            lines.append(f"\nOne {phase} step, " + ("one prompt" if phase == "prefill" else f"batch {result['batch']}"))
             lines += [f"  {name:28}{ms:9.3f} ms{ms / sum(kernels.values()):6.0%}" for name, ms in kernels.items()]
     return "\n".join(lines)
