@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from typing import Any
 
 import click
@@ -9,7 +10,16 @@ import click
 from llmc.cli import mlc_flags
 from llmc.cli.options import host_options, model_options
 
-SECONDS = click.FloatRange(0, 1e9, min_open=True)
+
+class Seconds(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        seconds: float = super().convert(value, param, ctx)
+        if math.isnan(seconds):  # it is outside no range
+            self.fail(f"{value} is not a number of seconds.", param, ctx)
+        return seconds
+
+
+SECONDS = Seconds(0, 1e9, min_open=True)
 
 
 def _split_origins(ctx: click.Context, param: click.Parameter, value: str) -> list[str]:

@@ -11,6 +11,7 @@ import pytest
 from llmc.compiler.gen_config import gen_config
 from llmc.files import cache_home
 from tests import tiny
+from tests.commands import refused
 from tests.runtime.server.harness import ROOT, Server
 from tests.runtime.server.test_structure import FORMAT
 
@@ -97,6 +98,11 @@ def test_a_library_that_is_absent_or_cut_short_is_named(build, tmp_path: Path, c
         library.write_bytes(content)
     (line,) = refusal(build().folder, "--model-lib", library)
     assert str(library) in line and words in line
+
+
+@pytest.mark.parametrize("flag", ["--step-timeout", "--request-timeout"])
+def test_a_timeout_must_be_a_number(flag: str) -> None:
+    refused(f"serve no-such-folder/ --port 0 {flag} nan", flag, "not a number of seconds")
 
 
 def test_a_port_in_use_is_named_before_anything_loads(server: Server) -> None:
