@@ -257,11 +257,11 @@ def make_plan(metadata: Metadata, wishes: Wishes, room: Room, proposer: Metadata
         pages = max(1, min(pages, fit))
     plan = Plan(metadata, wishes, room, limits._replace(pages=min(pages, 2**31 // PAGE_TOKENS)), fixed, page_bytes)
     if pages > fit:
-        raise LlmcError(f"{_shortfall(plan, fit)}\n{plan.table()}")
+        raise LlmcError(f"{_shortfall(plan, fit, proposer)}\n{plan.table()}")
     return plan
 
 
-def _shortfall(plan: Plan, fit: int) -> str:
+def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
     room, remedies = plan.room, []
     if fit > 0:
         remedies.append(f"max_total_seq_length={fit * PAGE_TOKENS} or less")
@@ -271,13 +271,22 @@ def _shortfall(plan: Plan, fit: int) -> str:
         remedies.append(f"gpu_memory_utilization={-(-need * 100 // room.total) / 100:g} or more")
     elif need <= room.total:
         remedies.append(f"freeing {(need - room.free) / MIB:,.0f} MiB that other programs hold")
+    cache, sequences = need - sum(line.nbytes for line in plan.fixed), plan.limits.max_num_sequence
+    while sequences := sequences // 2:
+        fixed = _fixed_lines(
+            plan.metadata, plan.wishes, plan.limits._replace(max_num_sequence=sequences), room, proposer
+        )
+        if sum(line.nbytes for line in fixed) + cache <= plan.budget:
+            remedies.append(f"max_num_sequence={sequences}")
+            break
     shards = plan.metadata.size("tensor_parallel_shards")
     divisible = plan.metadata.weight_bytes + plan.lines[-1].nbytes
     spare = plan.budget - (need - divisible) - (NCCL_BYTES if shards == 1 else 0)
     if plan.metadata.target.device == "cuda" and spare > 0 and (more := -(-divisible * shards // spare)) <= 8:
         remedies.append(f"about tensor_parallel_shards={more}, a card to each")
     if not remedies or plan.total - plan.budget < plan.metadata.workspace_bytes:
-        remedies.append("a library compiled with a smaller prefill_chunk_size, or in a smaller quantization")
+        sizes = "prefill_chunk_size" + (" or context_window_size" if plan.metadata.target.device == "cpu" else "")
+        remedies.append(f"a library compiled with a smaller {sizes}, or in a smaller quantization")
     return (
         f"the model needs {plan.total / MIB:,.0f} MiB and the budget is {plan.budget / MIB:,.0f} MiB. "
         f"Try {'; or '.join(remedies)}."

@@ -27,9 +27,10 @@ class Room(NamedTuple):
 def parse_size(text: str) -> int:
     """Bytes, from the likes of 24250MiB, 24GB or 80G. A bare letter is binary, as in `docker --memory`."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt])(i?b)?", text.strip().lower())
-    if not match or not float(match[1]):
+    size = float(match[1]) * (1000 if match[3] == "b" else 1024) ** _UNITS[match[2]] if match else 0
+    if not 1 <= size < 2**63:
         raise LlmcError(f"cannot read the size {text!r}. Give a number and a unit, such as 24250MiB or 24GB.")
-    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _UNITS[match[2]])
+    return int(size)
 
 
 def _own_cgroups(controller: str) -> Iterator[Path]:

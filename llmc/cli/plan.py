@@ -87,6 +87,8 @@ def command(
     config = _model_config(model, quantization)
 
     kind, cards = parse_device(device or ("cuda" if device_memory else "auto"))
+    if len(cards) > 1:  # as `llmc serve` has it
+        given.setdefault("tensor_parallel_shards", len(cards))
     # Memory does not depend on which card it is.
     target = choose_target(kind, "sm_90" if kind == "cuda" else None)
     _, metadata = plan_library(config, target, deployment.compile_overrides(config, given))

@@ -51,6 +51,11 @@ def test_copies_of_kv_heads_are_counted(tmp_path, shards, heads_on_each):
     assert (planned["padding_share"] > 0.01) == (shards == 8)
 
 
+def test_each_card_named_is_a_shard_as_in_serving(tmp_path):
+    flags = ["--quantization", "q4f16_1", "--device-memory", "8G", "--device", "cuda:0,1", "--json"]
+    assert json.loads(plan(tmp_path, TWO_LAYERS, *flags).stdout)["tensor_parallel_shards"] == 2
+
+
 @pytest.fixture(scope="module")
 def metadata(tmp_path_factory):
     from llmc.compiler.compile import plan_library  # a GPU host collects this file too
@@ -75,11 +80,20 @@ def test_a_plan_fits_or_is_refused_with_settings_that_do(metadata, total, taken,
         made = make_plan(metadata, wishes, room)
     except LlmcError as error:
         assert "KV cache" in str(error) and "Try " in str(error)
-        for key, value in re.findall(r"(max_total_seq_length|gpu_memory_utilization)=([\d.]+)", str(error)):
+        for key, value in re.findall(r"(max_\w+|gpu_memory_utilization)=([\d.]+)", str(error)):
             make_plan(metadata, Wishes(**wishes.model_dump() | {key: json.loads(value)}), room)
     else:
         assert made.total <= min(share * room.total, room.free)
         assert made.limits.pages * 16 >= (tokens or 1)
+
+
+def test_a_batch_that_leaves_no_room_for_a_cache_is_named(metadata):
+    roomy = make_plan(metadata, Wishes(mode="server"), Room(80 << 30, 80 << 30, 0, measured=True))
+    size = sum(line.nbytes for line in roomy.fixed)
+    room, wishes = Room(size, size, 0, measured=True), {"mode": "server", "gpu_memory_utilization": 1}
+    with pytest.raises(LlmcError, match="Try max_num_sequence=64"):
+        make_plan(metadata, Wishes(**wishes), room)
+    assert make_plan(metadata, Wishes(**wishes, max_num_sequence=64), room).limits.pages * 16 >= 1024
 
 
 def test_a_cache_that_cannot_fit_is_refused_before_weights_load(build, monkeypatch):
@@ -124,6 +138,6 @@ def test_a_cgroup_limit_bounds_the_memory_but_its_page_cache_does_not(tmp_path, 
 def test_sizes_read_as_people_write_them():
     sizes = {"24250MiB": 24250 << 20, "24GB": 24 * 10**9, " 80g": 80 << 30, "1.5 GiB": 3 << 29}
     assert {text: parse_size(text) for text in sizes} == sizes
-    for text in ("24250", "0GB", "-1GB", "lots"):
+    for text in ("24250", "0GB", "0.0001k", "9" * 400 + "G", "-1GB", "lots"):
         with pytest.raises(LlmcError, match="such as 24250MiB"):
             parse_size(text)
