@@ -7,7 +7,7 @@ import tvm
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn import spec
 
-from llmc.abi import MAX_GUESSING_SEQUENCES, PAGE_TOKENS
+from llmc.abi import MAX_GUESSING_SEQUENCES, PAGE_TOKENS, SAMPLE_ROW_WORDS
 from llmc.compiler import transforms
 from llmc.compiler.kernels.build import backend
 from llmc.compiler.models import ops
@@ -77,7 +77,7 @@ def trace_model(config: ModelConfig, target: Target, taps: bool = False) -> Grap
         last_tokens=ints("seats"),
         cache=spec.Tensor((arch.num_layers, "pages", *page), dtype),
     )
-    sampling = {"logits": floats("rows", stride), "settings": ints("rows", ops.SAMPLE_ROW_WORDS)}
+    sampling = {"logits": floats("rows", stride), "settings": ints("rows", SAMPLE_ROW_WORDS)}
     sampling |= {"extras": ints("words"), "counts": ints("seats", stride), "last_tokens": ints("seats")}
     methods = {
         "step": _method(trace, step, batch._asdict()),

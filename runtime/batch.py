@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llmc.abi import DRAW_WORDS
+from llmc.abi import DRAW_WORDS, SAMPLE_ROW_WORDS
 from llmc.runtime.step import (
     MAX_GUESSING_SEQUENCES,
     MAX_TOP_LOGPROBS,
@@ -25,10 +25,9 @@ from llmc.runtime.step import (
     Span,
 )
 
-MAX_BIASES = 4096  # in one span
+MAX_SPAN_BIASES = 4096
 SPARE_SEATS = MAX_TREE_TOKENS - 1  # after the sequences' own, one for each guess in a step
 SAMPLE_ROW = struct.Struct("<ii8sififffffiiii")
-SAMPLE_ROW_WORDS = SAMPLE_ROW.size // 4
 _BIAS = struct.Struct("<if")
 _TOP = struct.Struct("<f" + "if" * MAX_TOP_LOGPROBS)
 
@@ -63,7 +62,7 @@ def sections(shape: Shape) -> dict[str, tuple[int, tuple[int, ...]]]:
 def most_words(limits: Limits, vocabulary: int, spare_seats: int) -> int:
     """The size of the largest step."""
     chunk, seats = limits.prefill_chunk_size, limits.max_num_sequence
-    per_seat = -(-limits.context_window_size // PAGE_TOKENS) + 2 * MAX_BIASES + -(-vocabulary // 32)
+    per_seat = -(-limits.context_window_size // PAGE_TOKENS) + 2 * MAX_SPAN_BIASES + -(-vocabulary // 32)
     return sections(Shape(chunk, seats, chunk))["tail"][0] + seats * per_seat + spare_seats * -(-vocabulary // 32)
 
 
@@ -200,8 +199,8 @@ def _joined(*parts: "array[int] | bytearray") -> bytes:
 
 def _add_bias(bias: Sequence[tuple[int, float]], tail: "array[int]") -> tuple[int, int]:
     """Where it starts in `tail`, and its length."""
-    if len(bias) > MAX_BIASES:
-        raise ValueError(f"{len(bias)} biased tokens; the limit is {MAX_BIASES}")
+    if len(bias) > MAX_SPAN_BIASES:
+        raise ValueError(f"{len(bias)} biased tokens; the limit is {MAX_SPAN_BIASES}")
     start = len(tail)
     for token, amount in bias:
         tail.frombytes(_BIAS.pack(token, amount))

@@ -12,7 +12,6 @@ from llmc.abi import DRAW_WORDS
 from llmc.compiler.kernels.sizes import SampleSize
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3}
-SAMPLE_ROW_WORDS = 16
 
 
 @dataclass

@@ -101,3 +101,22 @@ def test_twenty_billion_weights_in_float32_serve_on_two_ranks_of_24_gb(build, tm
     print(f"two ranks: peak {peak[0]:.0f}, plan 2 x {total:.0f} MiB")
     # The ranks allocate alike, so each has half.
     assert total - 256 <= peak[0] / 2 <= 0.95 * 24250
+
+
+@pytest.mark.parametrize(("mode", "shards"), [("small_draft", 1), ("ngram", 2)])
+def test_speculation_stays_within_the_plan(build, tmp_path, mode, shards):
+    """A draft has a library of its own, and trees have more graphs, for each of which NCCL keeps memory."""
+    flags = ["--device", "cuda:" + ",".join("0" * shards), "--speculative-mode", mode]
+    flags += ["--overrides", "gpu_memory_utilization=0.5;spec_draft_length=7;max_num_sequence=32"]
+    if mode == "small_draft":
+        with contextlib.suppress(pytest.skip.Exception):  # --compile-for stops a test at its first library
+            shape = LLAMA_3_8B | {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192}
+            draft, _, library, *_ = model_arguments(build, tmp_path / "draft", shape, "q4f16_1")
+            flags += ["--additional-models", f"{draft},{library}"]
+    model = model_arguments(build, tmp_path, LLAMA_3_8B, "q4f16_1", tensor_parallel_shards=shards)
+    with growth() as peak, Server(model, *flags, rigged=False) as server:
+        total = planned(server, "total +N MiB")
+        send_at_once(server, 1, 2048, 3)
+        send_at_once(server, 4, 20, 4)
+    print(f"{mode} on {shards}: peak {peak[0] / shards:.0f}, plan {total:.0f} MiB")
+    assert total - 256 <= peak[0] / shards <= total
