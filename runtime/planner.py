@@ -279,10 +279,7 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
         if sum(line.nbytes for line in fixed) + cache <= plan.budget:
             remedies.append(f"max_num_sequence={sequences}")
             break
-    shards = plan.metadata.size("tensor_parallel_shards")
-    divisible = plan.metadata.weight_bytes + plan.lines[-1].nbytes
-    spare = plan.budget - (need - divisible) - (NCCL_BYTES if shards == 1 else 0)
-    if plan.metadata.target.device == "cuda" and spare > 0 and (more := -(-divisible * shards // spare)) <= 8:
+    if plan.metadata.target.device == "cuda" and (more := _enough_shards(plan, cache)):
         remedies.append(f"about tensor_parallel_shards={more}, a card to each")
     if not remedies or plan.total - plan.budget < plan.metadata.workspace_bytes:
         sizes = "prefill_chunk_size" + (" or context_window_size" if plan.metadata.target.device == "cpu" else "")
@@ -291,3 +288,19 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
         f"the model needs {plan.total / MIB:,.0f} MiB and the budget is {plan.budget / MIB:,.0f} MiB. "
         f"Try {'; or '.join(remedies)}."
     )
+
+
+def _enough_shards(plan: Plan, cache: int) -> int | None:
+    """The fewest that should fit. The cache and attention's weights shrink only by whole KV heads."""
+    metadata = plan.metadata
+    shards, kv_heads = metadata.size("tensor_parallel_shards"), metadata.fingerprint["architecture.num_kv_heads"]
+    spare = plan.budget - sum(line.nbytes for line in plan.fixed) + metadata.weight_bytes
+    if shards == 1:
+        graphs = len(batch.graph_shapes(plan.limits, plan.wishes.guesses)) * metadata.cache_layers
+        spare -= NCCL_BYTES + graphs * (SHARDED_GRAPH_BYTES_PER_LAYER - GRAPH_BYTES_PER_LAYER)
+    attention = sum(parameter.nbytes for parameter in metadata.parameters if parameter.name.endswith((".qkv", ".out")))
+    for more in range(shards + 1, 9):
+        by_heads = (attention + cache) * math.ceil(kv_heads / more) / math.ceil(kv_heads / shards)
+        if by_heads + (metadata.weight_bytes - attention) * shards / more <= spare:
+            return more
+    return None

@@ -56,6 +56,14 @@ def test_each_card_named_is_a_shard_as_in_serving(tmp_path):
     assert json.loads(plan(tmp_path, TWO_LAYERS, *flags).stdout)["tensor_parallel_shards"] == 2
 
 
+def test_the_shard_count_that_a_refusal_offers_fits(tmp_path):
+    """With 8 KV heads, 5 to 7 shards hold as much cache each as 4 do."""
+    flags = ["--quantization", "q4f16_1", "--device-memory", "8G", "--overrides"]
+    refusal = plan(tmp_path, TWO_LAYERS, *flags, "max_total_seq_length=3000000")
+    assert refusal.exit_code == 1 and "about tensor_parallel_shards=8," in refusal.stderr
+    assert plan(tmp_path, TWO_LAYERS, *flags, "max_total_seq_length=3000000;tensor_parallel_shards=8").exit_code == 0
+
+
 @pytest.fixture(scope="module")
 def metadata(tmp_path_factory):
     from llmc.compiler.compile import plan_library  # a GPU host collects this file too
