@@ -120,7 +120,7 @@ def _usable(ids: list[Any], vocab_size: int) -> list[int]:
 def _opening(tokenizer: Tokenizer) -> str:
     """What the tokenizer puts before every text, such as Llama's <s>. Models do badly without it."""
     encoded = tokenizer.encode(_QUESTION)
-    return "".join(encoded.tokens[: encoded.sequence_ids.index(0)])
+    return "".join(encoded.tokens[: encoded.special_tokens_mask.index(0)])
 
 
 def _own_template(checkpoint: Checkpoint, settings: Mapping[str, Any], tokenizer: Tokenizer) -> Template | None:

@@ -11,6 +11,7 @@ import sentencepiece
 import tiktoken
 import transformers
 from sentencepiece import sentencepiece_model_pb2
+from tokenizers import Tokenizer, processors
 
 from llmc import LLM
 from llmc.compiler.checkpoint.byte_level import WORDS
@@ -119,6 +120,15 @@ def test_the_plain_template_opens_as_a_completion_does(tmp_path):
     config, tokenizer = configured(tmp_path, {"tokenizer.model": sentencepiece_bytes()}, conv_template="LM")
     theirs = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_bytes())
     assert chat_ids(tmp_path, config, tokenizer) == theirs.encode("The people", add_bos=True)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_opening_is_found_among_several_post_processors(tmp_path, order):
+    tokenizer = Tokenizer.from_str(json.dumps(byte_level_json(tmp_path)))
+    marks = processors.TemplateProcessing("<|im_start|> $A <|im_end|>", None, [("<|im_start|>", 1), ("<|im_end|>", 2)])
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), marks][::order])
+    loaded = configured(tmp_path, {"tokenizer.json": tokenizer.to_str().encode()}, conv_template="LM")
+    assert chat_ids(tmp_path, *loaded) == tokenizer.encode("The people").ids[:-1]
 
 
 def test_mlcs_ids_for_llama_2_are_not_taken_for_another_tokenizers(tmp_path):
