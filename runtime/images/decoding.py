@@ -4,6 +4,7 @@ import base64
 import binascii
 import contextlib
 import io
+import struct
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ MAX_PIXELS = 1 << 26  # a 50-megapixel photograph fits
 MAX_SIDE = 1 << 15  # a resampling filter's table grows with it
 HOW_TO_SEND = 'Send its bytes in the URL, as "data:image/png;base64,...".'
 
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -63,7 +65,7 @@ class Opened:
         data = self._read_file(source) if isinstance(source, Path) else self._read_url(source)
         if len(data) > MAX_BYTES:
             raise self._too_heavy()
-        return data
+        return _without_packed_notes(data) if data.startswith(_PNG_SIGNATURE) else data
 
     def _read_url(self, url: object) -> bytes:
         if not isinstance(url, str):
@@ -110,6 +112,22 @@ class Opened:
         return RequestError(f"{self._name} {fault}", "messages", code="invalid_image")
 
 
+def _without_packed_notes(png: bytes) -> bytes:
+    """Editors leave megabytes of history or colour profile in a PNG, and Pillow refuses one that unpacks past 1 MiB."""
+    kept, start, at = [], 0, len(_PNG_SIGNATURE)
+    while at + 12 <= len(png):
+        size, kind = struct.unpack_from(">I4s", png, at)
+        end = at + 12 + size
+        if kind in (b"iCCP", b"zTXt", b"iTXt"):
+            keyword, _, rest = png[at + 8 : at + 8 + min(size, 81)].partition(b"\0")
+            packed = kind != b"iTXt" or rest[:1] == b"\1"
+            if packed and keyword != b"Raw profile type exif":  # which says the way up
+                kept.append(png[start:at])
+                start = end
+        at = end
+    return b"".join([*kept, png[start:]])
+
+
 def _orientation(image: Image.Image) -> Image.Transpose | None:
     with contextlib.suppress(Exception):  # viewers show an image whose EXIF is damaged, as it is stored
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -120,7 +138,8 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     """What is transparent becomes white."""
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale
         levels = np.asarray(image)
-        grey = (levels.clip(0, 65535) >> 8).astype(np.uint8)
+        narrow = image.mode == "I" and levels.max() < 256  # a caller's array of integers, whose depth is not stated
+        grey = (levels.clip(0, 65535) >> (0 if narrow else 8)).astype(np.uint8)
         if isinstance(clear := image.info.get("transparency"), int):
             grey[levels == clear] = 255
         image = Image.fromarray(grey)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
@@ -93,6 +93,22 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
     np.testing.assert_array_equal(decoded(saved(Image.fromarray(levels * 257))), np.dstack([levels] * 3))
     row = b"\0" + np.array([0x1234, 0x8000, 0xFFFF], ">u2").tobytes()
     assert decoded(png(1, 1, 16, zlib.compress(row))).tolist() == [[[0x12, 0x80, 0xFF]]]
+
+
+@pytest.mark.parametrize("scale", [1, 257])
+def test_an_array_of_integers_may_hold_eight_bits_or_sixteen(scale):
+    levels = np.arange(256, dtype=np.int32).reshape(16, 16)
+    np.testing.assert_array_equal(Opened(Image.fromarray(levels * scale), "it").decode(), np.dstack([levels] * 3))
+
+
+def test_an_editors_notes_do_not_spoil_a_png():
+    notes, exif, history = PngImagePlugin.PngInfo(), Image.Exif(), "<rdf:li>edit</rdf:li>" * 100_000
+    exif[274] = 6
+    notes.add_itxt("XML:com.adobe.xmp", history, zip=True)
+    notes.add_text("Raw profile type exif", f"\nexif\n{len(exif.tobytes())}\n{exif.tobytes().hex()}\n", zip=True)
+    notes.add_text("Raw profile type xmp", history, zip=True)
+    data = saved(FLAT, pnginfo=notes, icc_profile=bytes(2 << 20))
+    np.testing.assert_array_equal(decoded(data), np.rot90(FLAT, -1))
 
 
 def test_what_is_transparent_becomes_white():
