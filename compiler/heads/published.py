@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.checkpoint.tensors import file_tensors, open_tensors
+from llmc.config import CONFIG_FILE
 from llmc.errors import LlmcError
 from llmc.files import replacing
 from llmc.heads import MODEL_TYPE, PUBLISHED_FILES
@@ -86,7 +87,8 @@ def _tensors(model: str) -> dict[str, Tensor]:
     for name in names:
         if file := source.find(name):
             return file_tensors(file)
-    if not any(source.folder.glob("*.safetensors")) and not source.find("config.json"):
+    converted = (source.folder / CONFIG_FILE).exists()
+    if not source.find("config.json") and (converted or not any(source.folder.glob("*.safetensors"))):
         raise _no_heads(model)
     return open_tensors(source)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from llmc.config import CONFIG_FILE, TOKENIZER_FILE, ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import read_json
-from llmc.heads import HeadsConfig
+from llmc.heads import PUBLISHED_FILES, HeadsConfig
 from llmc.metadata import Metadata, fingerprint, read_metadata
 from llmc.quantization.schemes import SCHEMES
 from llmc.runtime import build_cache
@@ -35,7 +35,7 @@ def prepare_heads(
 ) -> tuple[Path, Path]:
     """The converted folder and the library of the heads for a model. What is missing is built once, into the cache."""
     path = Path(source).expanduser()
-    if (path / CONFIG_FILE).exists():
+    if (path / CONFIG_FILE).exists() and not any((path / name).exists() for name in PUBLISHED_FILES):
         raise LlmcError(f"{source} is a converted model, not Medusa heads. Give them as --additional-models PATH.")
     folder = build_cache.heads_folder(source, scheme_like(config.quantization))
     heads = HeadsConfig.find(folder)

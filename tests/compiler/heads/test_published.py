@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from llmc.heads import HeadsConfig
+from llmc.runtime import build_cache
 from llmc.runtime.order import Order
 from llmc.runtime.step import Sampler
 from tests import guessable, tiny
@@ -54,6 +56,21 @@ def test_heads_may_lie_inside_the_checkpoint(build, tmp_path, inside):
     assert "layers.0.qkv.weight" in load_file(tmp_path / "model/weights.safetensors")
     convert(folder, tmp_path / "heads", "--quantization q0f32 --model-type medusa")
     assert_holds(tmp_path / "heads", head_tensors("right", 2), 1)
+
+
+@pytest.mark.parametrize("holder", ["checkpoint", "folder"])
+def test_a_model_that_holds_its_heads_needs_no_path_to_them(build, tmp_path, monkeypatch, holder):
+    monkeypatch.setenv("LLMC_HOME", str(tmp_path / "cache"))
+    built, library = guessable.model(build), Path(guessable.heads(build, "right").split(",")[1])
+    monkeypatch.setattr(build_cache, "library", lambda *_: library)  # spares compiling them again
+    folder = shutil.copytree(getattr(built, holder), tmp_path / "both")
+    if holder == "folder":
+        refused(f"plan {folder} --device cpu --speculative-mode medusa", "no Medusa heads")
+    torch.save(head_tensors("right"), folder / "medusa_lm_head.pt")
+    options = {"speculative_mode": "medusa", "quantization": "q0f32", "overrides": "spec_draft_length=5"}
+    with built._replace(folder=folder).executor(**options) as executor:
+        run = Run(executor, [Order(0, [70], 13)])
+    assert run.tokens[0] == following(70, 13) and run.load.accepted_tokens == 10
 
 
 @pytest.mark.parametrize(
