@@ -83,12 +83,14 @@ def test_preempted_sequences_go_on_guessing(speculating, proposer):
     assert run.load.preemptions > 0 and run.load.accepted_tokens > 0
 
 
+@pytest.mark.parametrize("length", [0, 8])
 @pytest.mark.parametrize("proposer", ["second", "small_draft"])
-def test_pipelined_steps_and_adaptive_drafts(speculating, proposer, monkeypatch):
-    executor = speculating(proposer, length=0)
+def test_pipelined_steps_with_adaptive_and_fixed_drafts(speculating, proposer, length, monkeypatch):
+    """Whether adaptive drafts are made at all depends on the clock."""
+    executor = speculating(proposer, length=length)
     monkeypatch.setattr(executor, "lookahead", True)
     for sampler in SAMPLERS.values():
-        both(executor, orders(3, sampler))
+        assert both(executor, orders(3, sampler)).load.accepted_tokens > 0 or not length
 
 
 def test_a_stop_token_is_not_accepted_before_min_tokens(speculating):
