@@ -14,6 +14,7 @@ class Rope(Frozen):
     theta: PositiveFloat
     divisors: tuple[PositiveFloat, ...] = ()  # one per pair; every kind of RoPE scaling comes down to these
     magnitude: PositiveFloat = 1.0  # multiplies cos and sin
+    longest_context: NonNegativeInt = 0  # beyond it the model would use other frequencies; 0 if it never does
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -61,6 +61,12 @@ class ModelConfig(Frozen):
     def _check(self) -> Self:
         if 0 < (positions := self.architecture.learned_positions) < self.context_window_size:
             raise ValueError(f"context_window_size is {self.context_window_size}; the model has {positions} positions")
+        for rope in (self.architecture.rope, self.architecture.window_rope):
+            if rope and 0 < rope.longest_context < self.context_window_size:
+                raise ValueError(
+                    f"context_window_size is {self.context_window_size}, and these RoPE frequencies are the model's "
+                    f"only up to {rope.longest_context} tokens; `llmc gen_config --context-window-size` chooses them"
+                )
         return self
 
     @classmethod

@@ -44,19 +44,20 @@ def read_rope(config: Settings, head_dim: int, context: int, rope: Settings | No
             rope.refuse(key)
 
     divisors: tuple[float, ...] = ()
-    magnitude = 1.0
+    magnitude, longest = 1.0, 0
     if kind == "linear":
         divisors = (rope.number("factor"),) * (dims // 2)
-    elif kind == "dynamic" and context > (trained := config.count("max_position_embeddings")):
+    elif kind == "dynamic" and context > (longest := config.count("max_position_embeddings")):
         # Up to the trained length it changes nothing. Past that it would change keys that are already cached.
-        raise LlmcError(f"llmc implements dynamic RoPE up to {trained} tokens. Lower --context-window-size to that.")
+        raise LlmcError(f"llmc implements dynamic RoPE up to {longest} tokens. Lower --context-window-size to that.")
     elif kind == "llama3":
         divisors = _llama3(plain, rope, _original_context(config, rope))
     elif kind == "yarn":
         divisors, magnitude = _yarn(plain, config, rope)
     elif kind == "longrope":
         divisors, magnitude = _longrope(plain, config, rope, context)
-    return Rope(dims=dims, theta=theta, divisors=divisors, magnitude=magnitude)
+        longest = original if context <= (original := _original_context(config, rope)) else 0
+    return Rope(dims=dims, theta=theta, divisors=divisors, magnitude=magnitude, longest_context=longest)
 
 
 def _original_context(config: Settings, rope: Settings) -> int:

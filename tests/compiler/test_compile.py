@@ -85,11 +85,13 @@ def fatbin_entries(data):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
-def test_a_cuda_library_holds_gpu_binaries_and_nothing_to_compile_at_load(build):
-    library = build("q4f16_1", device="cuda", arch="sm_75").library
+@pytest.mark.parametrize(("scheme", "number"), [("q4f16_1", 75), ("q4bf16_1", 86), ("q4f16_1", 90)])
+def test_a_cuda_library_holds_gpu_binaries_and_nothing_to_compile_at_load(build, scheme, number):
+    """The kernels have three paths: before sm_80, from there on, and Hopper's."""
+    library = build(scheme, device="cuda", arch=f"sm_{number}").library
 
     with library.open("rb") as file:
-        assert set(fatbin_entries(_section(file, ".nv_fatbin"))) == {(CUBIN, 75)}
+        assert set(fatbin_entries(_section(file, ".nv_fatbin"))) == {(CUBIN, number)}
     assert b"__global__ void" not in library.read_bytes()
     needed = subprocess.run(["readelf", "--dynamic", library], capture_output=True, text=True, check=True).stdout
     assert "libc.so" in needed and "libcu" not in needed  # the driver, cuBLAS and NCCL are opened when needed

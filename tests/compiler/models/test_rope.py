@@ -7,10 +7,12 @@ import transformers
 from llmc.compiler.gen_config import gen_config
 from llmc.errors import LlmcError
 from tests import foreign, parity, tiny
+from tests.commands import llmc, refused
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 1024}
 KINDS = {"default": {}, "linear": {"factor": 4.0}, "dynamic": {"factor": 2.0}, "llama3": LLAMA3, "yarn": YARN}
+ONES = [1.0] * 16
 SPELLINGS = {"null": {"rope_scaling": None, "rope_theta": 500.0}}
 for kind, fields in KINDS.items():
     for key in ("type", "rope_type"):
@@ -58,6 +60,19 @@ def test_phi3_takes_its_long_factors_only_with_a_long_context(tmp_path):
         rope, theirs = config.architecture.rope, reference.model.rotary_emb
         np.testing.assert_allclose(rope.frequencies(), theirs.inv_freq, rtol=1e-5)
         assert (config.context_window_size, rope.magnitude) == (context or 128, pytest.approx(theirs.attention_scaling))
+
+
+@pytest.mark.parametrize(
+    ("scaling", "longest"),
+    [({"type": "dynamic", "factor": 2}, 4096), ({"type": "longrope", "short_factor": ONES, "long_factor": ONES}, 128)],
+)
+def test_an_override_cannot_outrun_the_frequencies(tmp_path, scaling, longest):
+    source = checkpoint(tmp_path / "in", rope_scaling=scaling, original_max_position_embeddings=128)
+    gen_config(str(source), tmp_path / "out", "q0f32")
+    llmc(f"plan {tmp_path}/out --device cpu --overrides context_window_size={longest}")
+    for command in ("plan", f"compile -o {tmp_path}/lib.so"):
+        longer = f"--overrides context_window_size={longest + 1}"
+        refused(f"{command} {tmp_path}/out --device cpu {longer}", f"up to {longest} tokens", "gen_config")
 
 
 @pytest.mark.parametrize(
