@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from llmc.config import ModelConfig
+from llmc.config import CONFIG_FILE, ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import Frozen, parse
 from llmc.heads import HeadsConfig
@@ -103,6 +103,7 @@ def prepare(
     address = _controller_address(controller, hosts)
     metadata = read_metadata(Path(model_lib)) if model_lib else None
     folder = build_cache.model_folder(str(model), quantization, weights=not random_weights)
+    _refuse_heads(folder, model)
     config = ModelConfig.load(folder)
     weights = None if random_weights else StoredWeights(folder)
     check_quantization(folder, config, quantization)
@@ -142,10 +143,16 @@ def prepare(
     return deployment
 
 
+def _refuse_heads(folder: Path, model: str | Path) -> None:
+    if not (folder / CONFIG_FILE).exists() and HeadsConfig.find(folder):
+        raise LlmcError(
+            f"{model} holds Medusa heads, not a model. Give them as --speculative-mode medusa --additional-models PATH."
+        )
+
+
 def _prepare_draft(main: Deployment, model: str, library: Path | None) -> Deployment:
     folder = build_cache.model_folder(model, None, weights=not main.random_weights)
-    if HeadsConfig.find(folder):
-        raise LlmcError(f"{model} holds Medusa heads, not a model. Give them with --speculative-mode medusa.")
+    _refuse_heads(folder, model)
     setup.check_same_vocabulary(main.folder, main.config, folder, ModelConfig.load(folder), model)
     device = f"cuda:{main.cards[0]}" if main.cards else "cpu"
     sizes = {"tensor_parallel_shards": 1} if library else DRAFT_SIZES

@@ -45,7 +45,7 @@ def check_library(path: Path, metadata: Metadata, config: ModelConfig, given: Ma
     if found := differences(built, wanted):
         raise LlmcError(
             f"{path} was built for something else (library vs here): {found}.\n"
-            "Run `llmc compile` again, or leave out --model-lib to have it built."
+            "Run `llmc compile` again, or leave the library out to have it built."
         )
 
 

@@ -54,6 +54,10 @@ class Commands(click.Group):
                 Path(report).write_text(str(error), encoding="utf-8", errors="replace")
                 ctx.exit(1)
             raise click.ClickException(str(error)) from error
+        except KeyboardInterrupt:
+            if ERROR_FILE_VARIABLE in os.environ:  # the llmc that started this one says so
+                ctx.exit(1)
+            raise
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -145,3 +145,4 @@ def test_what_cannot_work_is_an_error_at_start_up(build, tmp_path):
     }
     for flags, words in faults.items():
         refused(f"bench {built.folder} --model-lib {built.library} --device cpu --speculative-mode {flags}", *words)
+    refused(f"bench {heads.split(',')[0]}", "Medusa heads, not a model")
