@@ -42,6 +42,7 @@ def internlm2():
     foreign.fuse(tensors, ("q_proj", "k_proj", "v_proj"), "wqkv")
     tensors = own[1] | {name.replace("self_attn", "attention"): tensors[name] for name in tensors if "wqkv" in name}
     foreign.fuse(tensors, ("w1", "w3"), "gate_up_proj")
+    own[0]["rope_scaling"] = None  # MLC's config does not record it
     return own, {"model_config": SHAPE | {"bias": False, "rope_theta": 1e6}}, tensors
 
 
