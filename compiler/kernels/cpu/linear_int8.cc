@@ -105,6 +105,22 @@ struct Group {
   }
 };
 
+// Fetches weights in two stages, a few lines at a time while a block is multiplied: far ahead into the second-level
+// cache, which can wait for more lines of memory at once than the first, and from there the next block.
+template <int kBlockBytes>
+struct Prefetcher {
+  const char *far, *near;
+
+  Prefetcher(const char* block, const char* end)
+      : far(smaller(block + kPrefetchBytes, end - kBlockBytes)), near(block + kBlockBytes) {}
+  void fetch(int lines) {
+    LLMC_UNROLL for (int line = 0; line < lines; ++line, far += kCacheLine, near += kCacheLine) {
+      __builtin_prefetch(far, 0, 2);
+      __builtin_prefetch(near);
+    }
+  }
+};
+
 template <class Group>
 void multiply_one(const Product& product) {
   constexpr int kVectors = kLanes == 16 ? 2 : 4, kRows = kVectors * kLanes, kBytes = Group::kLayout.bytes();
@@ -114,9 +130,9 @@ void multiply_one(const Product& product) {
     const Int8Block* input = static_cast<const Int8Block*>(product.inputs);
     for (const char *block = product.strip, *end = block + product.blocks * kBytes; block != end;
          block += kBytes, ++input) {
-      const char* ahead = smaller(block + kPrefetchBytes, product.weights_end - kBytes);
+      Prefetcher<kBytes> ahead(block, product.weights_end);
       LLMC_UNROLL for (int step = 0; step < Group::kSteps; ++step) {
-        LLMC_UNROLL for (int line = 0; line < kLines; ++line, ahead += kCacheLine) __builtin_prefetch(ahead);
+        ahead.fetch(kLines);
         const Group group{block, first_row, step};
         Ints dots[kVectors];
         dot_group([&](int quad, int v) { return group.codes(quad, v); }, group.inputs(*input), dots);
@@ -142,10 +158,10 @@ void multiply(const Product& product) {
   const Int8Block* inputs = static_cast<const Int8Block*>(product.inputs);
   for (const char *block = product.strip, *end = block + product.blocks * kBytes; block != end;
        block += kBytes, inputs += tokens) {
-    const char* ahead = smaller(block + kPrefetchBytes, product.weights_end - kBytes);
+    Prefetcher<kBytes> ahead(block, product.weights_end);
     for (int first_row = 0; first_row < kStripRows; first_row += kRows) {
       LLMC_UNROLL for (int step = 0; step < Group::kSteps; ++step) {
-        LLMC_UNROLL for (int line = 0; line < kLines; ++line, ahead += kCacheLine) __builtin_prefetch(ahead);
+        ahead.fetch(kLines);
         const Group group{block, first_row, step};
         Words codes[kGroupQuads][kVectors];
         Floats scales[kVectors], zeros[kVectors];
