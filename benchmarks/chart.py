@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-SECTIONS = {"CPU": ("Two CPU cores", "#c4622d"), "GPU": ("H100, Llama-3-8B's shape (provisional)", "#2a6fbb")}
+SECTIONS = {"CPU": ("Two CPU cores", "#c4622d"), "GPU": ("H100, Llama-3-8B's shape", "#2a6fbb")}
 ROW, LEFT, UNIT = 24, 340, 120  # pixels; UNIT is the peer's speed
 
 
