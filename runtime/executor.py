@@ -15,6 +15,7 @@ from llmc.runtime.host import WorkerError
 from llmc.runtime.planner import draft_limits, make_plan
 from llmc.runtime.ranks import Ranks
 from llmc.runtime.resources import Room
+from llmc.runtime.sole_rank import SoleRank
 from llmc.runtime.speculation.medusa import Medusa
 from llmc.runtime.speculation.ngram import Ngram
 from llmc.runtime.speculation.proposer import Proposer
@@ -24,6 +25,12 @@ from llmc.runtime.step import DRAFT_LAG, PAGE_TOKENS, Draw, Limits, Sampler, Spa
 from llmc.runtime.worker import library_digest
 
 __all__ = ["Executor", "WorkerError"]
+
+
+def _start_ranks(deployment: Deployment) -> Ranks | SoleRank:
+    """A CPU's step can take many seconds, in which the caller's thread must stay free to be interrupted."""
+    alone = deployment.cards and deployment.local_ranks * deployment.hosts == 1
+    return SoleRank(deployment) if alone else Ranks(deployment)
 
 
 class Executor:
@@ -37,7 +44,7 @@ class Executor:
         self._last_spans: Sequence[Span] = ()
         self._draft: Executor | None = None
         self._in_flight: deque[list[int]] = deque()
-        self._ranks = Ranks(deployment)
+        self._ranks = _start_ranks(deployment)
         try:
             self._start(limits)
             if proposer := self._start_proposer():

@@ -24,8 +24,15 @@ class WorkerError(LlmcError):
     """A rank raised or died. The session is of no further use."""
 
 
-def _describe(error: BaseException) -> str:
+def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def failure(rank: int, cause: str) -> LlmcError:
+    """What to raise for a rank that has died, or has raised what `describe` made `cause` of."""
+    if cause.startswith(_USER_FAULT):
+        return LlmcError(cause.removeprefix(_USER_FAULT))
+    return WorkerError(f"rank {rank} failed: {cause}")
 
 
 def _sendable(result: Any) -> str:
@@ -50,10 +57,7 @@ class Host:
         self._worker = None
 
     def _fail(self, place: int, cause: str) -> None:
-        if cause.startswith(_USER_FAULT):
-            self._report(place, LlmcError(cause.removeprefix(_USER_FAULT)))
-        else:
-            self._report(place, WorkerError(f"rank {self._first_rank + place} failed: {cause}"))
+        self._report(place, failure(self._first_rank + place, cause))
 
     def _serve_first(self, reply: bool, method: str, *arguments: Any) -> str:
         if (worker := self._worker) is None:
@@ -62,7 +66,7 @@ class Host:
             result = getattr(worker, method)(*arguments)
         except Exception as error:  # disco catches nothing: it would abort the process
             self._worker = None
-            self._fail(0, _describe(error))
+            self._fail(0, describe(error))
             return ""
         self._first_rank = worker.rank
         if reply:
@@ -109,7 +113,7 @@ def _serve(deployment: Deployment, parent: int, place: int, commands: int, repli
         try:
             return _sendable(getattr(worker, method)(*arguments))
         except Exception as error:
-            os.write(cause, _describe(error).encode(errors="replace")[:4096])
+            os.write(cause, describe(error).encode(errors="replace")[:4096])
             os._exit(1)  # which also frees the peers that wait for this rank
 
     ffi.register_global_func(ENTRY, call)

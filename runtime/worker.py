@@ -67,7 +67,7 @@ class Worker:
 
     def identify(self, library: str) -> str:
         """Names this rank's device, in a way that is equal for the ranks that share it."""
-        self.rank = disco("worker_rank")()
+        self.rank = disco("worker_rank")() if self.ranks > 1 else 0
         if library != library_digest(self._deployment):
             raise LlmcError(
                 f"{self._deployment.library} on rank {self.rank} differs from the server's library, or only one has "

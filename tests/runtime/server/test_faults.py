@@ -96,9 +96,13 @@ def test_streams_outlast_faults_while_the_engine_loads_again(impatient: Server, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rank", "fault"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, "raise")], ids=name)
-def test_streams_resume_on_cuda_ranks(build, rank: int, fault) -> None:
-    built = build(device="cuda", shards=2)
+@pytest.mark.parametrize(
+    ("shards", "rank", "fault"),
+    [(1, 0, "raise"), (2, 0, signal.SIGKILL), (2, 1, signal.SIGKILL), (2, 1, "raise")],
+    ids=name,
+)
+def test_streams_resume_on_cuda_ranks(build, shards: int, rank: int, fault) -> None:
+    built = build(device="cuda", shards=shards)
     with Server([built.folder, "--model-lib", built.library], *FLAGS, device=built.device) as server:
         with undisturbed_streams(server, at="decode", rank=rank, fault=fault):
             pass
