@@ -8,11 +8,13 @@
 namespace llmc::LLMC_STACK {
 namespace {
 
-constexpr int kWarps = kCachedDim > 128 ? 2 : 4;
-constexpr int kThreads = 32 * kWarps;
 constexpr int kSplitBlocks = 512;  // the most that write partial results
-constexpr int kMaxSplits = 32;     // a lane to each
+constexpr int kMaxSplits = 32;
 constexpr bool kPageInRegisters = kPageEights * sizeof(Eight) <= 8192;
+// Warps in a block: for many blocks, and for so few that each has a multiprocessor to itself.
+constexpr int kSharingWarps = kCachedDim > 128 ? 2 : 4,
+              kLoneWarps = kPageInRegisters && LLMC_SM >= 80 ? 8 : kSharingWarps;
+constexpr int kMergeThreads = 128, kQuads = kHeadDim / 4;  // a thread merges four dims of a row
 
 // A row's softmax over some of the pages, not yet divided by its total.
 struct alignas(16) Partial {
@@ -20,14 +22,14 @@ struct alignas(16) Partial {
   float peak, total;
 };
 
-// How the pages that a sequence sees are shared out, among at most `most` splits.
+// How the pages that a sequence sees are shared out, among at most `most` splits of at least `warps` pages.
 struct Splits {
   int first_page, end_page, share, count;
 
-  __device__ __forceinline__ Splits(const Attention& op, const Sequence& sequence, int most)
+  __device__ __forceinline__ Splits(const Attention& op, const Sequence& sequence, int most, int warps)
       : first_page(first_page_seen(op, sequence, sequence.first_token)),
         end_page((sequence.length + kPageTokens - 1) / kPageTokens),
-        share(max(kWarps, (end_page - first_page + most - 1) / most)),
+        share(max(warps, (end_page - first_page + most - 1) / most)),
         count((end_page - first_page + share - 1) / share) {}
 };
 
@@ -37,31 +39,46 @@ __device__ __forceinline__ int rows_from(const Attention& op, const Sequence& se
   return rows > kShortRows ? 0 : min(16, rows - first_row);
 }
 
+// Four dims of a row's softmax.
 struct Merged {
-  float4 out;
-  float peak, total;
+  float4 out = {};
+  float peak = -1e30f, total = 0;
+
+  // Takes in `count` partials, which lie `stride` apart, or Most if that is fewer. They are all read at once.
+  template <int Most>
+  __device__ __forceinline__ void add(const Partial* partials, int stride, int count, int dim) {
+    float4 outs[Most];
+    float2 states[Most];
+#pragma unroll
+    for (int i = 0; i < Most; ++i) {
+      const Partial& partial = partials[min(i, count - 1) * stride];
+      states[i] = *reinterpret_cast<const float2*>(&partial.peak), outs[i] = load<float4>(partial.out + dim);
+    }
+    const float before = peak;
+#pragma unroll
+    for (int i = 0; i < Most; ++i) peak = fmaxf(peak, states[i].x);
+    const float fade = Softmax::power_of_2(before - peak);
+    out = {fade * out.x, fade * out.y, fade * out.z, fade * out.w}, total *= fade;
+#pragma unroll
+    for (int i = 0; i < Most; ++i) {
+      const float w = i < count ? Softmax::power_of_2(states[i].x - peak) : 0;
+      out = {out.x + w * outs[i].x, out.y + w * outs[i].y, out.z + w * outs[i].z, out.w + w * outs[i].w};
+      total += w * states[i].y;
+    }
+  }
+
+  __device__ __forceinline__ void write(Real* to) const {
+    const float share = __fdividef(1, total);
+    reinterpret_cast<Pair*>(to)[0] = pair_of(out.x * share, out.y * share);
+    reinterpret_cast<Pair*>(to)[1] = pair_of(out.z * share, out.w * share);
+  }
 };
 
-// Four dims of a row, over the warps' partials, which lie `stride` apart.
-__device__ __forceinline__ Merged merge_warps(const Partial* partials, int stride, int dim) {
-  Merged merged{{}, -1e30f, 0};
-#pragma unroll
-  for (int i = 0; i < kWarps; ++i) {
-    const float4 out = load<float4>(partials[i * stride].out + dim);
-    const float2 state = *reinterpret_cast<const float2*>(&partials[i * stride].peak);
-    const float peak = fmaxf(merged.peak, state.x);
-    const float a = Softmax::power_of_2(merged.peak - peak), b = Softmax::power_of_2(state.x - peak);
-    const float4 old = merged.out;
-    merged = {{a * old.x + b * out.x, a * old.y + b * out.y, a * old.z + b * out.z, a * old.w + b * out.w},
-              peak,
-              a * merged.total + b * state.y};
-  }
-  return merged;
-}
-
 // blockIdx is (sequence, KV head and tile of 16 rows, split).
-__global__ void __launch_bounds__(kThreads, kPageInRegisters ? 3 : 1)
+template <int Warps>
+__global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kSharingWarps ? 3 : 1)
     split_attention(const __grid_constant__ Attention op, bool own_write, int tiles, Partial* of_blocks) {
+  constexpr int kThreads = 32 * Warps;
   extern __shared__ uint4 shared[];
   __shared__ Eight queries[16][kParts + 4];
   Partial* const of_warps = reinterpret_cast<Partial*>(shared);
@@ -71,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, kPageInRegisters ? 3 : 1)
 
   const Sequence sequence = op.batch.sequence[blockIdx.x];
   const int rows = rows_from(op, sequence, first_row);
-  const Splits splits(op, sequence, gridDim.z);
+  const Splits splits(op, sequence, gridDim.z, Warps);
   if (rows <= 0 || split >= splits.count) {
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_inputs();
     return;
@@ -120,7 +137,8 @@ __global__ void __launch_bounds__(kThreads, kPageInRegisters ? 3 : 1)
     }
   };
   if (parts > kThreads && only_rotates(op)) {
-    place_parts(std::integral_constant<int, 4>{}, [](auto&&... at) { return rotated_head_part(at...); });
+    place_parts(std::integral_constant<int, (Warps > 4 ? 2 : 4)>{},
+                [](auto&&... at) { return rotated_head_part(at...); });
   } else {
     place_parts(std::integral_constant<int, 1>{}, [](auto&&... at) { return head_part(at...); });
   }
@@ -131,16 +149,16 @@ __global__ void __launch_bounds__(kThreads, kPageInRegisters ? 3 : 1)
     softmax.set_queries(i % 2, i / 2, load<Eight>(&queries[min(lane / 4 + i % 2 * 8, rows - 1)][i / 2 * 4 + lane % 4]));
   }
 
-  for (int at = begin + warp; at < end; at += kWarps) {
+  for (int at = begin + warp; at < end; at += Warps) {
     const Eight* mine = page + lane;
     if constexpr (kPageInRegisters) {  // every load is issued at once
       Eight fragments[2 * kFragments];
 #pragma unroll
       for (int n = 0; n < 2 * kFragments; ++n) fragments[n] = load<Eight>(mine + 32 * n);
-      page = fetch_page(at + kWarps);
+      page = fetch_page(at + Warps);
       softmax.absorb<1>(op, views, at * kPageTokens, [&](int, int n) { return fragments[n]; });
     } else {
-      page = fetch_page(at + kWarps);
+      page = fetch_page(at + Warps);
       softmax.absorb<1>(op, views, at * kPageTokens, [&](int, int n) { return load<Eight>(mine + 32 * n); });
     }
   }
@@ -160,14 +178,13 @@ __global__ void __launch_bounds__(kThreads, kPageInRegisters ? 3 : 1)
   __syncthreads();
 
   Partial* const of_split = of_blocks + ((blockIdx.x * gridDim.y + blockIdx.y) * gridDim.z + split) * 16;
-  for (int i = threadIdx.x; i < rows * kHeadDim / 4; i += kThreads) {
-    const int row = i / (kHeadDim / 4), dim = i % (kHeadDim / 4) * 4;
-    const Merged merged = merge_warps(of_warps + row, rows, dim);
+#pragma unroll 2
+  for (int i = threadIdx.x; i < rows * kQuads; i += kThreads) {
+    const int row = i / kQuads, dim = i % kQuads * 4;
+    Merged merged;
+    merged.add<Warps>(of_warps + row, rows, Warps, dim);
     if (splits.count == 1) {
-      Pair* out = reinterpret_cast<Pair*>(Row(op, sequence, kv_head, first_row + row).output(op) + dim);
-      const float share = 1 / merged.total;
-      out[0] = pair_of(merged.out.x * share, merged.out.y * share);
-      out[1] = pair_of(merged.out.z * share, merged.out.w * share);
+      merged.write(Row(op, sequence, kv_head, first_row + row).output(op) + dim);
     } else {
       store(of_split[row].out + dim, merged.out);
       if (dim == 0) of_split[row].peak = merged.peak, of_split[row].total = merged.total;
@@ -175,46 +192,49 @@ __global__ void __launch_bounds__(kThreads, kPageInRegisters ? 3 : 1)
   }
 }
 
-// blockIdx is (sequence, KV head and tile, row of the tile), and a thread has one dim.
-__global__ void merge_splits(const __grid_constant__ Attention op, int tiles, int most, const Partial* of_blocks) {
+// blockIdx is (sequence, KV head and tile, part of the tile).
+__global__ void __launch_bounds__(kMergeThreads, 1)
+    merge_splits(const __grid_constant__ Attention op, int tiles, int most, int warps, const Partial* of_blocks) {
   let_next_start();
   const Sequence sequence = op.batch.sequence[blockIdx.x];
-  const int first_row = blockIdx.y % tiles * 16, row = blockIdx.z, lane = threadIdx.x % 32;
-  const int splits = row < rows_from(op, sequence, first_row) ? Splits(op, sequence, most).count : 0;
+  const int i = blockIdx.z * kMergeThreads + threadIdx.x, row = i / kQuads, dim = i % kQuads * 4;
+  const int first_row = blockIdx.y % tiles * 16;
+  const int splits = row < rows_from(op, sequence, first_row) ? Splits(op, sequence, most, warps).count : 0;
   const Partial* const of_splits = of_blocks + (blockIdx.x * gridDim.y + blockIdx.y) * most * 16 + row;
-  Real* const out = Row(op, sequence, blockIdx.y / tiles, first_row + row).output(op);
+  Real* const out = Row(op, sequence, blockIdx.y / tiles, first_row + row).output(op) + dim;
   await_inputs();
   if (splits <= 1) return;
 
-  const float2 state = lane < splits ? *reinterpret_cast<const float2*>(&of_splits[lane * 16].peak) : float2{-1e30f, 0};
-  float values[kMaxSplits], peak = state.x, sum = 0;
-#pragma unroll
-  for (int i = 0; i < kMaxSplits; ++i)
-    values[i] = i < splits && threadIdx.x < kHeadDim ? of_splits[i * 16].out[threadIdx.x] : 0;
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, distance));
-  const float weight = Softmax::power_of_2(state.x - peak), total = lanes_sum<32>(weight * state.y);
-#pragma unroll
-  for (int i = 0; i < kMaxSplits; ++i) sum += values[i] * __shfl_sync(~0u, weight, i);
-  if (threadIdx.x < kHeadDim) out[threadIdx.x] = Real(__fdividef(sum, total));
+  Merged merged;
+  if (splits <= 8) {
+    merged.add<8>(of_splits, 16, splits, dim);
+  } else {
+#pragma unroll 1
+    for (int first = 0; first < splits; first += 16) merged.add<16>(of_splits + 16 * first, 16, splits - first, dim);
+  }
+  merged.write(out);
 }
 
 }  // namespace
 
 void attend_short(const Attention& op, bool own_write, Scratch scratch) {
-  const int tokens = own_write && op.batch.tokens == op.batch.sequences ? 1 : op.batch.tokens;
-  const int most_rows = std::min(kShortRows, op.heads / op.kv_heads * tokens);
+  const int group = op.heads / op.kv_heads, sequences = op.batch.sequences;
+  const int most_rows = std::min(kShortRows, group * (own_write && op.batch.tokens == sequences ? 1 : op.batch.tokens));
   const int tiles = ceil_div(most_rows, 16), tile_rows = std::min(most_rows, 16);
-  const int jobs = op.batch.sequences * op.kv_heads * tiles;
+  const int jobs = sequences * op.kv_heads * tiles;
+  // Not every sequence can have the most rows, and a block without any ends at once.
+  const int busy = std::min(jobs, (op.batch.tokens * group + 15 * sequences) / 16 * op.kv_heads);
   // A few jobs are bound by latency, and are done soonest with a multiprocessor to each block.
-  const int blocks = std::min((jobs <= 32 ? 1 : 2) * multiprocessors, kSplitBlocks);
-  const int splits = std::clamp(blocks / jobs, 1, kMaxSplits);
+  const bool lone = busy <= (kLoneWarps > kSharingWarps ? multiprocessors / 2 : 32);
+  const int blocks = (lone ? 1 : kPageInRegisters && LLMC_SM >= 80 ? 3 : 2) * multiprocessors;
+  const int splits = std::clamp(std::min(blocks / busy, kSplitBlocks / jobs), 1, kMaxSplits);
+  const int warps = lone ? kLoneWarps : kSharingWarps, shared_bytes = warps * tile_rows * sizeof(Partial);
   Partial* partials = splits > 1 ? scratch.take<Partial>(jobs * splits * 16) : nullptr;
-  launch<split_attention>(dim3(op.batch.sequences, op.kv_heads * tiles, splits), kThreads,
-                          kWarps * tile_rows * sizeof(Partial), op, own_write, tiles, partials);
-  if (!partials) return;
-  launch<merge_splits>(dim3(op.batch.sequences, op.kv_heads * tiles, tile_rows), kCachedDim, 0, op, tiles, splits,
-                       partials);
+  dim3 grid(sequences, op.kv_heads * tiles, splits);
+  lone ? launch<split_attention<kLoneWarps>>(grid, 32 * warps, shared_bytes, op, own_write, tiles, partials)
+       : launch<split_attention<kSharingWarps>>(grid, 32 * warps, shared_bytes, op, own_write, tiles, partials);
+  grid.z = ceil_div(tile_rows * kQuads, kMergeThreads);
+  if (partials) launch<merge_splits>(grid, kMergeThreads, 0, op, tiles, splits, warps, partials);
 }
 
 }  // namespace llmc::LLMC_STACK

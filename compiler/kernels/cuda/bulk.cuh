@@ -31,6 +31,13 @@ __device__ __forceinline__ uint64_t read_once() {
 }
 
 // The range starts and ends on 16 bytes.
+__device__ __forceinline__ void copy_range(unsigned to, const void* from, int bytes, unsigned barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
 __device__ __forceinline__ void copy_range(unsigned to, const void* from, int bytes, unsigned barrier,
                                            uint64_t policy) {
   asm volatile(

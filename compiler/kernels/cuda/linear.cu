@@ -10,22 +10,23 @@ constexpr int kStagedTokens = 2;  // every block prepares the input anew, which 
 constexpr int kStagedBytes = (LLMC_SM >= 80 ? 32 : 16) << 10;
 constexpr int kOwnTokens =
     kWarpgroups ? 1024 : 256;  // beyond this, expanding a quantized matrix for cuBLAS is worth its cost
+constexpr Order kWideOrder = kWarpgroups ? Order::kWarpgroups : Order::kRows;
 
-template <bool Reordered>
+template <Order Into>
 __global__ void prepare_rows(Linear op, Real* out) {
   let_next_start();
   const Floats gains = first_gains(op.norm, op.width);
   await_inputs();
-  prepare_input<Reordered>(op, blockIdx.x, gains, out + int64_t(blockIdx.x) * op.weight.columns);
+  prepare_input<Into>(op, blockIdx.x, gains, out);
 }
 
-template <bool Reordered>
+bool ready_as_rows(const Linear& op) { return !op.norm.weight && !op.permutation && op.width == op.weight.columns; }
+
+template <Order Into = Order::kRows>
 const Real* prepared(const Linear& op, Scratch& scratch) {
-  if (!Reordered && !op.norm.weight && !op.permutation && op.width == op.weight.columns) {
-    return static_cast<const Real*>(op.x);
-  }
+  if (Into == Order::kRows && ready_as_rows(op)) return static_cast<const Real*>(op.x);
   Real* x = scratch.take<Real>(int64_t(op.tokens) * op.weight.columns);
-  launch<prepare_rows<Reordered>>(op.tokens, op.tokens > multiprocessors ? kThreads / 2 : kThreads, 0, op, x);
+  launch<prepare_rows<Into>>(op.tokens, op.tokens > multiprocessors ? kThreads / 2 : kThreads, 0, op, x);
   return x;
 }
 
@@ -70,13 +71,17 @@ void finish_outputs(const Linear& op, const float* sums, int parts) { finish(op,
 void linear(const Linear& op, Scratch scratch) {
   if (op.tokens <= kNarrowTokens) {
     if constexpr (kWarpgroups) {
-      if (streams(op)) return stream_product(op, stream_norms(op) ? nullptr : prepared<false>(op, scratch));
+      if (streams(op)) {
+        if (stream_norms(op)) return stream_product(op, {});
+        if (ready_as_rows(op)) return stream_product(op, {static_cast<const Real*>(op.x), op.width, kGroup});
+        return stream_product(op, {prepared<Order::kGroups>(op, scratch), kGroup, kGroup * op.tokens});
+      }
     }
     const bool staged = op.tokens <= kStagedTokens && op.tokens * op.weight.columns * sizeof(Real) <= kStagedBytes;
-    return narrow_product(op, staged ? nullptr : prepared<false>(op, scratch));
+    return narrow_product(op, staged ? nullptr : prepared(op, scratch));
   }
   const bool wide = !has_cublas() || (op.weight.bits && op.tokens <= kOwnTokens);
-  const Real* x = wide ? prepared<kWarpgroups>(op, scratch) : prepared<false>(op, scratch);
+  const Real* x = wide ? prepared<kWideOrder>(op, scratch) : prepared(op, scratch);
   if (wide) return wide_product(op, x, scratch);
   op.float_out ? cublas_product<float>(op, x, scratch) : cublas_product<Real>(op, x, scratch);
 }

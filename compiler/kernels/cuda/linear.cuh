@@ -9,35 +9,49 @@ namespace llmc {
 
 constexpr int kNarrowTokens = 16;
 
+// Inputs in groups of kGroup columns, which need not lie together.
+struct Grouped {
+  const Real* first;
+  int token_stride, group_stride;
+};
+
+// How prepared inputs lie: as rows; as rows in the order of for_warpgroups(); or as [groups, tokens, kGroup].
+enum class Order { kRows, kWarpgroups, kGroups };
+
 // `x` is the prepared input, [tokens, weight.columns].
 // Up to kNarrowTokens: a block has a run of bands and all their columns. A null `x` has it prepare the input itself.
 void narrow_product(const Linear& op, const Real* x);
-// The same on Hopper, for a matrix that streams(). `x` may be null if stream_norms(). Only with kWarpgroups.
+// The same on Hopper, for a matrix that streams(). `x` is unused if stream_norms(). Only with kWarpgroups.
 bool streams(const Linear& op);
 bool stream_norms(const Linear& op);
-void stream_product(const Linear& op, const Real* x);
-// Any count: a block has 128 rows, some of their columns, and up to 128 tokens. With kWarpgroups, `x` is reordered.
+void stream_product(const Linear& op, const Grouped& x);
+// Any count: a block has 128 rows, some of their columns, and up to 128 tokens. With kWarpgroups, `x` is in that Order.
 void wide_product(const Linear& op, const Real* x, Scratch scratch);
 // Writes the outputs from `parts` arrays of [tokens, weight.rows] that add up to the product.
 void finish_outputs(const Linear& op, const float* sums, int parts);
 
-// The block norms, permutes and pads one token's input. `gains` are from first_gains().
-template <bool Reordered = false>
-__device__ __forceinline__ void prepare_input(const Linear& op, int token, const Floats& gains, Real* out) {
+// The block norms, permutes and pads one token's input, into `all` tokens' array. `gains` are from first_gains().
+template <Order Into = Order::kRows>
+__device__ __forceinline__ void prepare_input(const Linear& op, int token, const Floats& gains, Real* all) {
+  Real* const out = all + int64_t(token) * (Into == Order::kGroups ? kGroup : op.weight.columns);
+  const auto place = [&](int j) {
+    if (Into == Order::kGroups) return j / kGroup * kGroup * op.tokens + j % kGroup;
+    return Into == Order::kWarpgroups ? for_warpgroups(j & ~1) + j % 2 : j;
+  };
   const auto fill = [&](auto one, auto eight) {
     if (op.permutation) {
-      for (int j = threadIdx.x; j < op.weight.columns; j += blockDim.x) {
-        out[Reordered ? for_warpgroups(j & ~1) + j % 2 : j] = Real(one(op.permutation[j]));
-      }
+      for (int j = threadIdx.x; j < op.weight.columns; j += blockDim.x) out[place(j)] = Real(one(op.permutation[j]));
       return;
     }
 #pragma unroll 2
     for (int j = 8 * threadIdx.x; j < op.weight.columns; j += 8 * blockDim.x) {
       const Eight values = j < op.width ? eight(j) : narrowed(Floats{});
-      if (!Reordered) store(out + j, values);
+      if constexpr (Into == Order::kWarpgroups) {
 #pragma unroll
-      for (int i = 0; i < 4 * Reordered; ++i)
-        *reinterpret_cast<Pair*>(out + for_warpgroups(j + 2 * i)) = values.pair[i];
+        for (int i = 0; i < 4; ++i) *reinterpret_cast<Pair*>(out + for_warpgroups(j + 2 * i)) = values.pair[i];
+      } else {
+        store(out + place(j), values);
+      }
     }
   };
   if (op.norm.weight) {

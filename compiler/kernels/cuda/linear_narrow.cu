@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, 2) narrow(Linear op, const Real* pre
   const Real* x = prepared;
   if constexpr (Staged) {
     Real* staged = reinterpret_cast<Real*>(partial + op.tokens * Shared::kTokenSums);
-    for (int token = 0; token < op.tokens; ++token) prepare_input(op, token, gains, staged + token * columns);
+    for (int token = 0; token < op.tokens; ++token) prepare_input(op, token, gains, staged);
     __syncthreads();
     x = staged;
   }

@@ -6,19 +6,18 @@
 #include "linear.cuh"
 
 #if LLMC_SM == 90 && LLMC_DTYPE != 0
-#include "bulk.cuh"
-#include "run_product.cuh"
 #include "shares.cuh"
+#include "stream_inputs.cuh"
 
 namespace llmc {
 namespace {
 
-constexpr int kWarps = 16, kThreads = 32 * kWarps, kRoundColumns = kWarps * kRunColumns;
+constexpr int kWarps = kStreamWarps, kThreads = 32 * kWarps;
 constexpr int kDepth = 3;               // runs that a warp has in flight
-constexpr int kNormedTokens = 4;        // every block norms the input anew, which pays only for so few
 constexpr int kBandSums = kWarps * 32;  // floats for a band and two tokens: [kWarps][8 g] times a lane's four
 constexpr int kMostSums = 32;           // bands times pairs of tokens in a pass
 constexpr int kNextBytes = 2304;        // what a warp asks for of the next matrix
+constexpr int kMostShared = 226 << 10;  // bytes for a block, beside its static arrays
 
 struct Pass {
   int bands;
@@ -27,43 +26,14 @@ struct Pass {
   __host__ __device__ int pair_sums() const { return bands * kBandSums + 4; }  // padded, so that pairs use other banks
 };
 
-// The RMS norm of rows no wider than the block, which a thread has eight columns of. A warp writes only its own run.
-template <int Tokens>
-__device__ __forceinline__ void norm_rows(const Linear& op, const Floats& gains, Real* out) {
-  __shared__ float squares[Tokens][kWarps];
-  const int column = 8 * threadIdx.x;
-  Floats rows[Tokens] = {};
-#pragma unroll
-  for (int token = 0; token < Tokens; ++token) {
-    const float* row = static_cast<const float*>(op.x) + min(token, op.tokens - 1) * op.width;
-    if (column < op.width) rows[token] = load<Floats>(row + column);
-  }
-#pragma unroll
-  for (int token = 0; token < Tokens; ++token) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sum += rows[token].at[i] * rows[token].at[i];
-    squares[token][threadIdx.x / 32] = lanes_sum<32>(sum);
-  }
-  const float share = __fdividef(1, op.width);
-  __syncthreads();
-#pragma unroll
-  for (int token = 0; token < Tokens; ++token) {
-    const float scale = rsqrtf(lanes_sum<kWarps>(squares[token][threadIdx.x % kWarps]) * share + op.norm.eps);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) rows[token].at[i] *= scale * gains.at[i];
-    if (token < op.tokens) store(out + token * kRoundColumns + column, narrowed(rows[token]));
-  }
-  __syncwarp();
-}
-
-// A block's shared memory is the warps' rings, [kWarps][kDepth] runs; the sums of each pair of tokens; and, if `x` is
-// null, the normed inputs.
-template <bool Zeros, int Eights, bool Rounds>
-__global__ void __launch_bounds__(kThreads, 1) streamed(Linear op, const Real* x, Shares own, Shares next, Pass pass) {
+// A block's shared memory is the warps' rings, [kWarps][kDepth] runs; the Inputs' own; and from byte `sums_at` on, the
+// sums of each pair of tokens.
+template <bool Zeros, int Eights, class Inputs>
+__global__ void __launch_bounds__(kThreads, 1)
+    streamed(Linear op, Grouped x, Shares own, Shares next, Pass pass, int sums_at) {
   using Product = RunProduct<Zeros, Eights>;
-  constexpr bool kMayNorm = Eights == 1 && !Rounds;
-  extern __shared__ uint4 shared[];
+  constexpr bool kRounds = Inputs::kRounds;
+  extern __shared__ __align__(128) char shared[];
   __shared__ uint64_t arrivals[kWarps][kDepth];
   let_next_start();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // so, it is known to be uniform
@@ -93,32 +63,22 @@ __global__ void __launch_bounds__(kThreads, 1) streamed(Linear op, const Real* x
                    Product::kScaleBytes, barrier, policy);
       }
     }
-    if (++next_band == min(next_pass + pass.bands, end_band) && Rounds) {
+    if (++next_band == min(next_pass + pass.bands, end_band) && kRounds) {
       if ((next_run += kWarps) >= runs) next_run = warp, next_pass = next_band;
       next_band = next_pass;
     }
   };
-  Floats gains{};
-  if (kMayNorm && !x && warp < runs) gains = load<Floats>(op.norm.weight + 8 * threadIdx.x);
   // The inputs will queue behind these requests, so the ring is filled only after them.
   request(0);
-  if (x) request(1);
+  request(1);
+  Inputs inputs(op, warp, shared + kWarps * kDepth * Product::kBytes);
   await_inputs();
 
-  float* const partial = reinterpret_cast<float*>(shared) + kWarps * kDepth * Product::kBytes / 4;
+  float* const partial = reinterpret_cast<float*>(shared + sums_at);
   Product product(ring);
-  if (kMayNorm && !x) {
-    Real* normed = reinterpret_cast<Real*>(partial + (op.tokens + 1) / 2 * pass.pair_sums());
-    op.tokens == 1   ? norm_rows<1>(op, gains, normed)
-    : op.tokens == 2 ? norm_rows<2>(op, gains, normed)
-                     : norm_rows<kNormedTokens>(op, gains, normed);
-    product.read_inputs(normed + warp * kRunColumns, kRoundColumns, op.tokens);
-    request(1);
-  } else {
-    product.read_inputs(x + min(warp, runs - 1) * kRunColumns, op.weight.columns, op.tokens);
-  }
+  inputs.start(op, x, min(warp, runs - 1), product);
   request(2);
-  if (!Rounds) product.find_starts();
+  if (!kRounds) product.find_starts();
 
   const unsigned own_sums = shared_address(partial + lane % 4 * pass.pair_sums() + warp * 32 + lane / 4 * 4);
   const auto add_sums = [&](int band, const float (&sums)[Eights][4], bool first) {
@@ -139,11 +99,12 @@ __global__ void __launch_bounds__(kThreads, 1) streamed(Linear op, const Real* x
     const int bands = min(pass.bands, end_band - first), output = (first * kBandRows >> op.gated) + place;
     const int tokens = place < bands * kBandRows >> op.gated && output < op.outputs ? op.tokens : 0;
     const float first_residual = first_token < tokens ? residual_of(op, first_token, output) : 0;  // read early
+    const bool last = first + bands == end_band;
 
     for (int run = warp; run < runs; run += kWarps) {
-      if (Rounds) {
-        if (run != warp || first != first_band)
-          product.read_inputs(x + run * kRunColumns, op.weight.columns, op.tokens);
+      if (kRounds) {
+        if (run != warp || first != first_band) inputs.start(op, x, run, product);
+        inputs.finish(op, x, run + kWarps < runs ? run + kWarps : last ? -1 : warp, product);
         product.find_starts();
       }
 #pragma unroll 1
@@ -154,11 +115,10 @@ __global__ void __launch_bounds__(kThreads, 1) streamed(Linear op, const Real* x
         __syncwarp();
         request(slot);
         if (++slot == kDepth) slot = 0, odd ^= 1;
-        add_sums(band, sums, !Rounds || run == warp);
+        add_sums(band, sums, !kRounds || run == warp);
       }
-      if (!Rounds) break;
+      if (!kRounds) break;
     }
-    const bool last = first + bands == end_band;
     if (last) next.prefetch(warp, kNextBytes);
 
     __syncthreads();
@@ -179,23 +139,40 @@ __global__ void __launch_bounds__(kThreads, 1) streamed(Linear op, const Real* x
   }
 }
 
-template <bool Zeros, int Eights, bool Rounds>
-void run(const Linear& op, const Real* x) {
-  const Shares own = Shares::of(op.weight, 1 + op.gated, multiprocessors);
-  const int pairs = ceil_div(op.tokens, 2), most_bands = (own.units_each + !!own.larger_blocks) << op.gated;
-  Pass pass{std::min(most_bands, kMostSums / pairs / 2 * 2), 0};
-  while (1 << pass.shift < pass.bands * kBandRows >> op.gated) ++pass.shift;
-  const int shared_bytes = kWarps * kDepth * RunProduct<Zeros, Eights>::kBytes +
-                           pairs * pass.pair_sums() * sizeof(float) +
-                           (x ? 0 : op.tokens * kRoundColumns * sizeof(Real));
-  launch<streamed<Zeros, Eights, Rounds>>(own.blocks, kThreads, shared_bytes, op, x, own, successor(own), pass);
+// How a product is shared out, and what a block keeps in its shared memory.
+template <bool Zeros, int Eights, class Inputs>
+struct Layout {
+  Shares own;
+  Pass pass;
+  int sums_at, bytes;
+
+  explicit Layout(const Linear& op) : own(Shares::of(op.weight, 1 + op.gated, multiprocessors)) {
+    const int pairs = ceil_div(op.tokens, 2), most_bands = (own.units_each + !!own.larger_blocks) << op.gated;
+    pass = {std::min(most_bands, kMostSums / pairs / 2 * 2), 0};
+    while (1 << pass.shift < pass.bands * kBandRows >> op.gated) ++pass.shift;
+    sums_at = kWarps * kDepth * RunProduct<Zeros, Eights>::kBytes + Inputs::shared_bytes(op.tokens);
+    bytes = sums_at + pairs * pass.pair_sums() * sizeof(float);
+  }
+};
+
+template <bool Zeros, int Eights, class Inputs>
+void run(const Linear& op, const Grouped& x) {
+  const auto [own, pass, sums_at, bytes] = Layout<Zeros, Eights, Inputs>(op);
+  launch<streamed<Zeros, Eights, Inputs>>(own.blocks, kThreads, bytes, op, x, own, successor(own), pass, sums_at);
 }
 
 template <bool Zeros>
-void choose(const Linear& op, const Real* x) {
+void choose(const Linear& op, const Grouped& x) {
+  using OneRound = DirectInputs<false>;
+  using Rounds = DirectInputs<true>;
   const bool rounds = op.weight.columns > kRoundColumns;
-  if (op.tokens > 8) return rounds ? run<Zeros, 2, true>(op, x) : run<Zeros, 2, false>(op, x);
-  rounds ? run<Zeros, 1, true>(op, x) : run<Zeros, 1, false>(op, x);
+  if (op.tokens > 8) return rounds ? run<Zeros, 2, Rounds>(op, x) : run<Zeros, 2, OneRound>(op, x);
+  if (rounds) {
+    const bool copied = x.group_stride == kGroup && Layout<Zeros, 1, CopiedInputs>(op).bytes <= kMostShared;
+    return copied ? run<Zeros, 1, CopiedInputs>(op, x) : run<Zeros, 1, Rounds>(op, x);
+  }
+  if (!stream_norms(op)) return run<Zeros, 1, OneRound>(op, x);
+  op.tokens == 1 ? run<Zeros, 1, NormedInput>(op, x) : run<Zeros, 1, NormedInputs>(op, x);
 }
 
 }  // namespace
@@ -207,10 +184,12 @@ bool streams(const Linear& op) {
 
 bool stream_norms(const Linear& op) {
   const bool plain = op.norm.weight && !op.norm.bias && !op.permutation && op.width == op.weight.columns;
-  return plain && op.tokens <= kNormedTokens && op.width <= kRoundColumns;
+  return plain && op.tokens <= 8 && op.width <= kRoundColumns;
 }
 
-void stream_product(const Linear& op, const Real* x) { op.weight.zeros ? choose<true>(op, x) : choose<false>(op, x); }
+void stream_product(const Linear& op, const Grouped& x) {
+  op.weight.zeros ? choose<true>(op, x) : choose<false>(op, x);
+}
 
 }  // namespace llmc
 

@@ -4,7 +4,7 @@
 // So each mma() lies within one group, and the codes need not be unpacked: the sums can be scaled instead.
 #pragma once
 
-#include "matrix.cuh"
+#include "linear.cuh"
 
 namespace llmc {
 
@@ -37,14 +37,14 @@ struct RunProduct {
     own_scales = kept(runs + kCodeBytes + lane / 4 * 8);
   }
 
-  // `x` is the first token's first input to the run. Lanes beyond the last token repeat it.
-  __device__ __forceinline__ void read_inputs(const Real* x, int stride, int tokens) {
+  // `x` starts at the run. Lanes beyond the last token repeat it.
+  __device__ __forceinline__ void read_inputs(const Grouped& x, int tokens) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int eight = 0; eight < Eights; ++eight) {
-      const Real* own = x + (min(8 * eight + lane / 4, tokens - 1) * stride + lane % 4 * 8);
+      const Real* own = x.first + (min(8 * eight + lane / 4, tokens - 1) * x.token_stride + lane % 4 * 8);
 #pragma unroll
-      for (int group = 0; group < kRunGroups; ++group) inputs[group][eight] = load<Eight>(own + group * kGroup);
+      for (int group = 0; group < kRunGroups; ++group) inputs[group][eight] = load<Eight>(own + group * x.group_stride);
     }
   }
 

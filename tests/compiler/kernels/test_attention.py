@@ -208,6 +208,17 @@ def test_long_context(build: Build, window: int) -> None:
     layer.step(Piece(text, layer.random(20)))
 
 
+@pytest.mark.parametrize("count", [3, 40])
+@pytest.mark.parametrize("build", builds(("float16",)) + [case for case in OTHER_HEADS if case.marks])
+def test_sequences_of_very_different_lengths(build: Build, count: int) -> None:
+    """CUDA has a kernel for few sequences and one for many. These have from one split to over 16."""
+    layer, texts = Layer(device_for(build), Options(8, 2), pages=400), [Text() for _ in range(count)]
+    for index, text in enumerate(texts):
+        layer.step(Piece(text, layer.random(2200 // (index + 1) ** 2 + 1)), check=False)
+    layer.step(*(Piece(text, layer.random(1)) for text in texts))
+    layer.step(*(Piece(text, layer.random(9 if index == 0 else 2)) for index, text in enumerate(texts)))
+
+
 @pytest.mark.parametrize("window", [0, 70])
 @pytest.mark.parametrize("build", builds())
 def test_trees(build: Build, window: int) -> None:

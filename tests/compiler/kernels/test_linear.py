@@ -159,13 +159,22 @@ def test_norms_permutation_bias_activations_and_residual(build: Build, kind: str
 @pytest.mark.parametrize("kind", ["q4", "q4-zeros"])
 @pytest.mark.parametrize("build", [Build("cuda", dtype).parameter() for dtype in ("float16", "bfloat16")])
 def test_few_tokens_and_wide_matrices(build: Build, kind: str) -> None:
-    """Hopper has a kernel for these. They leave warps idle, fill one round, and take two rounds and several passes."""
-    cases = [(options, shape) for options in VARIANTS for shape in ((40, 2040), (200, 2304), (136, 4096))]
+    """Hopper has a kernel for these. They leave warps idle, fill one round, and take several rounds and passes."""
+    shapes = ((40, 2040), (200, 2304), (136, 4096), (72, 8448))
+    cases = [(options, shape) for options in VARIANTS for shape in shapes]
     cases += [(VARIANTS[3], (4400, 2048)), (VARIANTS[7], (8504, 4352))]
     for options, shape in cases:
         layer = Layer(device_for(build), kind, *shape, options)
         for tokens in (1, 7, 16) if shape[0] > 1000 else (1, 2, 3, 4, 5, 8, 9, 13, 16):
             layer.check(*layer.inputs(tokens))
+
+
+@pytest.mark.parametrize("build", [Build("cuda", "float16").parameter()])
+def test_inputs_that_are_copied_a_round_ahead(build: Build) -> None:
+    """On Hopper, 5 tokens take two passes over the copies, and 8 leave no room for any."""
+    layer = Layer(device_for(build), "q4", 21200, 4352, Options(residual=True, float_out=True))
+    for tokens in (2, 5, 8):
+        layer.check(*layer.inputs(tokens))
 
 
 @pytest.mark.parametrize(("kind", "code"), [("q4", 0), ("q4", 15), ("q4-zeros", 15), ("q8", 0), ("q8", 255)])
