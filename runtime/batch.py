@@ -6,7 +6,6 @@ a captured graph finds its inputs; what varies in length (page tables, biases, m
 
 import functools
 import hashlib
-import itertools
 import struct
 from array import array
 from collections.abc import Sequence
@@ -28,6 +27,7 @@ from llmc.runtime.step import (
 MAX_SPAN_BIASES = 4096
 SPARE_SEATS = MAX_TREE_TOKENS - 1  # after the sequences' own, one for each guess in a step
 SAMPLE_ROW = struct.Struct("<ii8sififffffiiii")
+_POSITION_WORD, _MASK_WORD = 4, 14  # in such a row
 _BIAS = struct.Struct("<if")
 _TOP = struct.Struct("<f" + "if" * MAX_TOP_LOGPROBS)
 
@@ -104,7 +104,15 @@ def _unsampled_row(target: int, top_logprobs: int) -> bytes:
     return SAMPLE_ROW.pack(-1, target, bytes(8), 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, -1, top_logprobs)
 
 
-def _tree(parents: Sequence[int]) -> tuple[list[int], list[int]]:
+def _slots(pages: "array[int]", start: int, end: int) -> "array[int]":
+    whole: list[int] = []
+    for page in pages[start // PAGE_TOKENS : -(-end // PAGE_TOKENS)]:
+        whole += range(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)
+    return array("i", whole[start % PAGE_TOKENS :][: end - start])
+
+
+@functools.lru_cache(maxsize=1024)
+def _tree(parents: tuple[int, ...]) -> tuple[list[int], list[int]]:
     """Each token's depth, and the bits of the earlier tokens that are not its ancestors."""
     if len(parents) > MAX_TREE_TOKENS:
         raise ValueError(f"a tree of {len(parents)} tokens; the limit is {MAX_TREE_TOKENS}")
@@ -141,9 +149,9 @@ def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), spare_seat:
             slots.append(pages[start // PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS)
         else:
             tokens.extend(span.tokens)
-            slots.extend([pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(start, end)])
+            slots += _slots(pages, start, end)
         if span.parents:
-            depths, hidden = _tree(span.parents)
+            depths, hidden = _tree(tuple(span.parents))
             positions.extend([start + depth for depth in depths])
             masks.extend(hidden)
         else:
@@ -160,14 +168,14 @@ def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), spare_seat:
             bias = _add_bias(span.bias, tail) if span.bias else (0, 0)
             rows.append(row)
             tops.append(top)
-            settings += _sampled_row(span.seat, sampler, positions[row] + 1, top, bias, _add_mask(span.mask, tail))
+            own = _sampled_row(span.seat, sampler, positions[row] + 1, top, bias, _add_mask(span.mask, tail))
+            settings += own
             if span.parents:
                 spare_seats[span.seat] = spare_seat
-                for row, mask in itertools.zip_longest(range(first + 1, first + count), span.guess_masks):
-                    rows.append(row)
-                    tops.append(top)
-                    settings += _sampled_row(spare_seat, sampler, positions[row] + 1, top, bias, _add_mask(mask, tail))
-                    spare_seat += 1
+                rows.extend(range(first + 1, first + count))
+                tops += [top] * (count - 1)
+                settings += _guess_rows(own, spare_seat, positions[first + 1 :], span.guess_masks, tail)
+                spare_seat += count - 1
 
     real = Shape(len(tokens), len(spans), len(rows))
     if (shape := padded(real, graphs)) != real:
@@ -224,6 +232,19 @@ def _sampled_row(
         s.presence_penalty, s.frequency_penalty, s.repetition_penalty,
         *bias, mask_start, top,
     )  # fmt: skip
+
+
+def _guess_rows(
+    row: bytes, first_seat: int, positions: "array[int]", masks: Sequence[bytes], tail: "array[int]"
+) -> "array[int]":
+    """Like their sequence's own row, but for the seat, the position and the mask."""
+    words = array("i", row * len(positions))
+    for index, position in enumerate(positions):
+        words[index * SAMPLE_ROW_WORDS] = first_seat + index
+        words[index * SAMPLE_ROW_WORDS + _POSITION_WORD] = position + 1
+    for index, mask in enumerate(masks):
+        words[index * SAMPLE_ROW_WORDS + _MASK_WORD] = _add_mask(mask, tail)
+    return words
 
 
 def unpack_draws(words: bytes, top_logprobs: Sequence[int]) -> list[Draw]:
