@@ -29,9 +29,9 @@ from llmc.runtime.order import Order
 from llmc.runtime.pages import pages_for
 from llmc.runtime.requests import Message
 from llmc.runtime.sequence import Sequence
-from llmc.runtime.speculation.proposer import Level, Proposer
+from llmc.runtime.speculation.proposer import Candidate, Level, Proposer
 from llmc.runtime.speculation.speculator import Speculator
-from llmc.runtime.step import PAGE_TOKENS, Sampler, Span
+from llmc.runtime.step import Sampler, Span
 from llmc.runtime.tokenizer import FileTokenizer
 
 # None has the form of the requests that `llmc train_medusa` makes up.
@@ -63,6 +63,7 @@ REPEATS = (
 TURN = 8  # tokens for each stream
 TREE = (-1, 0, 1, 2, 0, 4, 1, 0)  # each token's parent
 KEPT = (0, 4, 5)  # a side branch, whose keys have to be moved
+ENGINE_TOKENS = 48  # few, so that the context stays about the same
 
 
 class Case(NamedTuple):
@@ -96,6 +97,17 @@ class Wrong(Proposer):
 
     def _spoilt(self, levels: list[Level]) -> list[Level]:
         return [[guess._replace(token=abs(guess.token - 10_000)) for guess in level] for level in levels]
+
+
+class Insistent(Proposer):
+    """Does a proposer's looking up, and has as many guesses as it is asked for, whatever that found."""
+
+    def __init__(self, proposer: Proposer) -> None:
+        self._proposer = proposer
+
+    def look_up(self, sequence: Sequence, depth: int) -> list[Level]:
+        self._proposer.look_up(sequence, depth)
+        return [[Candidate(5 + level, 0.5)] for level in range(depth)]
 
 
 class Runner:
@@ -215,6 +227,21 @@ def step_times(executor: Executor, context: int, rounds: int) -> dict[str, float
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def engine_time(executor: Executor, context: int) -> float:
+    """Median milliseconds for a step with guesses, with all that the engine does to make and judge them."""
+    assert executor.speculator
+    speculator = Speculator(
+        Insistent(executor.speculator.proposer), executor.limits, draft_length=len(TREE) - 1, device="cuda"
+    )
+    engine, ends = Engine(executor, prefix_cache=False, speculator=speculator), []
+    engine.add(Order(0, range(context), ENGINE_TOKENS))
+    while engine.busy:
+        engine.step()
+        ends.append((time.perf_counter(), engine.scheduler.load.guessed_tokens))
+    steps = [(end - began, after - before) for (began, before), (end, after) in itertools.pairwise(ends)]
+    return 1e3 * statistics.median(seconds for seconds, guesses in steps if guesses == len(TREE) - 1)
+
+
 def verify(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     contexts = [int(size) for size in options.contexts.split(",")]
     deployment = prepare(
@@ -223,15 +250,17 @@ def verify(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         device=options.device,
         quantization=options.quantization,
         random_weights=True,
-        overrides={"max_total_seq_length": max(contexts) + 2 * PAGE_TOKENS, "spec_draft_length": len(TREE) - 1},
+        overrides={"max_total_seq_length": max(contexts) + 2 * ENGINE_TOKENS, "spec_draft_length": len(TREE) - 1},
         speculative_mode="ngram",
     )
-    print(f"context  plain ms  plain, submitted ahead  {len(TREE)} tokens ms  over plain  over ahead")
+    print(f"context  plain ms  plain, submitted ahead  {len(TREE)} tokens ms  over plain  over ahead  in the engine ms")
     row = "{context:7}{plain_ms:10.3f}{ahead_ms:24.3f}{verify_ms:13.3f}{over_plain:11.2f}x{over_ahead:11.2f}x"
+    row += "{engine_ms:18.3f}"
     with contextlib.closing(Executor(deployment)) as executor:
         for context in contexts:
             result = {"context": context} | step_times(executor, context, options.rounds)
             result |= {f"over_{kind}": result["verify_ms"] / result[f"{kind}_ms"] for kind in ("plain", "ahead")}
+            result["engine_ms"] = engine_time(executor, context)
             print(row.format(**result), flush=True)
             yield result
 
