@@ -1,6 +1,7 @@
 """`llmc plan`"""
 
 import json
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,19 +13,43 @@ if TYPE_CHECKING:
     from llmc.config import ModelConfig
     from llmc.metadata import Metadata
 
+log = logging.getLogger(__name__)
+
+
+def _converted_folder(model: str) -> Path | None:
+    from llmc.config import CONFIG_FILE
+
+    path = Path(model)
+    return path.parent if path.name == CONFIG_FILE else path if (path / CONFIG_FILE).exists() else None
+
 
 def _model_config(model: str, quantization: str | None) -> "ModelConfig":
     from llmc.compiler.gen_config import read_config
-    from llmc.config import CONFIG_FILE, ModelConfig
+    from llmc.config import ModelConfig
     from llmc.runtime.build_cache import default_quantization
     from llmc.runtime.deployment import check_quantization
 
     path = Path(model)
-    if path.name != CONFIG_FILE and not (path / CONFIG_FILE).exists():
+    if not _converted_folder(model):
         return read_config(model, quantization or default_quantization(model))
     config = ModelConfig.load(path)
     check_quantization(path, config, quantization)
     return config
+
+
+def _check_draft(model: str, config: "ModelConfig", source: str) -> None:
+    """Only converted folders say how large the tokenizer is. A checkpoint's vocab_size may include padding."""
+    from llmc.runtime.speculation.setup import check_same_vocabulary
+
+    draft, folder, draft_folder = _model_config(source, None), _converted_folder(model), _converted_folder(source)
+    ours, theirs = config.architecture.vocab_size, draft.architecture.vocab_size
+    if folder and draft_folder:
+        check_same_vocabulary(folder, config, draft_folder, draft, source)
+    elif ours != theirs:
+        log.warning(
+            f"Note: vocab_size is {theirs} in {source} and {ours} in the model. "
+            "`llmc serve` will refuse the draft unless their tokenizers have the same tokens."
+        )
 
 
 def _plan_proposer(mode: str, source: str, config: "ModelConfig", model: "Metadata") -> "Metadata":
@@ -85,6 +110,8 @@ def command(
     wishes = deployment.read_wishes(mode, given, device_memory, speculative_mode)
     source, library = additional_model(speculative_mode, additional_models, wishes.spec_draft_length)
     config = _model_config(model, quantization)
+    if source and speculative_mode == "small_draft":
+        _check_draft(model, config, source)
 
     kind, cards = parse_device(device or ("cuda" if device_memory else "auto"))
     if len(cards) > 1:  # as `llmc serve` has it

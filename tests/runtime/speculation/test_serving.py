@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import llmc as package
 from llmc.runtime.library import Library
 from llmc.runtime.order import Order
 from tests import guessable, parity, tiny
-from tests.commands import llmc
+from tests.commands import llmc, refused
 from tests.guessable import CYCLE, Run, following
 from tests.runtime.server.harness import Server, wait_for
 
@@ -169,3 +170,17 @@ def test_the_plan_takes_what_is_not_converted_yet(build, tmp_path, mode, line):
     raw = guessable.save_heads(tmp_path, "right") if mode == "medusa" else built.checkpoint
     flags = f"--device-memory 8G --speculative-mode {mode} --additional-models {raw}"
     assert line in llmc(f"plan {built.folder} {flags}").stdout
+
+
+def test_the_plan_checks_a_drafts_vocabulary_as_far_as_it_is_known(build, tmp_path, caplog):
+    built = guessable.model(build)
+    plan = f"plan {built.folder} --device-memory 8G --speculative-mode small_draft --additional-models"
+    draft = shutil.copytree(built.folder, tmp_path / "draft")
+    config = json.loads((draft / "llmc-config.json").read_text())
+    (draft / "llmc-config.json").write_text(json.dumps(config | {"tokenizer_size": 77}))
+    refused(f"{plan} {draft}", "has 77 tokens", "same vocabulary")
+
+    config = json.loads((built.checkpoint / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 1024}))
+    result = llmc(f"{plan} {tmp_path / 'config.json'}")
+    assert "draft model" in result.stdout and "vocab_size is 1024" in result.stderr + caplog.text
