@@ -5,7 +5,7 @@
 
 `cpu` decodes the same prompts with and without guesses, in turn. Medusa runs if --heads names the output of
 `llmc train_medusa` for the small model. `verify` times a step with a tree of 8 tokens against a plain one, on a GPU
-at the shape of Llama-3-8B with random weights.
+at the shape of Llama-3-8B with random weights: first the steps alone, then with the engine's work around them.
 """
 
 import argparse
@@ -64,6 +64,7 @@ TURN = 8  # tokens for each stream
 TREE = (-1, 0, 1, 2, 0, 4, 1, 0)  # each token's parent
 KEPT = (0, 4, 5)  # a side branch, whose keys have to be moved
 ENGINE_TOKENS = 48  # few, so that the context stays about the same
+RIGHT_GUESSES = 3
 
 
 class Case(NamedTuple):
@@ -99,15 +100,16 @@ class Wrong(Proposer):
         return [[guess._replace(token=abs(guess.token - 10_000)) for guess in level] for level in levels]
 
 
-class Insistent(Proposer):
-    """Does a proposer's looking up, and has as many guesses as it is asked for, whatever that found."""
+class Replay(Proposer):
+    """Does a proposer's looking up, but guesses from a known text: up to RIGHT_GUESSES right, and the rest wrong."""
 
-    def __init__(self, proposer: Proposer) -> None:
-        self._proposer = proposer
+    def __init__(self, proposer: Proposer, text: list[int]) -> None:
+        self._proposer, self._text = proposer, text
 
     def look_up(self, sequence: Sequence, depth: int) -> list[Level]:
         self._proposer.look_up(sequence, depth)
-        return [[Candidate(5 + level, 0.5)] for level in range(depth)]
+        coming = self._text[len(sequence.tokens) :][:depth]
+        return [[Candidate(token ^ (level >= RIGHT_GUESSES), 0.5)] for level, token in enumerate(coming)]
 
 
 class Runner:
@@ -227,19 +229,36 @@ def step_times(executor: Executor, context: int, rounds: int) -> dict[str, float
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def engine_time(executor: Executor, context: int) -> float:
-    """Median milliseconds for a step with guesses, with all that the engine does to make and judge them."""
+def engine_times(executor: Executor, context: int, rounds: int) -> dict[str, float]:
+    """Median milliseconds for the engine's plain step, and for one in which it also makes guesses and weighs them."""
     assert executor.speculator
-    speculator = Speculator(
-        Insistent(executor.speculator.proposer), executor.limits, draft_length=len(TREE) - 1, device="cuda"
-    )
-    engine, ends = Engine(executor, prefix_cache=False, speculator=speculator), []
-    engine.add(Order(0, range(context), ENGINE_TOKENS))
-    while engine.busy:
-        engine.step()
-        ends.append((time.perf_counter(), engine.scheduler.load.guessed_tokens))
-    steps = [(end - began, after - before) for (began, before), (end, after) in itertools.pairwise(ends)]
-    return 1e3 * statistics.median(seconds for seconds, guesses in steps if guesses == len(TREE) - 1)
+    prompt, guesses = list(range(context)), len(TREE) - 1
+
+    def run(speculator: Speculator | None) -> tuple[list[int], list[tuple[float, int]]]:
+        """The text, and each whole step's milliseconds and tokens."""
+        engine, text, ends = Engine(executor, prefix_cache=False, speculator=speculator), list(prompt), []
+        engine.add(Order(0, prompt, ENGINE_TOKENS))
+        while engine.busy:
+            if drawn := engine.step().tokens:
+                ends.append((time.perf_counter(), engine.scheduler.load.guessed_tokens, len(drawn)))
+                text += [token for _, token, _ in drawn]
+        return text, [
+            (1e3 * (end - began), tokens)
+            for (began, before, _), (end, after, tokens) in itertools.pairwise(ends)
+            if after - before == (guesses if speculator else 0)
+        ]
+
+    plain, guessing = [], []
+    for _ in range(rounds):
+        text, steps = run(None)
+        plain += steps
+        replay = Replay(executor.speculator.proposer, text)
+        guessing += run(Speculator(replay, executor.limits, draft_length=guesses, device="cuda"))[1]
+    return {
+        "engine_plain_ms": statistics.median(ms for ms, _ in plain),
+        "engine_guessing_ms": statistics.median(ms for ms, _ in guessing),
+        "tokens_a_step": statistics.mean(tokens for _, tokens in guessing),
+    }
 
 
 def verify(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -253,14 +272,16 @@ def verify(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         overrides={"max_total_seq_length": max(contexts) + 2 * ENGINE_TOKENS, "spec_draft_length": len(TREE) - 1},
         speculative_mode="ngram",
     )
-    print(f"context  plain ms  plain, submitted ahead  {len(TREE)} tokens ms  over plain  over ahead  in the engine ms")
-    row = "{context:7}{plain_ms:10.3f}{ahead_ms:24.3f}{verify_ms:13.3f}{over_plain:11.2f}x{over_ahead:11.2f}x"
-    row += "{engine_ms:18.3f}"
+    print(f"Milliseconds for a plain step and for {len(TREE)} tokens")
+    print("context  waited for  submitted ahead  tokens  over waited  over ahead  engine: plain  guessing  ratio")
+    row = "{context:7}{plain_ms:12.3f}{ahead_ms:17.3f}{verify_ms:8.3f}{over_plain:12.2f}x{over_ahead:11.2f}x"
+    row += "{engine_plain_ms:15.3f}{engine_guessing_ms:10.3f}{in_engine:6.2f}x"
     with contextlib.closing(Executor(deployment)) as executor:
         for context in contexts:
             result = {"context": context} | step_times(executor, context, options.rounds)
+            result |= engine_times(executor, context, -(-options.rounds // 2))
             result |= {f"over_{kind}": result["verify_ms"] / result[f"{kind}_ms"] for kind in ("plain", "ahead")}
-            result["engine_ms"] = engine_time(executor, context)
+            result["in_engine"] = result["engine_guessing_ms"] / result["engine_plain_ms"]
             print(row.format(**result), flush=True)
             yield result
 

@@ -34,7 +34,7 @@ __device__ __forceinline__ void await_inputs() {
 
 template <auto Kernel, class... Arguments>
 void launch(dim3 grid, int threads, int shared_bytes, Arguments... arguments) {
-  static int allowed = 32 << 10;  // with its static arrays, a kernel has 48 KiB unless it asks
+  static int allowed = 24 << 10;  // with its static arrays, a kernel has 48 KiB unless it asks
   if (shared_bytes > allowed) {
     check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), "sizing a kernel");
     allowed = shared_bytes;

@@ -59,8 +59,10 @@ struct CopiedInputs {
     await_phase(barrier, odd);
     odd ^= 1;
     product.read_inputs({&in_shared<Real>(rows), kRowStride / sizeof(Real), kGroup}, op.tokens);
+    if (next_run < 0) return;
+    end_reading();
     __syncwarp();
-    if (next_run >= 0) request(op, x, next_run);
+    request(op, x, next_run);
   }
 
  private:
