@@ -23,13 +23,21 @@ class Odds:
     def __init__(self) -> None:
         self.step = 0
         self._kinds: dict[Hashable, tuple[float, float, int]] = {}  # right, claimed, and the step they stood at
+        self._worths: dict[Hashable, float] = {}  # of a claim, in this step
 
     def chance(self, kind: Hashable, claim: float, wider: Hashable = None) -> float:
         """A kind with few outcomes is taken to be like the `wider` one."""
-        worth = 1.0  # of a claim
-        for right, claimed in map(self._sums, (wider, kind)):
-            worth = (right + TRUST * worth) / (claimed + TRUST)
+        if (worth := self._worths.get((kind, wider))) is None:
+            worth = 1.0
+            for right, claimed in map(self._sums, (wider, kind)):
+                worth = (right + TRUST * worth) / (claimed + TRUST)
+            self._worths[kind, wider] = worth
         return min(claim * worth, SUREST)
+
+    def end_step(self) -> None:
+        """The outcomes counted since the last call now bear on `chance`."""
+        self.step += 1
+        self._worths.clear()
 
     def count(self, kind: Hashable, claim: float, came_true: bool) -> None:
         right, claimed = self._sums(kind)

@@ -1,5 +1,6 @@
 """Decides, step by step, what to guess: as much as gives the most tokens a second, which may be nothing."""
 
+import functools
 import math
 import time
 from collections import abc, defaultdict
@@ -53,6 +54,7 @@ class Pace:
     streak: int = 0
 
 
+@functools.lru_cache(maxsize=1024)
 def _confidence_kind(sampled: bool, depth: int, confidence: float) -> abc.Hashable:
     confidence = min(max(confidence, 0.01), 0.95)
     return sampled, depth > 0, round(math.log2(confidence / (1 - confidence)))
@@ -60,6 +62,10 @@ def _confidence_kind(sampled: bool, depth: int, confidence: float) -> abc.Hashab
 
 def _place_kind(sampled: bool, depth: int, rank: int) -> abc.Hashable:
     return sampled, min(depth, 4), rank, "place"
+
+
+def _padded_tokens(graphs: tuple[Shape, ...], size: int, guesses: int) -> int:
+    return padded(Shape(size + guesses, size, size + guesses), graphs).tokens
 
 
 class Speculator:
@@ -74,7 +80,8 @@ class Speculator:
         clock: abc.Callable[[], float] = time.perf_counter,
     ) -> None:
         """A `draft_length` fixes the guesses for each sequence. Steps are padded to `graphs`."""
-        self.proposer, self._fixed, self._graphs, self._clock = proposer, bool(draft_length), graphs, clock
+        self.proposer, self._fixed, self._clock = proposer, bool(draft_length), clock
+        self._padded = functools.cache(functools.partial(_padded_tokens, graphs))
         self._most = draft_length or ADAPTIVE_GUESSES
         self._step_tokens = min(MAX_TREE_TOKENS, limits.prefill_chunk_size)
         self._pipelined = device == "cuda"
@@ -115,7 +122,7 @@ class Speculator:
         now, size = self._clock(), len(batch.spans)
         for draft in self._drafts:
             self._judge(draft)
-        self._odds.step += 1
+        self._odds.end_step()
         self._rest = max(self._rest - 1, 0)
         measured = not (self._rest or batch.prefill_tokens) and size <= MAX_GUESSING_SEQUENCES
         if measured:
@@ -204,6 +211,7 @@ class Speculator:
         made = max(len(draft.levels) for draft in drafts)
         plain = size / pace.steps.seconds(self._padded(size, 0), not self._pipelined)
         nodes, tokens, levels, best, best_count = [], float(size), made, 0.0, 0
+        step_tokens, step_seconds = 0, 0.0
         for node in tree.likeliest(
             lambda index, depth: self._chances(drafts[index], depth, hopeful),
             [draft.room for draft in drafts],
@@ -211,8 +219,10 @@ class Speculator:
         ):
             nodes.append(node)
             tokens, levels = tokens + node.chance, max(levels, node.depth + 1)
-            seconds = pace.steps.seconds(self._padded(size, len(nodes)), True) + (levels - made) * pace.level.seconds
-            gain = tokens / seconds / plain
+            if size + len(nodes) > step_tokens:  # otherwise it takes the place of padding
+                step_tokens = self._padded(size, len(nodes))
+                step_seconds = pace.steps.seconds(step_tokens, True)
+            gain = tokens / (step_seconds + (levels - made) * pace.level.seconds) / plain
             if gain > best or self._fixed:
                 best, best_count = gain, len(nodes)
             if gain < 0.85 * best or size + len(nodes) == self._step_tokens:
@@ -229,10 +239,6 @@ class Speculator:
         if not (hopeful and draft.open and depth < len(outlook)):
             return []
         return [chance(_place_kind(sampled, depth, rank), claim) for rank, claim in enumerate(outlook[depth])]
-
-    def _padded(self, size: int, guesses: int) -> int:
-        tokens = size + guesses
-        return padded(Shape(tokens, size, tokens), self._graphs).tokens if self._graphs else tokens
 
     def _spend(self, began: float) -> float:
         """The seconds since `began`, which were the proposer's and so are not the step's."""
