@@ -30,9 +30,6 @@ __device__ __forceinline__ uint64_t read_once() {
   return policy;
 }
 
-// Keeps later copies from overwriting what this thread has read but not yet used, once a __syncwarp() has followed.
-__device__ __forceinline__ void end_reading() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 // The range starts and ends on 16 bytes.
 __device__ __forceinline__ void copy_range(unsigned to, const void* from, int bytes, unsigned barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"

@@ -94,6 +94,10 @@ __device__ __forceinline__ void await_copies() {
 #endif
 }
 
+// Hopper only. Once a barrier has followed, this thread's uses of shared memory come before later bulk copies and
+// warpgroup products.
+__device__ __forceinline__ void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Over each run of `Lanes` lanes, and given to all of them.
 template <int Lanes>
 __device__ __forceinline__ float lanes_sum(float value) {

@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const bool last = first + bands == end_band;
 
     for (int run = warp; run < runs; run += kWarps) {
-      if (kRounds) {
+      if constexpr (kRounds) {
         if (run != warp || first != first_band) inputs.start(op, x, run, product);
         inputs.finish(op, x, run + kWarps < runs ? run + kWarps : last ? -1 : warp, product);
         product.find_starts();

@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, 
 #pragma unroll 1
   for (int tile = begin; tile < end; ++tile) {
     await_copies<kStages - 2>();
-    if constexpr (kWarpgroups) show_to_products();
+    if constexpr (kWarpgroups) fence_shared();
     __syncthreads();  // this stage is there, and every warp is done with the previous one
     const Tile weights[2] = {Tile::take(op.weight, band, tile, own_slots + current),
                              Tile::take(op.weight, band + 1, tile, own_slots + current + Tile::kSlotBytes)};

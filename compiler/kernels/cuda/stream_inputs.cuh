@@ -1,7 +1,7 @@
 // The ways in which a warp of the streamed product comes by the inputs to its runs.
 //
 // Each is made before await_inputs(), and has shared_bytes() of shared memory. For each run, start() sets the inputs
-// on their way, and finish() leaves them in the product. It is told the warp's next run, or -1 after the last.
+// on their way to the product. With kRounds, finish() follows, and is told the warp's next run, or -1 after the last.
 //
 // Every block reads all the inputs, and that takes time by the request to L2, whether for half a line or a whole one.
 #pragma once
@@ -60,7 +60,7 @@ struct CopiedInputs {
     odd ^= 1;
     product.read_inputs({&in_shared<Real>(rows), kRowStride / sizeof(Real), kGroup}, op.tokens);
     if (next_run < 0) return;
-    end_reading();
+    fence_shared();
     __syncwarp();
     request(op, x, next_run);
   }
@@ -122,8 +122,6 @@ struct NormedInputs {
       product.inputs[group][0] = narrowed(values[group]);
     }
   }
-  template <class Product>
-  __device__ __forceinline__ void finish(const Linear&, const Grouped&, int, Product&) {}
 };
 
 // For one token, whose run the lanes share out.
@@ -154,8 +152,6 @@ struct NormedInput {
     __syncwarp();
     product.read_inputs({normed, 0, kGroup}, 1);
   }
-  template <class Product>
-  __device__ __forceinline__ void finish(const Linear&, const Grouped&, int, Product&) {}
 
  private:
   static __device__ __forceinline__ Floats own_part(const float* row, int width) {

@@ -17,9 +17,6 @@ __device__ __forceinline__ int for_warpgroups(int column) {
   return column / 64 * 64 + column % 16 * 4 + column % 64 / 16 * 2;
 }
 
-// Lets the products read what this thread has copied, once a barrier has followed.
-__device__ __forceinline__ void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 __device__ __forceinline__ void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
