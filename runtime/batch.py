@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from llmc.abi import DRAW_WORDS, SAMPLE_ROW_WORDS
+from llmc.runtime.pages import pages_for
 from llmc.runtime.step import (
     MAX_GUESSING_SEQUENCES,
     MAX_TOP_LOGPROBS,
@@ -106,7 +107,7 @@ def _unsampled_row(target: int, top_logprobs: int) -> bytes:
 
 def _slots(pages: "array[int]", start: int, end: int) -> "array[int]":
     whole: list[int] = []
-    for page in pages[start // PAGE_TOKENS : -(-end // PAGE_TOKENS)]:
+    for page in pages[start // PAGE_TOKENS : pages_for(end)]:
         whole += range(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)
     return array("i", whole[start % PAGE_TOKENS :][: end - start])
 

@@ -54,10 +54,14 @@ def largest_error(executor, reference, **options):
     return np.abs(ours - theirs).max()
 
 
+def token_errors(logits, right):
+    """Each token's relative error, in the Euclidean norm."""
+    return np.linalg.norm(logits - right, axis=1) / np.linalg.norm(right, axis=1)
+
+
 def relative_error(executor, reference, **options):
-    """The worst token's, in the Euclidean norm."""
-    ours, theirs = compare(executor, reference, **options)
-    return (np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max()
+    """The worst token's."""
+    return token_errors(*compare(executor, reference, **options)).max()
 
 
 def assert_as_close_as_rounding_allows(executor, reference, dtype, int8_inputs=False, **options):
@@ -65,7 +69,7 @@ def assert_as_close_as_rounding_allows(executor, reference, dtype, int8_inputs=F
     ours, exact = compare(executor, reference, **options)
     with rounding(reference, getattr(torch, dtype), int8_inputs):
         _, rounded = compare(executor, reference, **options)
-    errors, yardstick = (np.linalg.norm(x - exact, axis=1) / np.linalg.norm(exact, axis=1) for x in (ours, rounded))
+    errors, yardstick = token_errors(ours, exact), token_errors(rounded, exact)
     assert errors.mean() < 2 * yardstick.mean() + 1e-5
     assert errors.max() < 2 * yardstick.max() + 1e-4
 

@@ -37,11 +37,11 @@ def _model_config(model: str, quantization: str | None) -> "ModelConfig":
     return config
 
 
-def _check_draft(model: str, config: "ModelConfig", source: str) -> None:
+def _check_draft(model: str, config: "ModelConfig", source: str, draft: "ModelConfig") -> None:
     """Only converted folders say how large the tokenizer is. A checkpoint's vocab_size may include padding."""
     from llmc.runtime.speculation.setup import check_same_vocabulary
 
-    draft, folder, draft_folder = _model_config(source, None), _converted_folder(model), _converted_folder(source)
+    folder, draft_folder = _converted_folder(model), _converted_folder(source)
     ours, theirs = config.architecture.vocab_size, draft.architecture.vocab_size
     if folder and draft_folder:
         check_same_vocabulary(folder, config, draft_folder, draft, source)
@@ -52,18 +52,14 @@ def _check_draft(model: str, config: "ModelConfig", source: str) -> None:
         )
 
 
-def _plan_proposer(mode: str, source: str, config: "ModelConfig", model: "Metadata") -> "Metadata":
-    """The library that `llmc serve` would build for Medusa heads or a draft model."""
+def _plan_heads(source: str, config: "ModelConfig", model: "Metadata") -> "Metadata":
+    """The library that `llmc serve` would build for Medusa heads."""
     from llmc.compiler.compile import plan_library
     from llmc.compiler.heads.convert import heads_config
     from llmc.compiler.heads.published import read_heads
     from llmc.heads import HeadsConfig
-    from llmc.runtime.deployment import DRAFT_SIZES, compile_overrides
     from llmc.runtime.speculation.setup import check_heads, scheme_like
 
-    if mode == "small_draft":
-        draft = _model_config(source, None)
-        return plan_library(draft, model.target, compile_overrides(draft, DRAFT_SIZES))[1]
     heads = HeadsConfig.find(Path(source).expanduser())
     heads = heads or heads_config(read_heads(source), scheme_like(config.quantization))
     check_heads(heads, config, source)
@@ -110,8 +106,10 @@ def command(
     wishes = deployment.read_wishes(mode, given, device_memory, speculative_mode)
     source, library = additional_model(speculative_mode, additional_models, wishes.spec_draft_length)
     config = _model_config(model, quantization)
+    draft = None
     if source and speculative_mode == "small_draft":
-        _check_draft(model, config, source)
+        draft = _model_config(source, None)
+        _check_draft(model, config, source, draft)
 
     kind, cards = parse_device(device or ("cuda" if device_memory else "auto"))
     if len(cards) > 1:  # as `llmc serve` has it
@@ -120,8 +118,10 @@ def command(
     target = choose_target(kind, "sm_90" if kind == "cuda" else None)
     _, metadata = plan_library(config, target, deployment.compile_overrides(config, given))
     proposer = read_metadata(library) if library else None
-    if not proposer and speculative_mode in ("medusa", "small_draft"):
-        proposer = _plan_proposer(speculative_mode, source or model, config, metadata)
+    if not proposer and draft:
+        _, proposer = plan_library(draft, metadata.target, deployment.compile_overrides(draft, deployment.DRAFT_SIZES))
+    elif not proposer and speculative_mode == "medusa":
+        proposer = _plan_heads(source or model, config, metadata)
     if wishes.device_memory:
         total = wishes.device_memory
     elif target.device == "cpu":

@@ -68,10 +68,8 @@ def test_a_tree_has_the_logits_of_plain_decoding(build, reference_of, shards):
     def expected():
         return np.concatenate([tiny.reference_logits(reference, prompt + text)[len(prompt) :] for text in texts])
 
-    def error(logits, right):
-        return (np.linalg.norm(logits - right, axis=1) / np.linalg.norm(right, axis=1)).max()
-
     exact = expected()
     with parity.rounding(reference, torch.float16, int8_inputs=False):
-        allowed = 2 * error(expected(), exact) + 1e-4
-    assert error(guessed, plain) < allowed and error(guessed, exact) < allowed
+        allowed = 2 * parity.token_errors(expected(), exact).max() + 1e-4
+    assert parity.token_errors(guessed, plain).max() < allowed
+    assert parity.token_errors(guessed, exact).max() < allowed
