@@ -21,10 +21,10 @@ from pathlib import Path
 from statistics import mean, median
 
 from benchmarks.served import Served, served
-from llmc.runtime.deployment import prepare
-from llmc.runtime.engine import Engine
-from llmc.runtime.order import Order
-from llmc.runtime.step import Draw, Limits, Span
+from llmc.runtime.deploy.deployment import prepare
+from llmc.runtime.engine.engine import Engine
+from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.step import Draw, Limits, Span
 
 IDLE_SECONDS = 10
 PROMPT_TOKENS, STEPS, TURNS = 512, 64, 60

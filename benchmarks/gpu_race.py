@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from llmc.runtime.build_cache import model_folder
+from llmc.runtime.deploy.build_cache import model_folder
 
 SHAPE = Path(__file__).parent / "llama-3-8b"
 MODELS = {scheme: (SHAPE, scheme) for scheme in ("q4f16_1", "q4f16_cal", "q0bf16")}

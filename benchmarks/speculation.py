@@ -21,18 +21,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmc.config import TOKENIZER_FILE
-from llmc.runtime.chat_prompt import ChatPrompts
-from llmc.runtime.deployment import Deployment, prepare
-from llmc.runtime.engine import Engine
-from llmc.runtime.executor import Executor
-from llmc.runtime.order import Order
-from llmc.runtime.pages import pages_for
-from llmc.runtime.requests import Message
-from llmc.runtime.sequence import Sequence
-from llmc.runtime.speculation.proposer import Candidate, Level, Proposer
-from llmc.runtime.speculation.speculator import Speculator
-from llmc.runtime.step import Sampler, Span
-from llmc.runtime.tokenizer import FileTokenizer
+from llmc.runtime.deploy.deployment import Deployment, prepare
+from llmc.runtime.engine.engine import Engine
+from llmc.runtime.engine.sequence import Sequence
+from llmc.runtime.engine.speculation.modes import make_proposer
+from llmc.runtime.engine.speculation.proposer import Candidate, Level, Proposer
+from llmc.runtime.engine.speculation.speculator import Speculator
+from llmc.runtime.executor.executor import Executor
+from llmc.runtime.frontend.chat_prompt import ChatPrompts
+from llmc.runtime.frontend.requests import Message
+from llmc.runtime.frontend.tokenizer import FileTokenizer
+from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.step import Sampler, Span, pages_for
 
 # None has the form of the requests that `llmc train_medusa` makes up.
 CHAT = (
@@ -119,8 +119,8 @@ class Runner:
         self.seconds, self.tokens, self.steps = 0.0, 0, 0  # a step counts once for each sequence in it
         self._executor, self._speculator, self._lost = executor, None, 0.0
         self._paused = time.perf_counter()
-        if executor.speculator:  # a new one, which has measured nothing yet
-            proposer = Wrong(executor.speculator.proposer) if case.wrong else executor.speculator.proposer
+        if proposer := make_proposer(executor):
+            proposer = Wrong(proposer) if case.wrong else proposer
             self._speculator = Speculator(proposer, executor.limits, draft_length=case.draft_length, clock=self._clock)
 
     def start(self, orders: list[Order]) -> None:
@@ -231,7 +231,6 @@ def step_times(executor: Executor, context: int, rounds: int) -> dict[str, float
 
 def engine_times(executor: Executor, context: int, rounds: int) -> dict[str, float]:
     """Median milliseconds for the engine's plain step, and for one in which it also makes guesses and weighs them."""
-    assert executor.speculator
     prompt, guesses = list(range(context)), len(TREE) - 1
 
     def run(speculator: Speculator | None) -> tuple[list[int], list[tuple[float, int]]]:
@@ -252,7 +251,7 @@ def engine_times(executor: Executor, context: int, rounds: int) -> dict[str, flo
     for _ in range(rounds):
         text, steps = run(None)
         plain += steps
-        replay = Replay(executor.speculator.proposer, text)
+        replay = Replay(make_proposer(executor), text)
         guessing += run(Speculator(replay, executor.limits, draft_length=guesses, device="cuda"))[1]
     return {
         "engine_plain_ms": statistics.median(ms for ms, _ in plain),

@@ -10,9 +10,9 @@ os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")  # or importing TVM
 import tvm
 from tvm import relax, tirx
 
-from llmc.compiler import passes, workspace
 from llmc.compiler.graph import trace_heads, trace_model
 from llmc.compiler.kernels import build
+from llmc.compiler.passes import pipeline, workspace
 from llmc.config import ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import parse, replacing
@@ -36,8 +36,8 @@ def plan_library(
     else:
         graph = trace_model(parse(ModelConfig, fields, "--overrides"), target, taps)
     if dump:
-        passes.write_dump(graph.module, dump, "00-traced")
-    module = passes.run(passes.PLANNING, graph.module, dump)
+        pipeline.write_dump(graph.module, dump, "00-traced")
+    module = pipeline.run(pipeline.PLANNING, graph.module, dump)
     ends = module.attrs[workspace.ATTRIBUTE]
     if encoder := graph.facts.get("encoder"):
         graph.facts["encoder"] = encoder.model_copy(
@@ -83,7 +83,7 @@ def compile_library(
             objects[:0] = build.build_objects(target, dtype, config.architecture.head_dim, folder, encoder_head_dim)
         if dump:
             (dump / "metadata.json").write_text(metadata.model_dump_json(indent=1), encoding="utf-8")
-        module = passes.run(passes.LOWERING, module, dump)
+        module = pipeline.run(pipeline.LOWERING, module, dump)
         # The VM looks for our kernels in the library of the program's TIR functions, so there has to be one.
         module["llmc_anchor"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "llmc_anchor")
         relax.build(module, "llvm", relax_pipeline=None).export_library(

@@ -8,13 +8,13 @@ from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn import spec
 
 from llmc.abi import MAX_GUESSING_SEQUENCES, PAGE_TOKENS, SAMPLE_ROW_WORDS
-from llmc.compiler import transforms
 from llmc.compiler.kernels.build import backend
-from llmc.compiler.models import ops
-from llmc.compiler.models.decoder import Batch, Decoder, cached_dim
-from llmc.compiler.models.encoder import Encoder
-from llmc.compiler.models.layers import Linear, Weighted
-from llmc.compiler.models.medusa import Head
+from llmc.compiler.nn import ops
+from llmc.compiler.nn.decoder import Batch, Decoder, cached_dim
+from llmc.compiler.nn.encoder import Encoder
+from llmc.compiler.nn.layers import Linear, Weighted
+from llmc.compiler.nn.medusa import Head
+from llmc.compiler.passes import quantize, shard
 from llmc.config import ModelConfig
 from llmc.heads import HeadsConfig
 from llmc.metadata import ALIGNMENT, EncoderSizes, Parameter, round_up
@@ -31,11 +31,11 @@ class Graph(NamedTuple):
 def trace_model(config: ModelConfig, target: Target, taps: bool = False) -> Graph:
     arch, dtype, ranks = config.architecture, config.quantization.dtype, config.tensor_parallel_shards
     model = Decoder(arch)
-    transforms.quantize(model, config.quantization)
-    transforms.shard(model, ranks)
+    quantize.quantize(model, config.quantization)
+    shard.shard(model, ranks)
     if config.vision:
         model.vision = Encoder(config.vision.encoder, arch.hidden_size)
-        transforms.fit_encoder(model.vision, config.quantization, ranks)
+        shard.fit_encoder(model.vision, config.quantization, ranks)
     layers = list(_weighted(model, ""))
     described = _make_parameters(layers, dtype)
 
@@ -126,7 +126,7 @@ def _encode_method(encoder: Encoder, trace: ops.Trace) -> tuple[spec.MethodSpec,
 def trace_heads(config: HeadsConfig, target: Target) -> Graph:
     """One function, `logits`, which takes the parameters of any one head."""
     head, dtype, ranks = Head(config), config.quantization.dtype, config.tensor_parallel_shards
-    transforms.fit_head(head, config.quantization, ranks)
+    shard.fit_head(head, config.quantization, ranks)
     described = _make_parameters(list(_weighted(head, "")), dtype)
     trace = ops.Trace(backend(target), dtype, {"rows": MAX_GUESSING_SEQUENCES})
     inputs = {"features": spec.Tensor(("rows", config.hidden_size), "float32")}

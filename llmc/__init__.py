@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llmc.errors import LlmcError
-    from llmc.runtime.generation import Delta, Output
+    from llmc.runtime.client.generation import Delta, Output
     from llmc.runtime.llm import LLM
-    from llmc.runtime.order import RequestError
+    from llmc.runtime.messages.request import RequestError
 
 __version__ = "0.1.0"
 __all__ = ["LLM", "Delta", "LlmcError", "Output", "RequestError"]
@@ -15,10 +15,10 @@ __all__ = ["LLM", "Delta", "LlmcError", "Output", "RequestError"]
 # Imported on first use, so that `llmc --help` and the compiler do not pay for the runtime.
 _HOMES = {
     "LLM": "llmc.runtime.llm",
-    "Delta": "llmc.runtime.generation",
+    "Delta": "llmc.runtime.client.generation",
     "LlmcError": "llmc.errors",
-    "Output": "llmc.runtime.generation",
-    "RequestError": "llmc.runtime.order",
+    "Output": "llmc.runtime.client.generation",
+    "RequestError": "llmc.runtime.messages.request",
 }
 
 

@@ -15,13 +15,13 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from llmc.errors import LlmcError
-from llmc.runtime.deployment import Deployment, prepare
-from llmc.runtime.engine_process import EngineProcess
-from llmc.runtime.generation import Delta, Generation, Output
-from llmc.runtime.jobs import Job
-from llmc.runtime.order import RequestError, longest_sequence
-from llmc.runtime.requests import ChatRequest, CompletionRequest, DetokenizeRequest, Request, parse_request
-from llmc.runtime.service import EngineSettings, Service
+from llmc.runtime.client.client import EngineSettings, Service
+from llmc.runtime.client.engine_process import EngineProcess
+from llmc.runtime.client.generation import Delta, Generation, Output
+from llmc.runtime.deploy.deployment import Deployment, prepare
+from llmc.runtime.frontend.processor import Job
+from llmc.runtime.frontend.requests import ChatRequest, CompletionRequest, DetokenizeRequest, Request, parse_request
+from llmc.runtime.messages.request import RequestError, longest_sequence
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]

@@ -14,7 +14,7 @@ import pytest
 from llmc.config import ModelConfig
 from llmc.heads import HeadsConfig
 from llmc.metadata import fingerprint
-from llmc.runtime.deployment import prepare
+from llmc.runtime.deploy.deployment import prepare
 from llmc.targets import choose_target
 from tests import parallel
 
@@ -37,7 +37,7 @@ class Built(NamedTuple):
 
     @contextlib.contextmanager
     def executor(self, **options):
-        from llmc.runtime.executor import Executor
+        from llmc.runtime.executor.executor import Executor
 
         executor = Executor(prepare(self.folder, model_lib=self.library, **{"device": self.device} | options))
         try:
@@ -52,8 +52,8 @@ class Builder:
 
     def __call__(self, quantization="q0f32", *, model_type="llama", device="cpu", arch=None, shards=1, **shape):
         """`shape` holds transformers config keys. The ranks of a CUDA library share card 0."""
-        from llmc.compiler.convert import convert_weight
-        from llmc.compiler.gen_config import gen_config
+        from llmc.compiler.convert.weights import convert_weight
+        from llmc.compiler.gen_config.config import gen_config
 
         checkpoint, folder = self.checkpoint(model_type, **shape), self.root / _key(model_type, shape, quantization)
         if not folder.exists():

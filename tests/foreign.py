@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
-from llmc.compiler.convert import convert_weight
-from llmc.compiler.gen_config import gen_config
+from llmc.compiler.convert.weights import convert_weight
+from llmc.compiler.gen_config.config import gen_config
 from tests import tiny
 from tests.conftest import Built
 

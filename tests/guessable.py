@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from llmc.compiler.convert import convert_weight
-from llmc.compiler.gen_config import gen_config
-from llmc.compiler.heads.convert import convert_heads
-from llmc.runtime.engine import Engine
+from llmc.compiler.convert.heads.convert import convert_heads
+from llmc.compiler.convert.weights import convert_weight
+from llmc.compiler.gen_config.config import gen_config
+from llmc.runtime.engine.engine import Engine
+from llmc.runtime.engine.speculation.modes import make_speculator
 from tests import tiny
 
 VOCABULARY, WIDTH = tiny.SHAPE["vocab_size"], tiny.SHAPE["hidden_size"]
@@ -105,7 +106,7 @@ class Run:
     def __init__(self, executor, orders, *, speculate: bool = True, guides=None) -> None:
         self.tokens, self.logprobs = {order.id: [] for order in orders}, {order.id: [] for order in orders}
         self.reasons, self.paths, self._executor = {}, [], executor
-        engine = Engine(self, speculator=executor.speculator if speculate else None)
+        engine = Engine(self, speculator=make_speculator(executor) if speculate else None)
         for order in orders:
             engine.add(order, guides and guides(order))
         while engine.busy:

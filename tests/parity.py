@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from llmc.runtime.step import PAGE_TOKENS, Sampler, Span
+from llmc.runtime.messages.step import PAGE_TOKENS, Sampler, Span
 from tests import tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -177,8 +177,8 @@ def checkpoint(build, kind):
 
 
 def built(build, kind="internvl-6b", quantization="q0f32", device="cpu", shards=1):
-    from llmc.compiler.convert import convert_weight
-    from llmc.compiler.gen_config import gen_config
+    from llmc.compiler.convert.weights import convert_weight
+    from llmc.compiler.gen_config.config import gen_config
 
     source, folder = checkpoint(build, kind), build.root / f"{kind}-{quantization}"
     if not folder.exists():

@@ -6,9 +6,9 @@ from llmc.compiler.checkpoint import mlc, tensors
 from llmc.compiler.checkpoint.encoder_modules import EncoderModules
 from llmc.compiler.checkpoint.modules import Modules
 from llmc.compiler.checkpoint.packing import choose_format, find_importer
-from llmc.compiler.checkpoint.settings import Settings
 from llmc.compiler.checkpoint.source import Source
-from llmc.compiler.models.registry import VISION_FAMILIES, describe, describe_seeing
+from llmc.compiler.families.registry import VISION_FAMILIES, describe, describe_seeing
+from llmc.compiler.families.settings import Settings
 from llmc.config import MLC_CONFIG
 from llmc.errors import LlmcError
 from llmc.files import nearest_existing

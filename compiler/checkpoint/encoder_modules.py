@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from llmc.compiler.convert_layout import Module, encoder_modules
-from llmc.compiler.models.registry import Sight
+from llmc.compiler.families.registry import Sight
+from llmc.compiler.weight_layout import Module, encoder_modules
 from llmc.errors import LlmcError
 from llmc.quantization.importer import Tensor
 

@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 import pydantic
 
-from llmc.compiler.checkpoint.settings import Settings
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.checkpoint.tensors import listed_files
-from llmc.compiler.models.family import Family
+from llmc.compiler.families.family import Family
+from llmc.compiler.families.settings import Settings
 from llmc.errors import LlmcError
 from llmc.files import parse, read_json
 from llmc.quantization.importer import Tensor

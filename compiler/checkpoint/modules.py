@@ -8,8 +8,8 @@ import numpy as np
 
 from llmc.architecture import Architecture
 from llmc.compiler.checkpoint.encoder_modules import EncoderModules
-from llmc.compiler.convert_layout import Module, modules
-from llmc.compiler.models.family import Family
+from llmc.compiler.families.family import Family
+from llmc.compiler.weight_layout import Module, modules
 from llmc.errors import LlmcError
 from llmc.quantization.importer import Importer, Tensor
 from llmc.quantization.quantized import Quantized

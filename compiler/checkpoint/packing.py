@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from llmc.compiler.checkpoint.settings import Settings
 from llmc.compiler.checkpoint.source import Source
+from llmc.compiler.families.settings import Settings
 from llmc.errors import LlmcError
 from llmc.quantization import schemes
 from llmc.quantization.awq import Awq

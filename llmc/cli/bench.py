@@ -41,11 +41,11 @@ def command(
     Example:
       llmc bench dist/smol --model-lib dist/smol/lib.so --batch-sizes 1,8 --profile
     """
+    from llmc.offline import bench
     from llmc.overrides import parse_overrides
-    from llmc.runtime import bench
-    from llmc.runtime.deployment import OVERRIDE_KEYS, prepare
-    from llmc.runtime.executor import Executor
-    from llmc.runtime.step import PAGE_TOKENS, Sampler
+    from llmc.runtime.deploy.deployment import OVERRIDE_KEYS, prepare
+    from llmc.runtime.executor.executor import Executor
+    from llmc.runtime.messages.step import PAGE_TOKENS, Sampler
 
     largest = max(batch_sizes)
     longest = prompt_tokens + bench.most_new_tokens(largest, prompt_tokens, new_tokens)

@@ -1,4 +1,4 @@
-"""`llmc cache`. runtime/build_cache.py and compiler/kernels/build.py fill the cache."""
+"""`llmc cache`. runtime/deploy/build_cache.py and compiler/kernels/build.py fill the cache."""
 
 import contextlib
 import datetime

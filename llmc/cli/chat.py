@@ -40,7 +40,7 @@ PRINTABLE = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr
 
 
 def parse_settings(text: str) -> dict[str, Any]:
-    from llmc.runtime.requests import GenerationRequest, parse_request
+    from llmc.runtime.frontend.requests import GenerationRequest, parse_request
 
     settings = {}
     for item in filter(str.strip, text.split(";")):
@@ -87,7 +87,7 @@ class Session:
             raise LlmcError("this model takes only text. InternVL and SmolVLM take images.")
         if not typed:
             raise LlmcError("give the image's path, as in /image photo.jpg.")
-        from llmc.runtime.images.decoding import Opened
+        from llmc.runtime.frontend.images.decoding import Opened
 
         path = Path(typed)
         with contextlib.suppress(ValueError):  # a terminal quotes the name of a file that is dropped on it
@@ -96,7 +96,7 @@ class Session:
         self._images.append({"type": "image", "image": Opened(path, "the image").decode()})
 
     def answer(self, question: str) -> None:
-        from llmc.runtime.order import RequestError
+        from llmc.runtime.messages.request import RequestError
 
         images, self._images = self._images, []
         turns = [*self._turns, {"role": "user", "content": [*images, {"type": "text", "text": question}]}]

@@ -11,7 +11,7 @@ from llmc.errors import LlmcError
 def _config_path(model: str) -> Path:
     """An MLC-LLM folder gets the config that `llmc serve` will give it, in the cache."""
     from llmc.config import CONFIG_FILE, MLC_CONFIG
-    from llmc.runtime.build_cache import model_folder
+    from llmc.runtime.deploy.build_cache import model_folder
 
     path = Path(model).expanduser()
     folder = path.parent if path.name == MLC_CONFIG else path

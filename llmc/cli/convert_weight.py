@@ -51,9 +51,9 @@ def command(
       llmc convert_weight HuggingFaceTB/SmolLM2-135M-Instruct --quantization q4f16_1 -o dist/smol
     """
     from llmc.compiler.checkpoint.checkpoint import Checkpoint
-    from llmc.compiler.convert import convert_weight
-    from llmc.compiler.heads.convert import convert_heads
-    from llmc.compiler.heads.published import means_heads
+    from llmc.compiler.convert.heads.convert import convert_heads
+    from llmc.compiler.convert.heads.published import means_heads
+    from llmc.compiler.convert.weights import convert_weight
     from llmc.weights import WEIGHTS_FILE
 
     if means_heads(model, model_type):
@@ -69,7 +69,7 @@ def command(
             checkpoint.check_output(output)
             if weights:
                 raise LlmcError("q4f16_cal takes no --source. Give the folder that has the weights as MODEL.")
-            from llmc.cli.calibration import calibrating
+            from llmc.offline.calibration import calibrating
 
             tokens = calibration_tokens or CALIBRATION_TOKENS
             fit = stack.enter_context(calibrating(model, output, calibration_text, tokens, model_type))

@@ -24,7 +24,7 @@ class Finding(NamedTuple):
 
 
 def _processor() -> Iterator[Finding]:
-    from llmc.runtime.resources import available_host_memory, usable_cores
+    from llmc.runtime.system.resources import available_host_memory, usable_cores
     from llmc.targets import cpu_archs
 
     arch = cpu_archs()[0]
@@ -90,7 +90,7 @@ def _driver() -> Iterator[Finding]:
 
 
 def _gpu_libraries() -> Iterator[Finding]:
-    from llmc.runtime.native import preload_nvidia
+    from llmc.runtime.system.native import preload_nvidia
 
     preload_nvidia("cublas")
     preload_nvidia("nccl")

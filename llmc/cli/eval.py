@@ -46,12 +46,12 @@ def command(
     Example:
       llmc eval dist/smol --text notes.txt --reference HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    from llmc.cli.scoring import score
-    from llmc.cli.windows import cut_windows, folder_tokenizer
     from llmc.config import ModelConfig
     from llmc.files import read_text
-    from llmc.runtime.build_cache import model_folder
-    from llmc.runtime.deployment import prepare
+    from llmc.offline.scoring import score
+    from llmc.offline.windows import cut_windows, folder_tokenizer
+    from llmc.runtime.deploy.build_cache import model_folder
+    from llmc.runtime.deploy.deployment import prepare
 
     def cut(name: str, folder: Path) -> list[list[int]]:
         if (context := ModelConfig.load(folder).context_window_size) < window_size:

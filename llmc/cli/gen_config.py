@@ -32,8 +32,8 @@ def command(model: str, quantization: str | None, output: Path, **options: Any) 
     Example:
       llmc gen_config HuggingFaceTB/SmolLM2-135M-Instruct --quantization q4f16_1 -o dist/smol
     """
-    from llmc.compiler.gen_config import gen_config
-    from llmc.compiler.heads.published import means_heads
+    from llmc.compiler.convert.heads.published import means_heads
+    from llmc.compiler.gen_config.config import gen_config
     from llmc.config import CONFIG_FILE
 
     if means_heads(model, options["model_type"]):

@@ -49,7 +49,7 @@ ADDITIONAL_MODELS = click.option(
     "--additional-models", metavar="PATH[,LIB]", help="The smaller model or the heads, and their library if compiled."
 )
 
-# Each of these gives keyword arguments of `llmc.runtime.deployment.prepare`.
+# Each of these gives keyword arguments of `llmc.runtime.deploy.deployment.prepare`.
 library_options = together(
     click.argument("model"),
     MODEL_LIB,

@@ -24,10 +24,10 @@ def _converted_folder(model: str) -> Path | None:
 
 
 def _model_config(model: str, quantization: str | None) -> "ModelConfig":
-    from llmc.compiler.gen_config import read_config
+    from llmc.compiler.gen_config.config import read_config
     from llmc.config import ModelConfig
-    from llmc.runtime.build_cache import default_quantization
-    from llmc.runtime.deployment import check_quantization
+    from llmc.runtime.deploy.build_cache import default_quantization
+    from llmc.runtime.deploy.deployment import check_quantization
 
     path = Path(model)
     if not _converted_folder(model):
@@ -39,7 +39,7 @@ def _model_config(model: str, quantization: str | None) -> "ModelConfig":
 
 def _check_draft(model: str, config: "ModelConfig", source: str, draft: "ModelConfig") -> None:
     """Only converted folders say how large the tokenizer is. A checkpoint's vocab_size may include padding."""
-    from llmc.runtime.speculation.setup import check_same_vocabulary
+    from llmc.runtime.deploy.drafts import check_same_vocabulary
 
     folder, draft_folder = _converted_folder(model), _converted_folder(source)
     ours, theirs = config.architecture.vocab_size, draft.architecture.vocab_size
@@ -55,10 +55,10 @@ def _check_draft(model: str, config: "ModelConfig", source: str, draft: "ModelCo
 def _plan_heads(source: str, config: "ModelConfig", model: "Metadata") -> "Metadata":
     """The library that `llmc serve` would build for Medusa heads."""
     from llmc.compiler.compile import plan_library
-    from llmc.compiler.heads.convert import heads_config
-    from llmc.compiler.heads.published import read_heads
+    from llmc.compiler.convert.heads.convert import heads_config
+    from llmc.compiler.convert.heads.published import read_heads
     from llmc.heads import HeadsConfig
-    from llmc.runtime.speculation.setup import check_heads, scheme_like
+    from llmc.runtime.deploy.drafts import check_heads, scheme_like
 
     heads = HeadsConfig.find(Path(source).expanduser())
     heads = heads or heads_config(read_heads(source), scheme_like(config.quantization))
@@ -98,8 +98,9 @@ def command(
     from llmc.errors import LlmcError
     from llmc.metadata import read_metadata
     from llmc.overrides import parse_overrides
-    from llmc.runtime import deployment, planner, resources
-    from llmc.runtime.speculation.setup import additional_model
+    from llmc.runtime.deploy import deployment, planner
+    from llmc.runtime.deploy.drafts import additional_model
+    from llmc.runtime.system import resources
     from llmc.targets import choose_target, cuda_cards, parse_device
 
     given = parse_overrides(overrides, deployment.OVERRIDE_KEYS)

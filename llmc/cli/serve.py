@@ -93,7 +93,7 @@ def command(
       llmc serve HuggingFaceTB/SmolLM2-135M-Instruct
       llmc serve dist/smol --model-lib dist/smol/lib.so --mode server --port 8080
     """
-    from llmc.runtime.engine_process import EngineProcess
+    from llmc.runtime.client.engine_process import EngineProcess
     from llmc.runtime.server.port import bind
 
     handler = logging.StreamHandler()
@@ -103,9 +103,9 @@ def command(
     with bind(host, port) as listener:
         process = EngineProcess()  # first, so that its imports overlap with those below
         try:
-            from llmc.runtime.deployment import prepare
+            from llmc.runtime.client.client import EngineSettings, Service
+            from llmc.runtime.deploy.deployment import prepare
             from llmc.runtime.server.lifecycle import HttpSettings, serve
-            from llmc.runtime.service import EngineSettings, Service
 
             settings = EngineSettings(prefix_cache_mode == "radix", step_timeout, request_timeout, max_queued_requests)
             service = Service(process, prepare(**model), settings)

@@ -61,13 +61,13 @@ def command(
     Example:
       llmc train_medusa dist/smol -o dist/smol-heads
     """
-    from llmc.cli import own_text
-    from llmc.compiler.heads.fit import fit_heads
-    from llmc.compiler.heads.published import write_heads
+    from llmc.compiler.convert.heads.fit import fit_heads
+    from llmc.compiler.convert.heads.published import write_heads
     from llmc.files import replacing
-    from llmc.runtime.deployment import prepare
-    from llmc.runtime.executor import Executor
-    from llmc.runtime.resources import available_host_memory
+    from llmc.offline import own_text
+    from llmc.runtime.deploy.deployment import prepare
+    from llmc.runtime.executor.executor import Executor
+    from llmc.runtime.system.resources import available_host_memory
     from llmc.weights import StoredWeights
 
     requests = _read_prompts(prompts) if prompts else None

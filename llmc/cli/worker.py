@@ -24,8 +24,8 @@ def command(**model: Any) -> None:
     if model["hosts"] < 2:
         raise click.UsageError("give --hosts and --controller, as `llmc serve` has them.")
 
-    from llmc.runtime.deployment import prepare
-    from llmc.runtime.other_hosts import work
+    from llmc.runtime.deploy.deployment import prepare
+    from llmc.runtime.executor.other_hosts import work
 
     deployment = prepare(**model)
     with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C or SIGTERM is how a worker ends

@@ -17,10 +17,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llmc.runtime.generation import Generation
-from llmc.runtime.jobs import Job
-from llmc.runtime.order import RequestError, longest_sequence
-from llmc.runtime.requests import (
+from llmc.runtime.client.client import Service
+from llmc.runtime.client.generation import Generation
+from llmc.runtime.frontend.processor import Job
+from llmc.runtime.frontend.requests import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
@@ -28,10 +28,10 @@ from llmc.runtime.requests import (
     TokenizeRequest,
     parse_request,
 )
+from llmc.runtime.messages.request import RequestError, longest_sequence
 from llmc.runtime.server.body import parse_body, read_body
 from llmc.runtime.server.metrics import Metrics
-from llmc.runtime.server.replies import ChatReply, CompletionReply, Reply, dumps, error_object
-from llmc.runtime.service import Service
+from llmc.runtime.server.protocols.openai import ChatReply, CompletionReply, Reply, dumps, error_object
 
 log = logging.getLogger("llmc")
 Result = TypeVar("Result")

@@ -6,7 +6,7 @@ from typing import Any
 import pydantic_core
 from starlette.requests import ClientDisconnect, Request
 
-from llmc.runtime.order import RequestError
+from llmc.runtime.messages.request import RequestError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_JSON_DEPTH = 64

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from llmc.errors import LlmcError
-from llmc.runtime.order import RequestError
+from llmc.runtime.client.client import Service
+from llmc.runtime.messages.request import RequestError
 from llmc.runtime.server.port import listen
-from llmc.runtime.service import Service
 
 if TYPE_CHECKING:
     from llmc.runtime.server.app import Api

@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from llmc.runtime.generation import Generation
-from llmc.runtime.service import Service
+from llmc.runtime.client.client import Service
+from llmc.runtime.client.generation import Generation
 
 log = logging.getLogger("llmc")
 

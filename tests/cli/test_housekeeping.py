@@ -10,7 +10,7 @@ import pytest
 
 from llmc import progress
 from llmc.cli import COMMANDS, main
-from llmc.runtime import build_cache
+from llmc.runtime.deploy import build_cache
 from llmc.targets import cpu_archs
 from tests.commands import llmc, refused
 

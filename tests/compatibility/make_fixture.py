@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from llmc.compiler.convert import convert_weight
-from llmc.compiler.gen_config import gen_config
+from llmc.compiler.convert.weights import convert_weight
+from llmc.compiler.gen_config.config import gen_config
 from llmc.weights import WEIGHTS_VERSION
 from tests import foreign, tiny
 

@@ -11,7 +11,7 @@ import pytest
 from llmc import LLM
 from llmc.config import CONFIG_FILE, CONFIG_VERSION
 from llmc.metadata import INTERFACE_VERSION
-from llmc.runtime.step import Sampler, Span
+from llmc.runtime.messages.step import Sampler, Span
 from llmc.weights import WEIGHTS_FILE, WEIGHTS_VERSION
 from tests.commands import refused
 from tests.compatibility.make_fixture import TOKENS

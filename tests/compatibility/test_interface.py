@@ -8,8 +8,8 @@ import click
 
 import llmc
 from llmc.cli import main
-from llmc.runtime import requests
-from llmc.runtime.deployment import OVERRIDE_KEYS
+from llmc.runtime.deploy.deployment import OVERRIDE_KEYS
+from llmc.runtime.frontend import requests
 from llmc.runtime.server.app import Api
 
 

@@ -9,12 +9,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from llmc.config import ModelConfig
-from llmc.runtime.engine import Engine
-from llmc.runtime.jobs import Jobs
-from llmc.runtime.order import Order
-from llmc.runtime.requests import ChatRequest, parse_request
-from llmc.runtime.scheduler import Scheduler
-from llmc.runtime.step import Limits, Sampler
+from llmc.runtime.engine.engine import Engine
+from llmc.runtime.engine.scheduler import Scheduler
+from llmc.runtime.frontend.processor import Jobs
+from llmc.runtime.frontend.requests import ChatRequest, parse_request
+from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.step import Limits, Sampler
 from tests import parity, seeing, tiny
 from tests.commands import llmc, refused
 from tests.seeing import picture, user

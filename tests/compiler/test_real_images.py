@@ -6,8 +6,8 @@ import transformers
 from PIL import Image, ImageDraw, ImageFont
 
 import llmc
-from llmc.compiler.convert import convert_weight
-from llmc.compiler.gen_config import gen_config
+from llmc.compiler.convert.weights import convert_weight
+from llmc.compiler.gen_config.config import gen_config
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NEW_TOKENS = 12

@@ -3,8 +3,8 @@
 import pytest
 import transformers
 
-from llmc.runtime.engine import Engine
-from llmc.runtime.order import Order
+from llmc.runtime.engine.engine import Engine
+from llmc.runtime.messages.request import Order
 from tests import parity, tiny
 from tests.conftest import Built
 
@@ -14,8 +14,8 @@ QUESTIONS = ["What is the capital of France?", "Write one line about the sea."]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    from llmc.compiler.convert import convert_weight
-    from llmc.compiler.gen_config import gen_config
+    from llmc.compiler.convert.weights import convert_weight
+    from llmc.compiler.gen_config.config import gen_config
 
     folder = tmp_path_factory.mktemp("smol")
     convert_weight(MODEL, folder, "q0f32")

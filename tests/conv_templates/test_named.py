@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmc.compiler.gen_config import gen_config
+from llmc.compiler.gen_config.config import gen_config
 from llmc.conv_templates import render
 from llmc.conv_templates.named import ALIASES, STOPS, choose_template
 from llmc.errors import LlmcError

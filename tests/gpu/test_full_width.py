@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from llmc.runtime.engine import Engine
-from llmc.runtime.order import Order
-from llmc.runtime.step import Sampler, Span
+from llmc.runtime.engine.engine import Engine
+from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.step import Sampler, Span
 from tests import parity, tiny
 
 pytestmark = pytest.mark.gpu

@@ -49,7 +49,7 @@ def growth():
 
 
 def model_arguments(build, folder, shape, scheme, **overrides):
-    from llmc.compiler.gen_config import gen_config
+    from llmc.compiler.gen_config.config import gen_config
 
     tiny.save_tokenizer(folder / "checkpoint")
     (folder / "checkpoint/config.json").write_text(json.dumps(shape))

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from llmc.runtime.order import Order
-from llmc.runtime.step import Sampler
+from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.step import Sampler
 from tests import guessable, parity, tiny
 from tests.guessable import CYCLE, Run, following
 

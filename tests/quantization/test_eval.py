@@ -53,8 +53,8 @@ def test_eval_refuses_too_little_text_and_too_long_a_window(build, text):
 
 
 def test_calibration_sees_the_inputs_that_transformers_does_in_however_many_passes(build, tmp_path, monkeypatch):
-    from llmc.cli.calibration import Calibrator  # a GPU host collects this file too, without the compiler
     from llmc.compiler.compile import compile_library
+    from llmc.offline.calibration import Calibrator  # a GPU host collects this file too, without the compiler
 
     built = build()
     config, model = ModelConfig.load(built.folder), tiny.reference(built.checkpoint)

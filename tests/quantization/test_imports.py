@@ -9,8 +9,8 @@ import torch
 from safetensors.numpy import load_file
 
 from llmc.compiler.checkpoint.checkpoint import Checkpoint
-from llmc.compiler.convert import convert_weight
-from llmc.compiler.gen_config import gen_config
+from llmc.compiler.convert.weights import convert_weight
+from llmc.compiler.gen_config.config import gen_config
 from llmc.errors import LlmcError
 from llmc.quantization.importer import Tensor
 from tests import foreign, parity, tiny

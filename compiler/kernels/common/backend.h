@@ -205,7 +205,7 @@ struct WideNorm {
 };
 void wide_norm(const WideNorm& op);
 
-// ---- Sampling (runtime/step.py gives the order of the filters)
+// ---- Sampling (runtime/messages/step.py gives the order of the filters)
 
 struct SampleRow {
   int32_t seat;      // if not negative, draw a token for this seat

@@ -1,5 +1,5 @@
 // The library's entry points: tensors in, backend.h's plain arguments out. The VM finds them by name.
-// compiler/models/ops.py emits the calls to the operations; runtime/worker.py calls the rest.
+// compiler/nn/ops.py emits the calls to the operations; runtime/worker/worker.py calls the rest.
 #include <tvm/ffi/container/shape.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>

@@ -13,7 +13,7 @@ from huggingface_hub import constants, hf_api
 
 from llmc.compiler.checkpoint.source import Source
 from llmc.errors import LlmcError
-from llmc.runtime import build_cache
+from llmc.runtime.deploy import build_cache
 
 OLD, NEW = "a" * 40, "b" * 40
 GATE = "Access to model org/model is restricted. You must have access to it and be authenticated to access it."

@@ -7,9 +7,9 @@ import transformers
 from tokenizers import pre_tokenizers
 
 from llmc.compiler.checkpoint.packing import find_importer
-from llmc.compiler.checkpoint.settings import Settings
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.checkpoint.tokenizer import named_tokens, read_tokenizer, tokenizer_settings
+from llmc.compiler.families.settings import Settings
 from llmc.errors import LlmcError
 
 

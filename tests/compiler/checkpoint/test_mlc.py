@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from llmc import LLM
-from llmc.compiler.convert import convert_weight
+from llmc.compiler.convert.weights import convert_weight
 from llmc.config import ModelConfig
 from llmc.metadata import read_metadata
 from tests import foreign, parity, tiny

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from llmc.compiler.convert import convert_weight
-from llmc.compiler.gen_config import gen_config
+from llmc.compiler.convert.weights import convert_weight
+from llmc.compiler.gen_config.config import gen_config
 from tests import foreign, tiny
 
 KEPT = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

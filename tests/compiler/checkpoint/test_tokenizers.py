@@ -15,9 +15,9 @@ from tokenizers import Tokenizer, processors
 
 from llmc import LLM
 from llmc.compiler.checkpoint.byte_level import WORDS
-from llmc.compiler.gen_config import gen_config
+from llmc.compiler.gen_config.config import gen_config
 from llmc.conv_templates import render
-from llmc.runtime.tokenizer import BYTE_OF, load_tokenizer
+from llmc.runtime.frontend.tokenizer import BYTE_OF, load_tokenizer
 from tests import foreign, tiny
 from tests.commands import refused
 

@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[3]
 CHUNKS = openai.Stream[Completion]
 RIGGED_LLMC = """
 from llmc.cli import main
-from llmc.runtime.engine_process import EngineProcess
+from llmc.runtime.client.engine_process import EngineProcess
 EngineProcess.__init__.__defaults__ = ("tests.runtime.server.rigged_engine",)
 main()
 """

@@ -19,14 +19,15 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from llmc.runtime import engine_main, host
-from llmc.runtime.children import start_module
-from llmc.runtime.step import Span
+from llmc.runtime.engine import main
+from llmc.runtime.executor import host
+from llmc.runtime.messages.step import Span
+from llmc.runtime.system.children import start_module
 from tests.runtime.server import rigged_worker
 
 
 class RiggedModel:
-    def __init__(self, loaded: engine_main.Loaded) -> None:
+    def __init__(self, loaded: main.Loaded) -> None:
         self._model, self._pids = loaded.model, [os.getpid(), *loaded.worker_pids]
         self._folder = Path(os.environ["LLMC_TEST_RIG"])
         self._model.lookahead |= bool(os.environ.get("LLMC_TEST_LOOKAHEAD"))
@@ -66,12 +67,12 @@ class RiggedModel:
                 os.kill(self._pids[rig["rank"]], rig["fault"])
 
 
-def rigged_loader() -> Callable[[str], engine_main.Loaded]:
-    load = engine_main.real_loader()
+def rigged_loader() -> Callable[[str], main.Loaded]:
+    load = main.real_loader()
     rigged_worker.install()
     host.start_module = lambda _, *arguments, **options: start_module(rigged_worker.__name__, *arguments, **options)
 
-    def load_rigged(description: str) -> engine_main.Loaded:
+    def load_rigged(description: str) -> main.Loaded:
         loaded = load(description)
         return loaded._replace(model=RiggedModel(loaded))
 
@@ -79,4 +80,4 @@ def rigged_loader() -> Callable[[str], engine_main.Loaded]:
 
 
 if __name__ == "__main__":
-    engine_main.main(rigged_loader)
+    main.main(rigged_loader)

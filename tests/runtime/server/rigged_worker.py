@@ -4,7 +4,7 @@ import os
 import runpy
 from pathlib import Path
 
-from llmc.runtime.worker import Worker
+from llmc.runtime.worker.worker import Worker
 
 
 def install() -> None:
@@ -25,4 +25,4 @@ def install() -> None:
 
 if __name__ == "__main__":
     install()
-    runpy.run_module("llmc.runtime.host", run_name="__main__")
+    runpy.run_module("llmc.runtime.executor.host", run_name="__main__")

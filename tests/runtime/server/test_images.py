@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import llmc
-from llmc.runtime.order import RequestError
+from llmc.runtime.messages.request import RequestError
 from tests import seeing
 from tests.runtime.server import harness
 from tests.runtime.server.harness import ROOT, Server

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from llmc.compiler.gen_config import gen_config
+from llmc.compiler.gen_config.config import gen_config
 from llmc.files import cache_home
 from tests import tiny
 from tests.commands import refused

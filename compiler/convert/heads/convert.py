@@ -1,0 +1,71 @@
+"""Converts published Medusa heads to the stored format."""
+
+from pathlib import Path
+
+import numpy as np
+
+from llmc.compiler.convert.heads.published import PublishedHeads, read_heads
+from llmc.compiler.convert.writer import writing_weights
+from llmc.compiler.weight_layout import Layout, weight_layout
+from llmc.config import CONFIG_FILE
+from llmc.errors import LlmcError
+from llmc.heads import HeadsConfig
+from llmc.quantization import symmetric
+from llmc.quantization.schemes import SCHEMES, weight_format
+from llmc.weights import DTYPES
+
+
+def heads_config(published: PublishedHeads, quantization: str) -> HeadsConfig:
+    format = weight_format(quantization, tied_embeddings=False)
+    if SCHEMES[format.name].calibrated:  # a head's errors cost only speed, and not enough to calibrate for
+        format = weight_format("q4f16_1", tied_embeddings=False)
+    return HeadsConfig(
+        heads=published.heads,
+        layers=published.layers,
+        hidden_size=published.hidden_size,
+        vocab_size=published.vocab_size,
+        quantization=format,
+    )
+
+
+def convert_heads(model: str, output: Path, quantization: str | None) -> HeadsConfig:
+    """Writes the weights and their config."""
+    if not quantization:
+        raise LlmcError("give the heads the model's --quantization, such as q4f16_1.")
+    if (output / CONFIG_FILE).exists():
+        raise LlmcError(f"{output} holds a converted model. Give the heads a folder of their own.")
+    published = read_heads(model)
+    config = heads_config(published, quantization)
+    format, dtype = config.quantization, np.dtype(config.quantization.dtype)
+    origins: dict[str, str] = {}  # the published prefix of each stored one
+    for head in range(published.heads):
+        origins |= {f"heads.{head}.blocks.{layer}": f"{head}.{layer}.linear" for layer in range(published.layers)}
+        origins[f"heads.{head}.projection"] = f"{head}.{published.layers}"
+
+    layout: Layout = {}
+    for name, origin in origins.items():
+        shape = published.tensors[f"{origin}.weight"].shape
+        layout |= weight_layout(name, shape, format.bits, dtype)
+        if f"{origin}.bias" in published.tensors:
+            layout[f"{name}.bias"] = DTYPES["F32"], shape[:1]
+
+    def read(name: str, to: np.dtype) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            array = published.tensors[name].read().astype(np.float32).astype(to)
+        if not np.isfinite(array).all():
+            raise LlmcError(f"{name} in {model} holds NaN, or values too large for {to}. Download or save it again.")
+        return array
+
+    with writing_weights(output, layout, format) as write:
+        for name, origin in origins.items():
+            weight = read(f"{origin}.weight", dtype)
+            if format.bits:
+                quantized = symmetric.quantize(weight, format.bits, dtype)
+                write(f"{name}.codes", quantized.packed_codes())
+                write(f"{name}.scales", quantized.scales)
+            else:
+                write(f"{name}.weight", weight)
+            if f"{name}.bias" in layout:
+                write(f"{name}.bias", read(f"{origin}.bias", DTYPES["F32"]))
+    config.save(output)
+    return config

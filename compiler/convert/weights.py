@@ -1,0 +1,182 @@
+"""Converts a checkpoint's weights to the stored format, one module at a time."""
+
+import contextlib
+import logging
+import math
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from llmc.compiler.checkpoint.checkpoint import Checkpoint
+from llmc.compiler.checkpoint.encoder_modules import EncoderModules
+from llmc.compiler.checkpoint.modules import Modules
+from llmc.compiler.checkpoint.source import Source
+from llmc.compiler.convert.writer import writing_weights
+from llmc.compiler.weight_layout import Module, layout, parameter_count, stored_bytes
+from llmc.config import CONFIG_FILE, ModelConfig
+from llmc.errors import LlmcError
+from llmc.files import nearest_existing
+from llmc.progress import progress
+from llmc.quantization import symmetric
+from llmc.quantization.quantized import Quantized
+from llmc.quantization.schemes import SCHEMES
+from llmc.weights import WEIGHTS_FILE, WeightFormat
+
+log = logging.getLogger(__name__)
+
+# Quantizes a layer's matrix, given its stored name. It is called for the layers in order.
+Fit = Callable[[str, np.ndarray], Quantized]
+
+
+class Converted(NamedTuple):
+    format: WeightFormat
+    size: int  # bytes
+    parameters: int
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.size / self.parameters
+
+
+def convert_weight(
+    model: str,
+    output: Path,
+    quantization: str | None,
+    embedding_bits: int | None = None,
+    *,
+    model_type: str | None = None,
+    weights: str | None = None,
+    fit: Fit | None = None,
+) -> Converted:
+    """`quantization` may be None for an already quantized checkpoint. A calibrated scheme needs `fit`.
+
+    `weights` is the folder of the tensors, or a file in it, when they are not beside the config.
+    """
+    elsewhere = Source(weights) if weights else None
+    if elsewhere and elsewhere.config_file.exists():  # it alone says how those tensors are packed
+        model = str(elsewhere.config_file)
+    checkpoint = Checkpoint(model, model_type=model_type)
+    checkpoint.check_output(output)
+    format = checkpoint.format(quantization, embedding_bits)
+    if format.name in SCHEMES and SCHEMES[format.name].calibrated and fit is None:
+        raise LlmcError(f"{format.name} runs the model to calibrate it. Use the command `llmc convert_weight`.")
+    modules = checkpoint.modules(elsewhere)
+    if checkpoint.importer and checkpoint.importer.format.bits and format.bits:
+        format = modules.imported_format(format)
+    converted = _store(modules, format, output, fit)
+    with contextlib.suppress(LlmcError):
+        if ModelConfig.load(output).quantization != format:
+            log.warning(f"Note: {output / CONFIG_FILE} is for other weights. Run `llmc gen_config` again.")
+    return converted
+
+
+def _store(modules: Modules, format: WeightFormat, output: Path, fit: Fit | None) -> Converted:
+    encoder = modules.encoder
+    encoder_architecture = encoder.architecture if encoder else None
+    tensors = layout(modules.architecture, format, encoder_architecture)
+    converted = Converted(format, stored_bytes(tensors), parameter_count(modules.architecture, encoder_architecture))
+    _check_room(output, converted.size)
+    with (
+        writing_weights(output, tensors, format) as write,
+        progress(f"Converting to {format.name}", converted.parameters) as advance,
+    ):
+
+        def store(module: Module, arrays: dict[str, np.ndarray], origin: str) -> None:
+            for last, array in arrays.items():
+                name = f"{module.name}.{last}"
+                write(name, _narrow(array, tensors[name][0], origin))
+            advance(math.prod(module.shape))
+
+        for module in modules.all:
+            store(module, _convert(modules, module, format, fit), modules.origin(module))
+        if encoder:
+            for module in encoder.all:
+                store(module, _convert_encoder(encoder, module, format), encoder.origin(module))
+    return converted
+
+
+def _check_room(output: Path, size: int) -> None:
+    existing = nearest_existing(output)
+    if (free := shutil.disk_usage(existing).free) < size:
+        raise LlmcError(
+            f"{output / WEIGHTS_FILE} needs {size / 1e9:.2f} GB, and that disk has {free / 1e9:.2f} GB free. "
+            "Make room, or choose another folder."
+        )
+
+
+def _convert(modules: Modules, module: Module, format: WeightFormat, fit: Fit | None) -> dict[str, np.ndarray]:
+    """The module's stored tensors, by the last part of their names."""
+    arrays = {"bias": modules.bias(module)} if module.bias else {}
+    if not module.is_matrix:
+        return arrays | {"weight": modules.norm(module)}
+    matrix, bits = modules.matrix(module), module.bits(format)
+    # The embedding and the head are stored with neither zeros nor a permutation.
+    if isinstance(matrix, Quantized) and (matrix.bits != bits or (module.layer is None and not _is_plain(matrix))):
+        matrix = matrix.dequantized()
+    if not isinstance(matrix, Quantized):
+        if not bits:
+            return arrays | {"weight": matrix}
+        matrix = _quantize(matrix, module, format, modules.origin(module), None if module.layer is None else fit)
+    elif module.kind == "up" and (order := modules.permutation(module._replace(kind="down"))) is not None:
+        # Producing the MLP's values in the order that `down` wants spares it a permutation, on any shard count.
+        rows = (order + np.arange(0, module.shape[0], len(order))[:, None]).ravel()
+        matrix, arrays = matrix[rows], {last: array[rows] for last, array in arrays.items()}
+    elif module.kind == "down":
+        matrix = replace(matrix, permutation=None)
+    arrays |= {"codes": matrix.packed_codes(), "scales": matrix.scales}
+    if module.has_zeros(format):
+        arrays["zeros"] = matrix.all_zeros()
+    if module.is_permuted(format):
+        arrays["permutation"] = np.arange(module.shape[1]) if matrix.permutation is None else matrix.permutation
+    return arrays
+
+
+def _convert_encoder(encoder: EncoderModules, module: Module, format: WeightFormat) -> dict[str, np.ndarray]:
+    arrays = encoder.read(module)
+    if not module.bits(format):
+        return arrays
+    matrix = _quantize(arrays.pop("weight"), module, format, encoder.origin(module))
+    return arrays | {"codes": matrix.packed_codes(), "scales": matrix.scales}
+
+
+def _quantize(
+    array: np.ndarray, module: Module, format: WeightFormat, origin: str, fit: Fit | None = None
+) -> Quantized:
+    _check_finite(array, origin)
+    matrix = fit(module.name, array) if fit else symmetric.quantize(array, module.bits(format), np.dtype(format.dtype))
+    if not np.isfinite(matrix.scales).all():
+        raise _overflow(origin, matrix.scales.dtype)
+    return matrix
+
+
+def _is_plain(matrix: Quantized) -> bool:
+    return matrix.permutation is None and bool((matrix.all_zeros() == matrix.middle).all())
+
+
+def _check_finite(array: np.ndarray, origin: str) -> None:
+    if not all(np.isfinite(array[start : start + 4096]).all() for start in range(0, len(array), 4096)):
+        raise LlmcError(f"{origin} holds NaN or infinity, so the checkpoint is damaged. Download or save it again.")
+
+
+def _overflow(origin: str, dtype: np.dtype) -> LlmcError:
+    return LlmcError(f"{origin} has values too large for {dtype}. Use q4bf16_1 or q0bf16, or q4f32_1 or q0f32.")
+
+
+def _narrow(array: np.ndarray, dtype: np.dtype, origin: str) -> np.ndarray:
+    if dtype.kind in "iu":
+        return array.astype(dtype, copy=False)
+    _check_finite(array, origin)
+    if array.dtype == dtype:
+        return array
+    narrowed = np.empty(array.shape, dtype)
+    for start in range(0, len(array), 4096):
+        rows = slice(start, start + 4096)
+        with np.errstate(over="ignore"):
+            narrowed[rows] = array[rows].astype(np.float32)
+        if not np.isfinite(narrowed[rows]).all():
+            raise _overflow(origin, dtype)
+    return narrowed

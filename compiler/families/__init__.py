@@ -1,0 +1,1 @@
+"""A config reader and a weight map for each model family."""

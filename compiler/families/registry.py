@@ -1,0 +1,111 @@
+"""The families by `model_type`, and the reading of a config by its family."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import pydantic
+
+from llmc.architecture import Architecture
+from llmc.compiler.families import gemma, glm, gpt2, idefics3, internlm2, internvl, llama, mistral, phi3, qwen
+from llmc.compiler.families.family import Family, VisionFamily
+from llmc.compiler.families.rope import default_context
+from llmc.compiler.families.settings import Settings
+from llmc.errors import LlmcError
+from llmc.vision import Vision
+
+FAMILIES = {
+    "llama": llama.LLAMA,
+    "mistral": mistral.MISTRAL,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "internlm2": internlm2.INTERNLM2,
+    "chatglm": glm.CHATGLM,
+    "glm": glm.GLM,
+    "glm4": glm.GLM,
+    "phi3": phi3.PHI3,
+    "gemma2": gemma.GEMMA2,
+    "gemma3": gemma.GEMMA3,
+    "gemma3_text": gemma.GEMMA3,
+    "gpt2": gpt2.GPT2,
+}
+VISION_FAMILIES = {
+    "internvl_chat": internvl.INTERNVL_CHAT,
+    "internvl": internvl.INTERNVL,
+    "idefics3": idefics3.IDEFICS3,
+    "smolvlm": idefics3.IDEFICS3,
+}
+
+# Keys with which derived models change the maths but keep a known model_type, and the values that change nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), (0, 1)),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), (1,)),
+    **dict.fromkeys(("scale_emb",), (1,)),
+    **dict.fromkeys(("scale_depth", "attention_multiplier", "clip_qkv", "attention_chunk_size"), (None,)),
+    **dict.fromkeys(("kv_lora_rank", "no_rope_layers", "dual_chunk_attention_config", "per_layer_config"), (None,)),
+    **dict.fromkeys(("alibi", "rope_interleaved", "use_parallel_residual", "parallel_attn"), (False,)),
+    **dict.fromkeys(("use_qk_norm", "qk_layernorm", "use_logn_attn", "use_mrope", "is_encoder_decoder"), (False,)),
+    "is_causal": (True,),
+}
+
+
+class Sight(NamedTuple):
+    model_type: str
+    family: VisionFamily
+    vision: Vision
+    settings: Settings  # the encoder's part of the config
+
+
+class Described(NamedTuple):
+    model_type: str  # the decoder's
+    family: Family
+    architecture: Architecture
+    context_window_size: int
+    trained_context: int
+    text: Settings  # the text model's part of the config
+    sight: Sight | None = None
+
+
+def describe(config: Settings, context: int | None = None, model_type: str | None = None) -> Described:
+    """`model_type` replaces the config's own. `context` defaults to the model's."""
+    model_type = model_type or config.values.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        classes = config.values.get("architectures")
+        named = f" ({classes[0]})" if classes and isinstance(classes, list) else ""
+        fault = f"does not implement model_type {model_type!r}{named}" if model_type else "finds no model_type"
+        raise LlmcError(f"{config.source}: llmc {fault}.\nIt runs {', '.join(FAMILIES | VISION_FAMILIES)}.")
+    family = FAMILIES[model_type]
+    text = config.section("text_config") if "text_config" in config else config
+    text = replace(text, values={**family.defaults, **text.values, "model_type": model_type})
+    for key, neutral in _NEUTRAL.items():
+        if key in text and text.values[key] not in (*neutral, {}):
+            text.refuse(key)
+    context_key = family.key("max_position_embeddings")
+    context = context or default_context(text, context_key)
+    with _checking(config):
+        architecture = family.read(text, context)
+    return Described(model_type, family, architecture, context, text.count(context_key), text)
+
+
+def describe_seeing(config: Settings, processor: Settings, context: int | None, model_type: str) -> Described:
+    """The same for one of VISION_FAMILIES. `processor` is the config of its image processor."""
+    family = VISION_FAMILIES[model_type]
+    text = config.section(family.text_key).with_defaults(model_type=family.text_type)
+    if family.text_key == "text_config" and "tie_word_embeddings" in config:  # transformers goes by the outer one
+        text = replace(text, values={**text.values, "tie_word_embeddings": config.flag("tie_word_embeddings", False)})
+    described = describe(text, context)
+    with _checking(config):
+        sight = Sight(model_type, family, family.read(config, processor), config.section("vision_config"))
+    weights = described.family.weights
+    weights = replace(weights, prefixes=family.text_prefixes, foreign=(*weights.foreign, *family.weights.roots))
+    return described._replace(family=replace(described.family, weights=weights), sight=sight)
+
+
+@contextlib.contextmanager
+def _checking(config: Settings) -> Iterator[None]:
+    try:
+        yield
+    except pydantic.ValidationError as error:
+        fault = ": ".join([*map(str, error.errors()[0]["loc"]), error.errors()[0]["msg"].removeprefix("Value error, ")])
+        raise LlmcError(f"{config.source} describes a shape that llmc cannot run: {fault}.") from error

@@ -1,0 +1,1 @@
+"""`llmc gen_config`: the config, tokenizer and chat template of a converted model."""

@@ -1,1 +1,0 @@
-"""The one decoder, and a config reader and weight map for each family."""

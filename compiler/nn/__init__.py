@@ -1,0 +1,1 @@
+"""The models that are traced into Relax: the decoder, its kinds of layer, the vision encoder and Medusa heads."""

@@ -1,0 +1,154 @@
+"""The layers that hold weights. They start whole and unquantized; compiler/passes/shard.py changes that."""
+
+from collections.abc import Iterator
+
+from tvm.relax.frontend import nn
+
+from llmc.architecture import Rope
+from llmc.compiler.kernels.sizes import LinearSize
+from llmc.compiler.nn import ops
+from llmc.compiler.nn.ops import Trace
+from llmc.metadata import COLUMN_TILE, ITEM_BYTES, STRIP_ROWS, Parameter, Run, Split, round_up, split_length
+from llmc.weights import GROUP
+
+
+def whole(length: int) -> Split:
+    return ((Run(0, length),),)
+
+
+class Weighted(nn.Module):
+    """A layer with parameters, which are made only once every transformation has had its say."""
+
+    name = ""
+
+    def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter, with the attribute that is to hold it."""
+        raise NotImplementedError
+
+
+class Norm(Weighted):
+    def __init__(self, width: int, eps: float, centred: bool = False) -> None:
+        self.width, self.eps, self.centred = width, eps, centred
+        self.rows = whole(width)
+        self.weight = self.bias = None
+
+    def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
+        shape, stored = (split_length(self.rows),), (self.width,)
+        for part in ("weight", "bias") if self.centred else ("weight",):
+            name, rows = f"{self.name}.{part}", self.rows
+            yield (
+                part,
+                Parameter(name=name, kind="vector", shape=shape, dtype="float32", stored_shape=stored, rows=rows),
+            )
+
+    def forward(self, x: nn.Tensor, residual: nn.Tensor | None = None) -> nn.Tensor:
+        return ops.call("normalize", [x, self.weight, self.bias, self.eps, residual], x.shape)
+
+
+class Rotary(Weighted):
+    def __init__(self, rope: Rope) -> None:
+        self.rope = rope
+        self.frequencies = None
+
+    def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
+        values = tuple(self.rope.frequencies())
+        table = Parameter(name=self.name, kind="constant", shape=(len(values),), dtype="float32", values=values)
+        yield "frequencies", table
+
+    def forward(self, positions: nn.Tensor) -> nn.Tensor:
+        shape = [positions.shape[0], 2, self.rope.dims // 2]
+        return ops.call("rope_table", [positions, self.frequencies, self.rope.magnitude], shape)
+
+
+class Linear(Weighted):
+    """A matrix, with whatever its kernel can do on the way in and out. It also serves as an embedding table."""
+
+    def __init__(self, rows: int, columns: int, bias: bool = False, gated: bool = False) -> None:
+        self.stored_shape = (rows, columns)
+        self.has_bias, self.gated = bias, gated
+        self.rows, self.columns = whole(rows), whole(columns)
+        self.bits, self.zeros, self.permuted = 0, False, False
+        self.inputs = whole(columns)[0]  # where the stored inputs lie in a row of x, after any gathering
+        self.gathers = 1  # ranks whose x is gathered first
+        self.summed = False  # each rank computes one term of the result
+        self.packed = self.bias = self.permutation = None
+
+    @property
+    def packed_rows(self) -> int:
+        return round_up(split_length(self.rows), STRIP_ROWS)
+
+    @property
+    def packed_columns(self) -> int:
+        return round_up(split_length(self.columns), COLUMN_TILE)
+
+    def bytes_per_weight(self, dtype: str) -> float:
+        return self.bits / 8 + ITEM_BYTES[dtype] * (1 + self.zeros) / GROUP if self.bits else ITEM_BYTES[dtype]
+
+    def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
+        rows, columns = self.stored_shape
+        shape = (self.packed_rows // STRIP_ROWS, int(STRIP_ROWS * self.packed_columns * self.bytes_per_weight(dtype)))
+        matrix = Parameter(
+            name=self.name, kind="matrix", shape=shape, dtype="uint8", stored_shape=self.stored_shape,
+            rows=self.rows, columns=self.columns, gated=self.gated, bits=self.bits, zeros=self.zeros,
+        )  # fmt: skip
+        yield "packed", matrix
+        if self.has_bias:
+            bias = Parameter(
+                name=f"{self.name}.bias", kind="vector", shape=(self.packed_rows,), dtype="float32",
+                stored_shape=(rows,), rows=self.rows, gated=self.gated,
+            )  # fmt: skip
+            yield "bias", bias
+        if self.permuted or self.gathers > 1:
+            # Without a stored shape, the order is the identity and only picks this rank's columns.
+            order = Parameter(
+                name=f"{self.name}.permutation", kind="permutation", shape=(self.packed_columns,), dtype="int32",
+                stored_shape=(columns,) if self.permuted else (), rows=self.columns, inputs=self.inputs,
+            )  # fmt: skip
+            yield "permutation", order
+
+    def forward(
+        self,
+        trace: Trace,
+        x: nn.Tensor,
+        norm: Norm | None = None,
+        activation: str | None = None,
+        residual: nn.Tensor | None = None,
+        to_float: bool = False,
+    ) -> nn.Tensor:
+        """residual + activation(norm(x) @ weight.T + bias)"""
+        if trace.taps is not None:
+            trace.taps[self.name] = norm(x) if norm else x
+        if self.gathers > 1:
+            x = ops.all_gather(trace, x, self.gathers)
+        to_float = to_float or residual is not None
+        size = LinearSize(trace.most_rows(x), self.packed_rows, self.packed_columns, x.shape[1], self.bits, to_float)
+        arguments = [
+            *((x, norm.weight, norm.bias, norm.eps) if norm else (x, None, None, 0.0)),
+            *(self.permutation, self.packed, self.packed_columns, self.bits, self.zeros, self.bias),
+            *(ops.ACTIVATIONS[activation], self.gated, residual, self.summed),
+            trace.take_scratch(trace.backend.linear_scratch(size, trace.dtype)),
+        ]
+        dtype = "float32" if to_float else trace.activation_dtype
+        out = ops.call("linear", arguments, [x.shape[0], split_length(self.rows) // (1 + self.gated)], dtype)
+        return ops.all_reduce(out) if self.summed else out
+
+    def scores(self, trace: Trace, x: nn.Tensor, norm: Norm | None = None) -> nn.Tensor:
+        """The product in float, with the rows of all ranks."""
+        out = self(trace, x, norm=norm, to_float=True)
+        return ops.all_gather(trace, out, len(self.rows)) if len(self.rows) > 1 else out
+
+    def look_up(
+        self,
+        ids: nn.Tensor,
+        last_tokens: nn.Tensor,
+        scale: float = 1.0,
+        replacements: nn.Tensor | None = None,
+        residual: nn.Tensor | None = None,
+    ) -> nn.Tensor:
+        """residual + scale * weight[ids]"""
+        vocab, width = self.stored_shape
+        shared_out = len(self.rows) > 1  # each rank has some of the rows, and gives zeros for the rest
+        table = (self.packed, self.packed_columns, self.bits, vocab)
+        arguments = [ids, last_tokens, *table, scale, replacements, residual, shared_out]
+        out = ops.call("embed", arguments, [ids.shape[0], width])
+        return ops.all_reduce(out) if shared_out else out

@@ -1,0 +1,144 @@
+"""Speed through the engine: scheduler, disco, sampling and tokens delivered, with no prefix reuse."""
+
+import itertools
+import random
+import time
+from array import array
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from llmc.errors import LlmcError
+from llmc.metadata import Metadata
+from llmc.runtime.engine.engine import Engine
+from llmc.runtime.engine.speculation.modes import make_speculator
+from llmc.runtime.engine.speculation.speculator import Speculator
+from llmc.runtime.executor.executor import Executor
+from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.step import PAGE_TOKENS, Limits, Sampler, Span
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Medians over rounds, but for the latencies, which are over all tokens."""
+
+    batch: int
+    prompt_tokens: int
+    prefill_tokens_per_second: float  # until every sequence has its first token
+    decode_tokens_per_second: float  # from then until the first one ends; 0 if there is no such time
+    first_token_ms: float
+    first_token_p99_ms: float
+    per_token_ms: float
+    per_token_p99_ms: float
+    tokens_per_step: float  # for each sequence; over 1 if guesses were right
+
+
+def orders(batch: int, prompt_tokens: int, new_tokens: int, vocabulary: int, sampler: Sampler) -> list[Order]:
+    ids = range(vocabulary)
+    return [Order(number, random.choices(ids, k=prompt_tokens), new_tokens, sampler) for number in range(batch)]
+
+
+class Gap(NamedTuple):
+    """Between two steps in which all sequences decode."""
+
+    seconds: float
+    tokens: float  # that the later one gave each sequence
+
+
+def _round(
+    model: Executor, speculator: Speculator | None, work: list[Order], decode_steps: int
+) -> tuple[list[float], list[Gap]]:
+    """Seconds to each first token, and the gaps."""
+    engine = Engine(model, prefix_cache=False, speculator=speculator)
+    first, full_steps = dict[int, float](), list[tuple[float, float]]()
+    began = time.perf_counter()
+    for order in work:
+        engine.add(order)
+    while engine.busy:
+        report = engine.step()
+        now = time.perf_counter() - began
+        if report.failed:
+            raise RuntimeError(report.failed[0][1])
+        if len(first) < len(work):
+            first = {order_id: now for order_id, _, _ in report.tokens} | first
+        if len({order_id for order_id, _, _ in report.tokens}) == len(work):
+            full_steps.append((now, len(report.tokens) / len(work)))
+        if len(full_steps) > decode_steps:
+            for order in work:
+                engine.cancel(order.id)
+    gaps = [Gap(later - earlier, tokens) for (earlier, _), (later, tokens) in itertools.pairwise(full_steps)]
+    return list(first.values()), gaps
+
+
+def _rate(gaps: list[Gap]) -> float:
+    return sum(gap.tokens for gap in gaps) / sum(gap.seconds for gap in gaps) if gaps else 0.0
+
+
+def most_new_tokens(batch: int, prompt_tokens: int, new_tokens: int) -> int:
+    """The first sequences decode while the last prompts are read, so they need room to go on for longer."""
+    return new_tokens + (batch - 1) * -(-prompt_tokens // 64)
+
+
+def check_room(limits: Limits, batch: int, prompt_tokens: int, new_tokens: int) -> None:
+    """The whole batch must run at once, or the figures would be those of a smaller one."""
+    if prompt_tokens + new_tokens > limits.context_window_size:
+        raise LlmcError(
+            f"{prompt_tokens} + {new_tokens} tokens do not fit the context window of {limits.context_window_size}. "
+            "Lower --prompt-tokens or --new-tokens."
+        )
+    if batch > limits.max_num_sequence:
+        raise LlmcError(
+            f"a batch of {batch} does not fit a step, which takes {limits.max_num_sequence} sequences. "
+            "Lower --batch-sizes, or raise max_num_sequence and prefill_chunk_size."
+        )
+    if (pages := batch * -(-(prompt_tokens + new_tokens) // PAGE_TOKENS)) > limits.pages:
+        raise LlmcError(
+            f"a batch of {batch} needs a cache of {pages * PAGE_TOKENS} tokens, not {limits.pages * PAGE_TOKENS}. "
+            "Raise max_total_seq_length, or leave it out."
+        )
+
+
+def measure(
+    model: Executor, vocabulary: int, batch: int, prompt_tokens: int, new_tokens: int, sampler: Sampler, rounds: int
+) -> Timing:
+    allowed, speculator = most_new_tokens(batch, prompt_tokens, new_tokens), make_speculator(model)
+    runs = [
+        _round(model, speculator, orders(batch, prompt_tokens, allowed, vocabulary, sampler), new_tokens - 1)
+        for _ in range(rounds + 1)
+    ][1:]  # the first warms up
+    firsts = np.concatenate([first for first, _ in runs]) * 1e3
+    gaps = [gap for _, some in runs for gap in some] or [Gap(0.0, 1.0)]
+    per_token = [gap.seconds / gap.tokens * 1e3 for gap in gaps]
+    return Timing(
+        batch=batch,
+        prompt_tokens=prompt_tokens,
+        prefill_tokens_per_second=float(np.median([batch * prompt_tokens / max(first) for first, _ in runs])),
+        decode_tokens_per_second=float(np.median([batch * _rate(some) for _, some in runs])),
+        first_token_ms=float(np.median(firsts)),
+        first_token_p99_ms=float(np.percentile(firsts, 99)),
+        per_token_ms=float(np.median(per_token)),
+        per_token_p99_ms=float(np.percentile(per_token, 99)),
+        tokens_per_step=float(np.mean([gap.tokens for gap in gaps])),
+    )
+
+
+def decode_bytes(metadata: Metadata, cached_tokens: int) -> int:
+    """What a rank must read in a decode step. Of a table that is only looked up in, that is next to nothing."""
+    tied = metadata.fingerprint["architecture.tied_embeddings"]
+    tables = ("positions",) if tied else ("positions", "embed")
+    weights = sum(parameter.nbytes for parameter in metadata.parameters if parameter.name not in tables)
+    return weights - metadata.encoder_weight_bytes + cached_tokens * metadata.page_bytes // PAGE_TOKENS
+
+
+def profile(executor: Executor, batch: int, prompt_tokens: int, sampler: Sampler) -> dict[str, dict[str, float]]:
+    """Milliseconds by kernel, for one prompt's first chunk and for the batch's first decode step."""
+    check_room(executor.limits, batch, prompt_tokens, 1)  # no scheduler hands these pages out
+    count = prompt_tokens // PAGE_TOKENS + 1
+    pages = [array("i", range(seat * count, (seat + 1) * count)) for seat in range(batch)]
+    chunk = min(prompt_tokens, executor.limits.prefill_chunk_size)
+    steps = {
+        "prefill": [Span(0, [0] * chunk, 0, pages[0], sampler, sample=True)],
+        "decode": [Span(seat, [0], prompt_tokens, pages[seat], sampler, sample=True) for seat in range(batch)],
+    }
+    return {name: {kernel: s * 1e3 for kernel, s in executor.profile(spans).items()} for name, spans in steps.items()}

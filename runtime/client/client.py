@@ -1,0 +1,96 @@
+"""Requests in, generations out: what the HTTP server and `llmc.LLM` share. One event loop's thread only."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from llmc.runtime.client.engine_process import EngineProcess
+from llmc.runtime.client.supervisor import Supervisor
+from llmc.runtime.messages.request import RequestError
+
+if TYPE_CHECKING:
+    from llmc.runtime.client.generation import Generation
+    from llmc.runtime.deploy.deployment import Deployment
+    from llmc.runtime.frontend.processor import Job, Jobs
+
+log = logging.getLogger("llmc")
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    prefix_cache: bool = True
+    step_timeout: float = 300  # seconds
+    request_timeout: float | None = None
+    max_queued_requests: int | None = None
+
+
+class Service:
+    jobs: "Jobs"  # once `open` has returned
+
+    def __init__(self, process: EngineProcess, deployment: "Deployment", settings: EngineSettings) -> None:
+        self.deployment, self.settings = deployment, settings
+        self.supervisor = Supervisor(
+            process,
+            deployment.model_dump_json(),
+            prefix_cache=settings.prefix_cache,
+            step_timeout=settings.step_timeout,
+            hosts=deployment.hosts,
+        )
+        self.generations: dict[Generation, asyncio.TimerHandle | None] = {}  # oldest first, each with its deadline
+        self.on_begin: list[Callable[[Generation], None]] = []
+        self.on_end: list[Callable[[Generation], None]] = []
+
+    async def open(self, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """Load the model. This process's own slow work, and `meanwhile`, overlap with the engine's."""
+        await self.supervisor.start()
+        from llmc.runtime.frontend.processor import Jobs
+
+        self.jobs = Jobs(self.deployment.folder, self.deployment.config)
+        meanwhile()
+        await self.supervisor.wait_ready()
+
+    def check_room(self) -> None:
+        """Refuse a request if the queue is full."""
+        supervisor, limit = self.supervisor, self.settings.max_queued_requests
+        if limit is None:
+            return
+        # In a burst, orders that are about to get a seat are not a queue. They are if the engine lacks pages for them.
+        seats = supervisor.limits.max_num_sequence - (supervisor.orders - supervisor.unstarted)
+        if supervisor.unstarted >= limit + (0 if supervisor.load.waiting else max(seats, 0)):
+            message = f"The queue is full: {supervisor.unstarted} are waiting, and the limit is {limit}. Retry shortly."
+            raise RequestError(message, status=429, code="queue_full")
+
+    def begin(self, job: "Job") -> "Generation":
+        from llmc.runtime.client.generation import Generation
+
+        self.check_room()
+        generation = Generation(job, self.jobs.tokenizer, self.supervisor, self._end)
+        self.supervisor.submit((choice.order, choice) for choice in generation.choices)
+        timeout = self.settings.request_timeout
+        self.generations[generation] = (
+            asyncio.get_running_loop().call_later(timeout, self._expire, generation) if timeout else None
+        )
+        log.debug("%s began: %d prompt tokens, %d choices", generation.id, generation.usage[0], len(job.orders))
+        for callback in self.on_begin:
+            callback(generation)
+        return generation
+
+    def _expire(self, generation: "Generation") -> None:
+        message = f"The request took longer than the server's limit, {self.settings.request_timeout:g} s."
+        generation.abort(RequestError(message, status=408, code="timeout"))
+
+    def _end(self, generation: "Generation") -> None:
+        if deadline := self.generations.pop(generation):
+            deadline.cancel()
+        error = generation.error
+        log.log(
+            logging.WARNING if error and error.status != 499 else logging.DEBUG,
+            "%s ended: %d prompt tokens (%d cached), %d generated%s",
+            generation.id,
+            *generation.usage,
+            f": {str(error)!r}" if error else "",
+        )
+        for callback in self.on_end:
+            callback(generation)

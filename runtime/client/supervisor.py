@@ -1,0 +1,320 @@
+"""Keeps an engine process running and every order in it, whatever happens to the process. One event loop's thread only.
+
+After a failure, the orders that had reached the model are suspects. They resume one at a time, each on trial until
+it has produced a few tokens. One that is on trial when the engine fails again is blamed; then all the rest resume.
+"""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+from llmc.errors import LlmcError
+from llmc.runtime.client.engine_process import EngineProcess
+from llmc.runtime.client.request_state import Listener, Ticket
+from llmc.runtime.messages.channel import Decoder, Message, encode
+from llmc.runtime.messages.request import Load, Order, Report, RequestError
+from llmc.runtime.messages.step import Limits
+
+log = logging.getLogger("llmc")
+
+MAX_FAILURES = 5  # within FAILURE_MEMORY seconds, with no order completed in between
+FAILURE_MEMORY = 600
+TRIAL_TOKENS = 3  # the step that failed can be two ahead of the last token reported
+
+
+@dataclasses.dataclass(slots=True)
+class Totals:
+    """Since the supervisor started."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
+    encoded_tiles: int = 0
+    preemptions: int = 0
+    restarts: int = 0
+
+
+class Connection(asyncio.Protocol):
+    """The supervisor's end of the channel to one engine process."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, on_message: Callable[[Message], None]) -> None:
+        self._on_message = on_message
+        self._decoder = Decoder()
+        self.lost: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()  # the cause, if known
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._decoder.feed(data):
+            if not self.lost.done():
+                self._on_message(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.lose(None)
+
+    def send(self, *message: object) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(encode(*message))
+
+    def lose(self, cause: str | None) -> None:
+        if not self.lost.done():
+            self.lost.set_result(cause)
+
+
+class Supervisor:
+    limits: Limits  # these four exist once `start` has returned
+    plan: str
+    ended: asyncio.Task[str]  # done, with the reason, when the engine has failed too often
+    _connection: Connection
+
+    def __init__(
+        self, process: EngineProcess, deployment: str, *, prefix_cache: bool, step_timeout: float, hosts: int = 1
+    ) -> None:
+        self.process, self._hosts = process, hosts
+        self.ready = False
+        self.load = Load()
+        self.totals = Totals()
+        self.unstarted = 0
+        self._deployment, self._prefix_cache, self._step_timeout = deployment, prefix_cache, step_timeout
+        self._tickets: dict[int, Ticket] = {}  # oldest first
+        self._trial: tuple[Ticket, int] | None = None  # and the length of output that acquits it
+        self._failures: list[float] = []
+        self._refusal: RequestError | None = None
+        self._loaded: asyncio.Future[None] | None = None
+        self._heard = 0.0  # when the engine last spoke, or was given work while idle
+        self._owes_reply = False
+        self._watchdog: asyncio.TimerHandle | None = None
+
+    @property
+    def orders(self) -> int:
+        return len(self._tickets)
+
+    async def start(self) -> None:
+        """Send what to load. The engine works on that while the caller does something else before `wait_ready`."""
+        loop = asyncio.get_running_loop()
+        self._connection, self._loaded = Connection(self._on_message), loop.create_future()
+        await loop.create_unix_connection(lambda: self._connection, sock=self.process.socket)
+        self._connection.send("load", self._deployment, self._prefix_cache)
+
+    async def wait_ready(self) -> None:
+        """Raises LlmcError, with every process ended, if the engine fails to load."""
+        if not await self._wait_loaded():
+            raise LlmcError(await self._bury())
+        self.ended = asyncio.create_task(self._supervise())
+
+    async def close(self, grace: float = 2) -> None:
+        self._refuse_all(RequestError("The engine has been shut down.", status=503))
+        if hasattr(self, "ended"):
+            self.ended.cancel()
+        if hasattr(self, "_connection") and hasattr(self._connection, "transport"):
+            self._connection.transport.abort()
+            await asyncio.sleep(0)  # for the socket to close, which is what tells the engine to exit
+        else:
+            self.process.socket.close()
+        self.process.kill(grace if self.ready else 0)  # not in a thread: none can start while the interpreter exits
+        self.ready = False
+
+    def submit(self, orders: Iterable[tuple[Order, Listener]]) -> None:
+        """The orders must pass `check_fits`, and their ids must be new."""
+        if self._refusal:
+            raise RequestError(str(self._refusal), status=self._refusal.status)
+        tickets = [Ticket(order, listener) for order, listener in orders]
+        self._tickets.update((ticket.order.id, ticket) for ticket in tickets)
+        self.unstarted += len(tickets)
+        if self.ready and not self._trial:
+            self._send(tickets)
+
+    def cancel(self, order_id: int, *, completed: bool = False) -> None:
+        """`completed` says that the order ended well, at a stop that the engine cannot see."""
+        if (ticket := self._remove(order_id)) and ticket.sent:
+            self._command("cancel", [order_id])
+            self._advance_trial()
+        if completed:
+            self._failures.clear()
+
+    # ---- The engine's messages
+
+    def _on_message(self, message: Message) -> None:
+        self._heard = time.monotonic()
+        if message[0] == "step":
+            self._on_step(Report(*message[1:5]), Load(*message[5:]))
+        elif message[0] == "started":
+            for order_id, cached_tokens in message[1]:
+                self._on_start(order_id, cached_tokens)
+        elif message[0] == "ready":
+            _, self.limits, self.process.worker_pids, self.plan = message
+            self.ready = True
+            if self._loaded:
+                self._loaded.set_result(None)
+            self._resume()
+        else:
+            _, cause, trace = message
+            log.debug("%s", trace or cause)
+            self._connection.lose(cause)
+
+    def _on_start(self, order_id: int, cached_tokens: int) -> None:
+        if not (ticket := self._tickets.get(order_id)):
+            return
+        ticket.reached_model = True
+        if not ticket.started:
+            ticket.started = True
+            self.unstarted -= 1
+            self.totals.prompt_tokens += len(ticket.order.prompt)
+            self.totals.cached_tokens += cached_tokens
+            ticket.listener.on_start(cached_tokens)
+
+    def _on_step(self, report: Report, load: Load) -> None:
+        scores, tokens, finished, failed = report
+        self.totals.preemptions += load.preemptions - self.load.preemptions
+        self.totals.guessed_tokens += load.guessed_tokens - self.load.guessed_tokens
+        self.totals.accepted_tokens += load.accepted_tokens - self.load.accepted_tokens
+        self.totals.encoded_tiles += load.encoded_tiles - self.load.encoded_tiles
+        self.totals.generated_tokens += len(tokens)
+        self.load, self._owes_reply = load, False
+        for order_id, draws in scores:
+            if ticket := self._tickets.get(order_id):
+                ticket.scored += len(draws)
+                ticket.listener.on_scores(draws)
+        for order_id, token, draw in tokens:
+            if ticket := self._tickets.get(order_id):
+                ticket.output.append(token)
+                ticket.listener.on_token(token, draw)
+        for order_id, reason in finished:
+            if ticket := self._remove(order_id):
+                self._failures.clear()
+                ticket.listener.on_finish(reason)
+        for order_id, cause in failed:
+            if ticket := self._remove(order_id):
+                ticket.listener.on_failure(RequestError(cause, status=500))
+        if self._trial:
+            self._advance_trial()
+
+    def _remove(self, order_id: int) -> Ticket | None:
+        ticket = self._tickets.pop(order_id, None)
+        if ticket and not ticket.started:
+            self.unstarted -= 1
+        return ticket
+
+    # ---- Commands, and the step timeout
+
+    def _send(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.sent = True
+        if tickets:
+            self._command("add", [ticket.remainder() for ticket in tickets])
+
+    def _command(self, kind: str, items: list[Order] | list[int]) -> None:
+        if not self.ready:
+            return
+        if not (self._owes_reply or self.load.running or self.load.waiting):
+            self._heard = time.monotonic()
+        self._owes_reply = True
+        self._connection.send(kind, items)
+        if not self._watchdog:
+            self._watchdog = asyncio.get_running_loop().call_later(self._step_timeout, self._check)
+
+    def _check(self, *, confirming: bool = False) -> None:
+        self._watchdog = None
+        if not (self.ready and (self._tickets or self._owes_reply or self.load.running or self.load.waiting)):
+            return  # an idle server runs no timer
+        loop = asyncio.get_running_loop()
+        if (left := self._heard + self._step_timeout - time.monotonic()) > 0:
+            self._watchdog = loop.call_later(left, self._check)
+        elif not confirming:  # if it was this process that was paused, there is mail to read first
+            self._watchdog = loop.call_later(0.1, lambda: self._check(confirming=True))
+        else:
+            where = ", here or on another host" if self._hosts > 1 else ""
+            cause = self.process.find_stopped() or f"a rank is stuck{where}, or the step needs a longer --step-timeout"
+            self._connection.lose(f"a step took over {self._step_timeout:g} s: {cause}")
+
+    # ---- Failures
+
+    async def _wait_loaded(self) -> bool:
+        """Loading may take any time, but may not stand still for the length of the step timeout."""
+        assert self._loaded
+        lost, moved, ticks = self._connection.lost, time.monotonic(), None
+        either: list[asyncio.Future[Any]] = [self._loaded, lost]
+        while not (self._loaded.done() or lost.done()):
+            await asyncio.wait(either, timeout=0.5, return_when=asyncio.FIRST_COMPLETED)
+            if self._loaded.done():
+                break
+            stopped, before, ticks = self.process.find_stopped(), ticks, self.process.ticks()
+            if not stopped and (ticks is None or ticks != before):
+                moved = time.monotonic()
+            elif time.monotonic() - moved > self._step_timeout:
+                idle = "an `llmc worker` has not joined, or is stuck" if self._hosts > 1 else "every process is idle"
+                cause = stopped or idle
+                self._connection.lose(f"loading stood still for {self._step_timeout:g} s: {cause}")
+        return self._loaded.done()
+
+    async def _bury(self) -> str:
+        """End what is left of a lost engine, and return the cause."""
+        self.ready, self._owes_reply, self.load = False, False, Load()
+        self._connection.transport.abort()
+        ending = await asyncio.to_thread(self.process.kill)
+        return self._connection.lost.result() or f"the engine (rank 0) {ending}"
+
+    async def _supervise(self) -> str:
+        while True:
+            await asyncio.wait([self._connection.lost])
+            self.ready = False
+            self._judge()
+            cause, now = (await self._bury()).rstrip("."), time.monotonic()
+            self._failures = [*(then for then in self._failures if now - then < FAILURE_MEMORY), now]
+            if len(self._failures) >= MAX_FAILURES:
+                return self._give_up(f"The engine failed {MAX_FAILURES} times in a row. The last time: {cause}.")
+            log.error("The engine failed: %s. Restarting it, with %d sequences to resume.", cause, len(self._tickets))
+            self.totals.restarts += 1
+            try:
+                self.process = EngineProcess(self.process.module)
+            except OSError as error:
+                return self._give_up(f"The engine failed ({cause}), and no process could be started for it: {error}.")
+            await self.start()
+            if await self._wait_loaded():
+                log.info("The engine is back.")
+            else:
+                await asyncio.sleep(0.5)  # a driver may still be freeing the last process's memory
+
+    def _give_up(self, reason: str) -> str:
+        self._refuse_all(RequestError(reason, status=500))
+        return reason
+
+    def _judge(self) -> None:
+        culprit = self._trial[0] if self._trial and self._trial[0].reached_model else None
+        self._trial = None
+        for ticket in self._tickets.values():
+            ticket.suspect |= ticket.reached_model and not culprit
+            ticket.sent = ticket.reached_model = False
+        if culprit and self._remove(culprit.order.id):
+            error = RequestError("This request brought the engine down twice, so it was dropped.", status=500)
+            culprit.listener.on_failure(error)
+
+    def _resume(self) -> None:
+        """Put the next suspect on trial or, if there is none, send all the orders that were held back."""
+        self._trial = None
+        if suspect := next((ticket for ticket in self._tickets.values() if ticket.suspect), None):
+            self._trial = suspect, len(suspect.output) + TRIAL_TOKENS
+            self._send([suspect])
+        else:
+            self._send([ticket for ticket in self._tickets.values() if not ticket.sent])
+
+    def _advance_trial(self) -> None:
+        if self._trial:
+            ticket, enough = self._trial
+            if len(ticket.output) >= enough or ticket.order.id not in self._tickets:
+                ticket.suspect = False
+                self._resume()
+
+    def _refuse_all(self, error: RequestError) -> None:
+        self._refusal, self._trial = error, None
+        for order_id in list(self._tickets):
+            if ticket := self._remove(order_id):
+                ticket.listener.on_failure(error)

@@ -1,0 +1,1 @@
+"""Before anything loads: finding or building the files, checking them, and planning memory."""

@@ -1,0 +1,150 @@
+"""Converted models and libraries that are built on demand. The work is done by `llmc` in a child process, which
+keeps torch and TVM's compiler out of the server."""
+
+import contextlib
+import fcntl
+import hashlib
+import importlib.metadata
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import llmc
+from llmc.config import CONFIG_FILE, MLC_CONFIG, ModelConfig
+from llmc.errors import ERROR_FILE_VARIABLE, LlmcError
+from llmc.files import cache_home, read_json
+from llmc.heads import HEADS_FILE, MODEL_TYPE, HeadsConfig
+from llmc.hub import CONFIG, Snapshot, hub_name
+from llmc.metadata import fingerprint
+from llmc.quantization.importer import CONFIG_KEYS, SIDE_FILES
+from llmc.runtime.system.children import start_module
+from llmc.targets import Target
+from llmc.weights import WEIGHTS_FILE
+
+DEFAULT_QUANTIZATION = "q4f16_1"
+_SOURCE_CONFIGS = (CONFIG, MLC_CONFIG)
+
+
+def model_folder(model: str, quantization: str | None, weights: bool = True) -> Path:
+    """`model` itself if it is converted, otherwise its conversion. Without `weights`, only a config is made."""
+    path = Path(model).expanduser()
+    if path.is_file() and path.name in (CONFIG_FILE, *_SOURCE_CONFIGS):
+        path = path.parent
+    if (path / CONFIG_FILE).exists() or (path / WEIGHTS_FILE).exists():
+        return path
+    source, identity = _local_source(path) if path.exists() else _hub_source(model)
+    quantization = quantization or _default_for(source)
+    folder = cache_home() / "models" / _key(llmc.__version__, identity, quantization)
+    arguments = [*(["--quantization", quantization] if quantization else []), "-o", str(folder)]
+    arguments += ["--", str(path) if path.exists() else model]
+    for command, file, wanted in (("convert_weight", WEIGHTS_FILE, weights), ("gen_config", CONFIG_FILE, True)):
+        if wanted:
+            _ensure(folder / file, folder, [command, *arguments])
+    return folder
+
+
+def heads_folder(heads: str, quantization: str) -> Path:
+    """Likewise for Medusa heads."""
+    path = Path(heads).expanduser()
+    if HeadsConfig.find(path):
+        return path if path.is_dir() else path.parent
+    _, identity = _local_source(path) if path.exists() else _hub_source(heads)
+    folder = cache_home() / "models" / _key(llmc.__version__, identity, quantization, MODEL_TYPE)
+    arguments = ["--model-type", MODEL_TYPE, "--quantization", quantization, "-o", str(folder)]
+    _ensure(folder / HEADS_FILE, folder, ["convert_weight", *arguments, "--", str(path) if path.exists() else heads])
+    return folder
+
+
+def default_quantization(model: str) -> str | None:
+    """The scheme for a checkpoint when the user names none; None if it is quantized already."""
+    path = Path(model).expanduser()
+    return _default_for(path if path.is_file() else (_local_source(path) if path.exists() else _hub_source(model))[0])
+
+
+def _default_for(source: Path | None) -> str | None:
+    if source is None:
+        return DEFAULT_QUANTIZATION
+    config = read_json(source)
+    parts = [part for part in (config, config.get("text_config"), config.get("llm_config")) if isinstance(part, dict)]
+    stated = any(part.get(key) is not None for part in parts for key in CONFIG_KEYS)
+    beside = any(source.with_name(name).exists() for name in SIDE_FILES)
+    return None if stated or beside or source.name == MLC_CONFIG else DEFAULT_QUANTIZATION
+
+
+def library(folder: Path, config: ModelConfig | HeadsConfig, target: Target, overrides: Mapping[str, int]) -> Path:
+    package = Path(llmc.__file__).parent
+    sources = [path for path in (package / "compiler").resolve().rglob("*.*") if "__pycache__" not in path.parts]
+    code = [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted([*sources, *package.glob("*.py")])]
+    versions = [importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
+    tools = [os.environ.get(name) for name in ("CXX", "CUDA_HOME", "NVCC_APPEND_FLAGS")]
+    path = cache_home() / "libraries" / f"{_key(fingerprint(config), overrides, target, code, versions, tools)}.so"
+    sizes = ";".join(f"{key}={value}" for key, value in overrides.items())
+    arguments = ["--device", target.device, "--arch", target.arch, "--overrides", sizes, "-o", str(path)]
+    _ensure(path, path, ["compile", *arguments, "--", str(folder)])
+    return path
+
+
+def _key(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:24]
+
+
+def _local_source(path: Path) -> tuple[Path | None, Any]:
+    """A checkpoint's config file, and something that changes when any of its files does."""
+    files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return _config_in(path), (path.resolve(), stamps)
+
+
+def _hub_source(model: str) -> tuple[Path | None, Any]:
+    """Likewise for a Hub name, whose commit names the snapshot's folder."""
+    if not (name := hub_name(model)):
+        raise LlmcError(f"the folder {model} does not exist. Give a converted model, a checkpoint or a Hub name.")
+    snapshot = Snapshot(name)
+    snapshot.fetch(*SIDE_FILES)
+    return _config_in(snapshot.folder), (name.partition("@")[0], snapshot.folder.name)
+
+
+def _config_in(folder: Path) -> Path | None:
+    return next((folder / name for name in _SOURCE_CONFIGS if (folder / name).exists()), None)
+
+
+@contextlib.contextmanager
+def _locked(entry: Path, source: str) -> Iterator[None]:
+    """The lock's file names the source, for `llmc cache list`."""
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        file = entry.with_suffix(".lock").open("ab", buffering=0)
+    except OSError as error:
+        raise LlmcError(
+            f"cannot write to the cache {cache_home()}: {error.strerror}. Set LLMC_HOME to a folder that you can write."
+        ) from error
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("Waiting for another llmc that is building the same thing", file=sys.stderr)
+            fcntl.flock(file, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):  # the build will explain a full disk
+            file.truncate(0)
+            file.write(os.fsencode(source))
+        yield
+
+
+def _ensure(product: Path, entry: Path, arguments: list[str]) -> None:
+    """Run `llmc ARGUMENTS` unless `product`, which it puts in place atomically, is there."""
+    if product.exists():
+        return
+    with _locked(entry, arguments[-1]), tempfile.NamedTemporaryFile("r", encoding="utf-8") as cause:
+        if product.exists():
+            return
+        with start_module("llmc", arguments, {ERROR_FILE_VARIABLE: cause.name}, stdout=2) as child:
+            try:
+                child.wait()
+            finally:
+                child.terminate()  # if we were interrupted, it clears away its partial files
+        if child.returncode:
+            raise LlmcError(cause.read() or f"`llmc {arguments[0]}` failed with status {child.returncode}.")

@@ -1,0 +1,172 @@
+"""From what the user typed to a checked set of files and settings. Loads no TVM, so faults show at once."""
+
+import functools
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from llmc.config import CONFIG_FILE, ModelConfig
+from llmc.errors import LlmcError
+from llmc.files import Frozen, parse
+from llmc.heads import HeadsConfig
+from llmc.metadata import SIZE_FIELDS, Metadata, read_metadata
+from llmc.overrides import parse_overrides
+from llmc.runtime.deploy import build_cache, drafts
+from llmc.runtime.deploy.library_checks import check_library, choose_cards, differences
+from llmc.runtime.deploy.planner import DRAFT_CHUNK, Wishes
+from llmc.runtime.deploy.weight_sources import check_weights
+from llmc.runtime.system.resources import parse_size
+from llmc.targets import choose_target, parse_device
+from llmc.weights import StoredWeights
+
+_WISHES = ("gpu_memory_utilization", "max_num_sequence", "max_total_seq_length", "spec_draft_length")
+OVERRIDE_KEYS = (*_WISHES, *SIZE_FIELDS)
+DRAFT_SIZES = {"tensor_parallel_shards": 1, "prefill_chunk_size": DRAFT_CHUNK}
+
+
+class Compiled(Frozen):
+    """Converted weights, and a library for them."""
+
+    folder: Path
+    library: Path
+
+    @functools.cached_property
+    def metadata(self) -> Metadata:
+        return read_metadata(self.library)
+
+
+class Deployment(Compiled):
+    name: str  # what the API calls the model, unless told otherwise
+    config: ModelConfig
+    cards: tuple[int, ...]  # the GPU of each rank on this host; empty on the CPU
+    wishes: Wishes
+    random_weights: bool = False
+    hosts: int = 1
+    controller: tuple[str, int] | None = None  # where the other hosts join
+    heads: Compiled | None = None
+    draft: "Deployment | None" = None  # runs whole, beside rank 0
+
+    @property
+    def local_ranks(self) -> int:
+        return self.metadata.size("tensor_parallel_shards") // self.hosts
+
+    @property
+    def proposer_metadata(self) -> Metadata | None:
+        return proposer.metadata if (proposer := self.heads or self.draft) else None
+
+
+def read_wishes(
+    mode: str, overrides: Mapping[str, Any], device_memory: str | None, speculative_mode: str = "disable"
+) -> Wishes:
+    fields = {key: value for key, value in overrides.items() if key in Wishes.model_fields}
+    fields.setdefault("max_num_sequence", overrides.get("max_batch_size"))
+    memory = parse_size(device_memory) if device_memory else None
+    return parse(
+        Wishes, {"mode": mode, "device_memory": memory, "speculative_mode": speculative_mode, **fields}, "settings"
+    )
+
+
+def compile_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> dict[str, int]:
+    """What a library must be built with to honour these run-time overrides."""
+    sizes = {key: overrides[key] for key in SIZE_FIELDS if key in overrides}
+    if overrides.get("max_num_sequence", 0) > sizes.get("max_batch_size", config.max_batch_size):
+        sizes["max_batch_size"] = overrides["max_num_sequence"]
+    return {key: value for key, value in sizes.items() if value != getattr(config, key)}
+
+
+def check_quantization(folder: Path, config: ModelConfig, quantization: str | None) -> None:
+    if quantization and quantization != config.quantization.name:
+        raise LlmcError(f"{folder} is in {config.quantization.name}, not {quantization}. Leave out --quantization.")
+
+
+def prepare(
+    model: str | Path,
+    *,
+    model_lib: str | Path | None = None,
+    device: str = "auto",
+    mode: str = "local",
+    overrides: str | Mapping[str, Any] | None = "",
+    quantization: str | None = None,
+    random_weights: bool = False,
+    device_memory: str | None = None,
+    hosts: int = 1,
+    controller: str | None = None,
+    speculative_mode: str = "disable",
+    additional_models: str | Path | None = None,
+) -> Deployment:
+    """`model` is a converted folder, a checkpoint or a Hub name. What is missing is built once, into the cache."""
+    given = parse_overrides(overrides, OVERRIDE_KEYS)
+    wishes, (kind, cards) = read_wishes(mode, given, device_memory, speculative_mode), parse_device(device)
+    proposer, proposer_lib = drafts.additional_model(speculative_mode, additional_models, wishes.spec_draft_length)
+    address = _controller_address(controller, hosts)
+    metadata = read_metadata(Path(model_lib)) if model_lib else None
+    folder = build_cache.model_folder(str(model), quantization, weights=not random_weights)
+    _refuse_heads(folder, model)
+    config = ModelConfig.load(folder)
+    weights = None if random_weights else StoredWeights(folder)
+    check_quantization(folder, config, quantization)
+    if weights and (found := differences(config.quantization.model_dump(), weights.format.model_dump())):
+        raise LlmcError(
+            f"the config and the weights in {folder} disagree (config, weights): {found}.\n"
+            "Run `llmc gen_config` again with the options that `llmc convert_weight` had."
+        )
+
+    if model_lib is None or metadata is None:
+        if len(cards) > 1:
+            given.setdefault("tensor_parallel_shards", len(cards) * hosts)
+        model_lib = build_cache.library(folder, config, choose_target(device), compile_overrides(config, given))
+        metadata = read_metadata(model_lib)
+    library = Path(model_lib)
+    check_library(library, metadata, config, given, kind)
+    if (shards := metadata.size("tensor_parallel_shards")) % hosts:
+        raise LlmcError(f"{hosts} hosts cannot share {shards} shard(s). Set tensor_parallel_shards to a multiple.")
+    if weights:
+        check_weights(metadata, weights)
+    deployment = Deployment(
+        name=str(model),
+        folder=folder.absolute(),
+        config=config,
+        library=library.absolute(),
+        cards=choose_cards(library, metadata, cards, shards // hosts),
+        wishes=wishes,
+        random_weights=random_weights,
+        hosts=hosts,
+        controller=address,
+    )
+    if speculative_mode == "medusa":
+        heads = drafts.prepare_heads(proposer or str(model), proposer_lib, config, metadata, random_weights)
+        return deployment.model_copy(update={"heads": Compiled(folder=heads[0], library=heads[1])})
+    if proposer:
+        return deployment.model_copy(update={"draft": _prepare_draft(deployment, proposer, proposer_lib)})
+    return deployment
+
+
+def _refuse_heads(folder: Path, model: str | Path) -> None:
+    if not (folder / CONFIG_FILE).exists() and HeadsConfig.find(folder):
+        raise LlmcError(
+            f"{model} holds Medusa heads, not a model. Give them as --speculative-mode medusa --additional-models PATH."
+        )
+
+
+def _prepare_draft(main: Deployment, model: str, library: Path | None) -> Deployment:
+    folder = build_cache.model_folder(model, None, weights=not main.random_weights)
+    _refuse_heads(folder, model)
+    drafts.check_same_vocabulary(main.folder, main.config, folder, ModelConfig.load(folder), model)
+    device = f"cuda:{main.cards[0]}" if main.cards else "cpu"
+    sizes = {"tensor_parallel_shards": 1} if library else DRAFT_SIZES
+    return prepare(folder, model_lib=library, device=device, overrides=sizes, random_weights=main.random_weights)
+
+
+def _controller_address(text: str | None, hosts: int) -> tuple[str, int] | None:
+    if (hosts > 1) != bool(text):
+        raise LlmcError("--hosts above 1 and --controller ADDRESS:PORT go together.")
+    if not text:
+        return None
+    name, _, port = text.rpartition(":")
+    if not (name and port.isascii() and port.isdigit() and 0 < int(port) < 65536):
+        raise LlmcError(f"--controller takes ADDRESS:PORT, such as 10.0.0.1:9400, not {text!r}.")
+    try:
+        return socket.gethostbyname(name), int(port)
+    except (OSError, UnicodeError) as error:
+        raise LlmcError(f"--controller: {name!r} is not an IPv4 address or the name of one.") from error

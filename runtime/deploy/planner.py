@@ -1,0 +1,306 @@
+"""The memory plan: everything that a rank will ever allocate, and the cache that fits beside it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from llmc.errors import LlmcError
+from llmc.files import Frozen
+from llmc.metadata import ALIGNMENT, ITEM_BYTES, Metadata, round_up
+from llmc.runtime.messages import packing
+from llmc.runtime.messages.step import (
+    ADAPTIVE_GUESSES,
+    DRAFT_LAG,
+    MAX_GUESSING_SEQUENCES,
+    MAX_TREE_TOKENS,
+    PAGE_TOKENS,
+    TILE_SLOTS,
+    Limits,
+)
+from llmc.runtime.system.resources import MIB, Room
+
+Mode = Literal["local", "interactive", "server"]
+SpeculativeMode = Literal["disable", "ngram", "small_draft", "medusa"]
+LOCAL_SEQUENCES, LOCAL_TOKENS = 4, 8192
+DRAFT_CHUNK = 256  # a draft model reads so many tokens between two steps, at most
+
+# What the driver takes on top of our allocations, rounded up from Hopper cards under CUDA 13.0.
+CONTEXT_BYTES = 640 * MIB  # with cuBLAS's handle
+SECOND_LIBRARY_BYTES = 96 * MIB  # its kernels and its own cuBLAS handle
+NCCL_BYTES = 512 * MIB
+LATE_KERNEL_BYTES = 64 * MIB  # kernels, cuBLAS's above all, are loaded when first used
+GRAPH_BYTES_PER_LAYER = 48 << 10
+SHARDED_GRAPH_BYTES_PER_LAYER = 320 << 10  # NCCL keeps memory for each call that a graph holds
+ALLOCATION_BYTES = 2 * MIB  # both CUDA and huge pages hand memory out in these
+
+
+class Wishes(Frozen):
+    """What the user asked for. None leaves the choice to the mode."""
+
+    mode: Mode = "local"
+    gpu_memory_utilization: float = 0.85
+    device_memory: int | None = None
+    max_num_sequence: int | None = None
+    max_total_seq_length: int | None = None
+    prefill_chunk_size: int | None = None
+    context_window_size: int | None = None
+    speculative_mode: SpeculativeMode = "disable"
+    spec_draft_length: int = Field(default=0, lt=MAX_TREE_TOKENS)  # 0 lets it adapt
+
+    @property
+    def guesses(self) -> int:
+        """The most for one sequence in a step."""
+        return 0 if self.speculative_mode == "disable" else self.spec_draft_length or ADAPTIVE_GUESSES
+
+    @property
+    def spare_seats(self) -> int:
+        return 0 if self.speculative_mode == "disable" else packing.SPARE_SEATS
+
+
+class Buffers(NamedTuple):
+    """The bytes of a rank's buffers besides weights and cache. The worker allocates exactly these."""
+
+    workspace: int
+    scratch: int
+    inputs: int
+    draws: int
+    counts: int
+    last_tokens: int
+    pixels: int = 0  # these three are a vision encoder's
+    encoder_cache: int = 0
+    embeddings: int = 0
+
+
+def scratch_size(metadata: Metadata) -> int:
+    """For the kernels, and for the weights to pass through as they load."""
+    widest_strip = max(parameter.shape[1] for parameter in metadata.parameters if parameter.kind == "matrix")
+    return round_up(max(metadata.scratch_bytes, widest_strip + 3 * ALIGNMENT), ALIGNMENT)
+
+
+def draft_limits(draft: Metadata, limits: Limits) -> Limits:
+    """A draft model has a page for each of the model's."""
+    chunk = min(DRAFT_CHUNK, draft.size("prefill_chunk_size"))
+    sequences = min(limits.max_num_sequence, MAX_GUESSING_SEQUENCES, draft.size("max_batch_size"), chunk)
+    return Limits(limits.pages, sequences, chunk, min(limits.context_window_size, draft.size("context_window_size")))
+
+
+def buffer_sizes(metadata: Metadata, limits: Limits, spare_seats: int = 0) -> Buffers:
+    seats = limits.max_num_sequence + spare_seats
+    sizes = Buffers(
+        workspace=metadata.workspace_bytes + metadata.logits_bytes,
+        scratch=scratch_size(metadata),
+        inputs=4 * packing.most_words(limits, metadata.logit_stride, spare_seats),
+        draws=4 * packing.DRAW_WORDS * limits.prefill_chunk_size,
+        counts=4 * seats * metadata.logit_stride,
+        last_tokens=4 * seats,
+    )
+    if limits.tile_slots and (encoder := metadata.encoder):
+        sizes = sizes._replace(
+            workspace=sizes.workspace + encoder.workspace_bytes,
+            pixels=3 * encoder.tile_size**2,
+            encoder_cache=math.prod(encoder.cache_shape) * ITEM_BYTES[metadata.cache_dtype],
+            embeddings=4 * limits.tile_slots * encoder.tile_tokens * metadata.hidden_size,
+        )
+    return Buffers(*(round_up(size, ALIGNMENT) for size in sizes))
+
+
+class Line(NamedTuple):
+    name: str
+    nbytes: int
+    estimate: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    metadata: Metadata
+    wishes: Wishes
+    room: Room
+    limits: Limits
+    fixed: tuple[Line, ...]  # all but the cache
+    page_bytes: int  # a draft model's share included
+
+    @property
+    def budget(self) -> int:
+        return _budget(self.room, self.wishes)
+
+    @property
+    def lines(self) -> tuple[Line, ...]:
+        return (*self.fixed, Line("KV cache", self.limits.pages * self.page_bytes))
+
+    @property
+    def total(self) -> int:
+        return sum(line.nbytes for line in self.lines)
+
+    def as_json(self) -> dict[str, Any]:
+        """Sizes are bytes, and per shard."""
+        return {
+            "device": self.metadata.target.device,
+            "tensor_parallel_shards": self.metadata.size("tensor_parallel_shards"),
+            "device_bytes": self.room.total,
+            "budget_bytes": self.budget,
+            "total_bytes": self.total,
+            "lines": [{"name": name, "bytes": nbytes, "estimate": estimate} for name, nbytes, estimate in self.lines],
+            "kv_cache_tokens": self.limits.pages * PAGE_TOKENS,
+            "kv_bytes_per_token": self.page_bytes // PAGE_TOKENS,
+            "kv_cache_dtype": self.metadata.cache_dtype,
+            "padding_share": round(self.metadata.padding_share, 4),
+            "max_num_sequence": self.limits.max_num_sequence,
+            "prefill_chunk_size": self.limits.prefill_chunk_size,
+            "context_window_size": self.limits.context_window_size,
+        }
+
+    def table(self) -> str:
+        metadata, limits, wishes = self.metadata, self.limits, self.wishes
+        shards = metadata.size("tensor_parallel_shards")
+        each = f", for each of {shards} shards" if shards > 1 else ""
+        basis = f"{wishes.gpu_memory_utilization:g} of {self.room.total / MIB:,.0f} MiB"
+        if self.budget == self.room.free:
+            basis = f"all that is free, less than {basis}"
+        notes = {
+            "KV cache": f"{limits.pages * PAGE_TOKENS:,} tokens at {self.page_bytes // PAGE_TOKENS:,} bytes "
+            f"({metadata.cache_dtype})",
+            "weights": f"{metadata.padding_share:.1%} is padding and copies" if metadata.padding_share > 0.001 else "",
+            "budget": basis,
+        }
+        rows = [
+            f"  {name:<24}{nbytes / MIB:>11,.1f} MiB  {'estimate' if estimate else notes.get(name, '')}".rstrip()
+            for name, nbytes, estimate in (*self.lines, Line("total", self.total), Line("budget", self.budget))
+        ]
+        heading = f"Memory plan on {metadata.target.device} ({metadata.target.arch}){each}, mode {wishes.mode}"
+        settings = (
+            f"  max_num_sequence {limits.max_num_sequence}, prefill_chunk_size {limits.prefill_chunk_size}, "
+            f"context_window_size {limits.context_window_size}"
+        )
+        return "\n".join((heading, *rows, settings))
+
+
+def estimated_overhead(metadata: Metadata) -> int:
+    """What a rank takes by starting, where it cannot be measured."""
+    if metadata.target.device == "cpu":
+        return 100 * MIB
+    return CONTEXT_BYTES + (NCCL_BYTES if metadata.size("tensor_parallel_shards") > 1 else 0)
+
+
+def _budget(room: Room, wishes: Wishes) -> int:
+    return min(int(room.total * wishes.gpu_memory_utilization), room.free)
+
+
+def _library_lines(metadata: Metadata, limits: Limits, spare_seats: int) -> list[Line]:
+    buffers, cuda = buffer_sizes(metadata, limits, spare_seats), metadata.target.device == "cuda"
+    transfers = buffers.inputs + buffers.draws
+    vision = [Line("encoder weights", metadata.encoder_weight_bytes)] if metadata.encoder else []
+    if limits.tile_slots and metadata.encoder:
+        vision.append(
+            Line("encoder workspace", metadata.encoder.workspace_bytes + buffers.pixels + buffers.encoder_cache)
+        )
+        vision.append(Line("image embeddings", buffers.embeddings))
+    return [
+        Line("weights", metadata.weight_bytes - metadata.encoder_weight_bytes),
+        *vision,
+        Line("workspace", metadata.workspace_bytes),
+        Line("logits", metadata.logits_bytes),
+        Line("kernel and load scratch", buffers.scratch),
+        # Two more copies of the inputs and draws lie on the host.
+        Line("inputs and sampling", transfers * (1 if cuda else 3) + buffers.counts + buffers.last_tokens),
+        Line("alignment", 3 * ALLOCATION_BYTES),
+    ]
+
+
+def _graph_bytes(metadata: Metadata, limits: Limits, guesses: int) -> int:
+    each = SHARDED_GRAPH_BYTES_PER_LAYER if metadata.size("tensor_parallel_shards") > 1 else GRAPH_BYTES_PER_LAYER
+    return len(packing.graph_shapes(limits, guesses)) * metadata.cache_layers * each
+
+
+def _proposer_line(proposer: Metadata, limits: Limits) -> Line:
+    if proposer.heads:
+        buffers = proposer.logits_bytes + scratch_size(proposer)
+        return Line("Medusa heads", proposer.weight_bytes + buffers + 2 * ALLOCATION_BYTES)
+    limits = draft_limits(proposer, limits)
+    nbytes = sum(line.nbytes for line in _library_lines(proposer, limits, 0))
+    if proposer.target.device == "cuda":
+        nbytes += _graph_bytes(proposer, limits, DRAFT_LAG - 1) + SECOND_LIBRARY_BYTES
+    return Line("draft model", nbytes)
+
+
+def _fixed_lines(
+    metadata: Metadata, wishes: Wishes, limits: Limits, room: Room, proposer: Metadata | None
+) -> tuple[Line, ...]:
+    lines = _library_lines(metadata, limits, wishes.spare_seats)
+    if proposer:
+        lines.append(_proposer_line(proposer, limits))
+    if metadata.target.device == "cpu":
+        return (*lines, Line("process", room.overhead, not room.measured))
+    graphs = _graph_bytes(metadata, limits, wishes.guesses)
+    libraries = "context, cuBLAS, NCCL" if metadata.size("tensor_parallel_shards") > 1 else "context and cuBLAS"
+    late = Line("graphs and kernels", graphs + LATE_KERNEL_BYTES, True)
+    return (*lines, Line(libraries, room.overhead, not room.measured), late)
+
+
+def make_plan(metadata: Metadata, wishes: Wishes, room: Room, proposer: Metadata | None = None) -> Plan:
+    """Raises if it cannot fit, with the table and the settings that would. `proposer` is heads or a draft model."""
+    if wishes.device_memory:
+        room = room._replace(total=min(room.total, wishes.device_memory))
+    context = wishes.context_window_size or metadata.size("context_window_size")
+    chunk = wishes.prefill_chunk_size or metadata.size("prefill_chunk_size")
+    by_mode = {"local": LOCAL_SEQUENCES, "interactive": 1, "server": metadata.size("max_batch_size")}[wishes.mode]
+    sequences = min(wishes.max_num_sequence or by_mode, metadata.size("max_batch_size"), chunk)
+    limits = Limits(0, sequences, chunk, context, TILE_SLOTS if metadata.encoder else 0)
+    fixed = _fixed_lines(metadata, wishes, limits, room, proposer)
+    page_bytes = metadata.page_bytes + (proposer.page_bytes if proposer else 0)
+
+    fit = (_budget(room, wishes) - sum(line.nbytes for line in fixed)) // page_bytes
+    wanted = {"local": min(context, LOCAL_TOKENS), "interactive": context, "server": sequences * context}[wishes.mode]
+    pages = -(-(wishes.max_total_seq_length or wanted) // PAGE_TOKENS)
+    if not wishes.max_total_seq_length:
+        pages = max(1, min(pages, fit))
+    plan = Plan(metadata, wishes, room, limits._replace(pages=min(pages, 2**31 // PAGE_TOKENS)), fixed, page_bytes)
+    if pages > fit:
+        raise LlmcError(f"{_shortfall(plan, fit, proposer)}\n{plan.table()}")
+    return plan
+
+
+def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
+    room, remedies = plan.room, []
+    if fit > 0:
+        remedies.append(f"max_total_seq_length={fit * PAGE_TOKENS} or less")
+    # With no cache size asked for, fitting means room for a short conversation, not for one page.
+    need = plan.total + (0 if plan.wishes.max_total_seq_length else 1024 // PAGE_TOKENS * plan.page_bytes)
+    if need <= min(room.free, room.total):
+        remedies.append(f"gpu_memory_utilization={-(-need * 100 // room.total) / 100:g} or more")
+    elif need <= room.total:
+        remedies.append(f"freeing {(need - room.free) / MIB:,.0f} MiB that other programs hold")
+    cache, sequences = need - sum(line.nbytes for line in plan.fixed), plan.limits.max_num_sequence
+    while sequences := sequences // 2:
+        fixed = _fixed_lines(
+            plan.metadata, plan.wishes, plan.limits._replace(max_num_sequence=sequences), room, proposer
+        )
+        if sum(line.nbytes for line in fixed) + cache <= plan.budget:
+            remedies.append(f"max_num_sequence={sequences}")
+            break
+    if plan.metadata.target.device == "cuda" and (more := _enough_shards(plan, cache)):
+        remedies.append(f"about tensor_parallel_shards={more}, a card to each")
+    if not remedies or plan.total - plan.budget < plan.metadata.workspace_bytes:
+        sizes = "prefill_chunk_size" + (" or context_window_size" if plan.metadata.target.device == "cpu" else "")
+        remedies.append(f"a library compiled with a smaller {sizes}, or in a smaller quantization")
+    return (
+        f"the model needs {plan.total / MIB:,.0f} MiB and the budget is {plan.budget / MIB:,.0f} MiB. "
+        f"Try {'; or '.join(remedies)}."
+    )
+
+
+def _enough_shards(plan: Plan, cache: int) -> int | None:
+    """The fewest that should fit. The cache and attention's weights shrink only by whole KV heads."""
+    metadata = plan.metadata
+    shards, kv_heads = metadata.size("tensor_parallel_shards"), metadata.fingerprint["architecture.num_kv_heads"]
+    spare = plan.budget - sum(line.nbytes for line in plan.fixed) + metadata.weight_bytes
+    if shards == 1:
+        graphs = len(packing.graph_shapes(plan.limits, plan.wishes.guesses)) * metadata.cache_layers
+        spare -= NCCL_BYTES + graphs * (SHARDED_GRAPH_BYTES_PER_LAYER - GRAPH_BYTES_PER_LAYER)
+    attention = sum(parameter.nbytes for parameter in metadata.parameters if parameter.name.endswith((".qkv", ".out")))
+    for more in range(shards + 1, 9):
+        by_heads = (attention + cache) * math.ceil(kv_heads / more) / math.ceil(kv_heads / shards)
+        if by_heads + (metadata.weight_bytes - attention) * shards / more <= spare:
+            return more
+    return None

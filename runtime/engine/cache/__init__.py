@@ -1,0 +1,1 @@
+"""Which sequence holds which part of the caches on the device. Integers only."""

@@ -1,0 +1,85 @@
+"""The KV cache's pages: who holds them, and which can be reused for a prompt that starts the same way."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+from llmc.runtime.messages.step import PAGE_TOKENS
+
+
+def extend_digests(digests: list[bytes], tokens: "array[int]") -> None:
+    """Add a digest for each whole page of `tokens` that lacks one. Each covers its page and all the pages before."""
+    for start in range(len(digests) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
+        before = digests[-1] if digests else b""
+        digests.append(hashlib.sha256(before + tokens[start : start + PAGE_TOKENS].tobytes()).digest())
+
+
+class PagePool:
+    """A page is held by one or more sequences, or idle (held by none, but still findable by digest), or blank."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._blank = list(range(size - 1, -1, -1))  # a stack, so that memory is touched only as the cache fills
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def take(self) -> int:
+        """Hold a page to write in. There must be one available."""
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._digest_of.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def find(self, digests: Iterable[bytes]) -> list[int]:
+        """The published pages for the longest prefix of `digests`."""
+        pages = []
+        for digest in digests:
+            if (page := self._page_of.get(digest)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def count_idle(self, pages: Iterable[int]) -> int:
+        """By how much sharing `pages` would lower `available`."""
+        return sum(page in self._idle for page in pages)
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._holders[page] += 1
+            self._idle.pop(page, None)
+
+    def publish(self, page: int, digest: bytes) -> None:
+        """Offer a whole page, which is never written again, for reuse. The first with a given digest wins."""
+        if digest not in self._page_of:
+            self._page_of[digest] = page
+            self._digest_of[page] = digest
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last page first: a page is useless without those before it, so it should be evicted before them.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self._digest_of:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)
+
+    def audit(self, tables: Iterable[Iterable[int]]) -> None:
+        """Check the books against the page tables of all running sequences."""
+        held = Counter(page for table in tables for page in table)
+        assert self._holders == [held[page] for page in range(self.size)], "a reference count is wrong"
+        assert sorted([*held, *self._idle, *self._blank]) == list(range(self.size)), "a page is lost or in two states"
+        assert self._page_of == {digest: page for page, digest in self._digest_of.items()}, "the indexes disagree"
+        assert all(page in self._digest_of for page in self._idle), "an idle page cannot be found"
+        assert not any(page in self._digest_of for page in self._blank), "a blank page can be found"

@@ -1,0 +1,33 @@
+"""Guesses with Medusa heads. From the state that gave the last token, head h guesses the one h + 1 places after it."""
+
+import math
+from collections.abc import Mapping
+from typing import Protocol
+
+from llmc.runtime.engine.sequence import Sequence
+from llmc.runtime.engine.speculation.proposer import Candidate, Level, Proposer
+from llmc.runtime.messages.step import Draw, Sampler
+
+BY_RANK = (0.5, 0.12, 0.06, 0.04, 0.03, 0.02, 0.015, 0.01)  # how often a head's likeliest are right, until measured
+
+
+class HeadedModel(Protocol):
+    def guess(self, head: int, wanted: Mapping[int, tuple[Sampler, int]], top: int) -> dict[int, Draw]:
+        """For each seat that drew in the last step, what the head draws with this sampler at this position."""
+
+
+class Medusa(Proposer):
+    def __init__(self, model: HeadedModel, heads: int) -> None:
+        self._model = model
+        self.outlook = (BY_RANK,) * heads
+
+    def deepen(self, sequences: list[Sequence], depth: int) -> list[Level]:
+        wanted = {sequence.seat: (sequence.order.sampler, len(sequence.tokens) + depth) for sequence in sequences}
+        draws = self._model.guess(depth, wanted, len(BY_RANK))
+        return [_level(draws.get(sequence.seat, Draw(-1))) for sequence in sequences]
+
+
+def _level(draw: Draw) -> Level:
+    """The head's own draw comes first: it was made with the noise that the model will use."""
+    logprobs = list(({draw.token: draw.logprob} | dict(draw.top)).items())[: len(BY_RANK)]
+    return [Candidate(token, math.exp(logprob)) for token, logprob in logprobs if token >= 0]

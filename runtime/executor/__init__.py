@@ -1,0 +1,1 @@
+"""In the engine process: starts the ranks, sends them each step and collects its results."""

@@ -1,0 +1,189 @@
+"""The Model that the engine drives: a library on its ranks, sized by the memory plan."""
+
+import dataclasses
+import json
+from array import array
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from llmc.runtime.deploy.deployment import Deployment
+from llmc.runtime.deploy.planner import draft_limits, make_plan
+from llmc.runtime.executor.edits import Edits
+from llmc.runtime.executor.host import WorkerError
+from llmc.runtime.executor.ranks import Ranks
+from llmc.runtime.executor.sole_rank import SoleRank
+from llmc.runtime.messages import packing
+from llmc.runtime.messages.step import DRAFT_LAG, PAGE_TOKENS, Draw, Limits, Sampler, Span
+from llmc.runtime.system.resources import Room
+from llmc.runtime.worker.worker import library_digest
+
+__all__ = ["Executor", "WorkerError"]
+
+
+def _start_ranks(deployment: Deployment) -> Ranks | SoleRank:
+    """A CPU's step can take many seconds, in which the caller's thread must stay free to be interrupted."""
+    alone = deployment.cards and deployment.local_ranks * deployment.hosts == 1
+    return SoleRank(deployment) if alone else Ranks(deployment)
+
+
+class Executor:
+    def __init__(self, deployment: Deployment, limits: Limits | None = None) -> None:
+        """`limits` are for a draft model, whose memory is in another's plan."""
+        self.deployment, self._metadata = deployment, deployment.metadata
+        self.lookahead = self._metadata.target.device == "cuda"
+        self.graphs: tuple[packing.Shape, ...] = ()
+        self._edits = Edits()
+        self._last_spans: Sequence[Span] = ()
+        self.draft: Executor | None = None
+        self._in_flight: deque[list[int]] = deque()
+        self._ranks = _start_ranks(deployment)
+        try:
+            self._start(limits)
+            if deployment.draft:
+                self.draft = Executor(deployment.draft, draft_limits(deployment.draft.metadata, self.limits))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """Of ranks 1 and up."""
+        return self._ranks.pids
+
+    @property
+    def alarm(self) -> int:
+        return self._ranks.alarm
+
+    def submit(self, spans: Sequence[Span]) -> None:
+        step = self._prepare(spans)
+        self._in_flight.append(step.top_logprobs)
+        self._ranks.send("start" if self.lookahead else "run", step.words, *step.shape, reply=not self.lookahead)
+
+    def collect(self) -> list[Draw]:
+        words = self._ranks.call("finish") if self.lookahead else self._ranks.receive()
+        return packing.unpack_draws(words, self._in_flight.popleft())
+
+    def keep(self, span: Span, path: Sequence[int]) -> None:
+        self._edits.keep(span, path)
+
+    def guess(self, head: int, wanted: Mapping[int, tuple[Sampler, int]], top: int) -> dict[int, Draw]:
+        """With no step in flight: a Medusa head's draws for those of the seats that drew in the last."""
+        if not (rows := {seat: row for seat, row in self._last_rows().items() if seat in wanted}):
+            return {}
+        step = packing.pack_rows(
+            list(rows.values()), [wanted[seat] for seat in rows], top, self.limits.max_num_sequence
+        )
+        draws = packing.unpack_draws(self._ranks.call("guess", head, step.words, *step.shape), step.top_logprobs)
+        return dict(zip(rows, draws, strict=True))
+
+    def features(self) -> dict[int, np.ndarray]:
+        """With no step in flight: by seat, the normed hidden state from which the last step drew."""
+        if not (rows := self._last_rows()):
+            return {}
+        step = packing.pack_rows(list(rows.values()), (), 0, 0)
+        return dict(zip(rows, self._ranks.call("features", step.words, *step.shape), strict=True))
+
+    def logits(self, spans: Sequence[Span]) -> np.ndarray:
+        """Run a step, with none in flight, and give float32 [draws, vocabulary] in place of its draws."""
+        arch = self.deployment.config.architecture
+        step = self._prepare(spans)
+        logits = self._ranks.call("inspect", step.words, *step.shape)["logits"]
+        logits = logits[: len(step.top_logprobs), : arch.vocab_size]
+        return arch.logit_softcap * np.tanh(logits / arch.logit_softcap) if arch.logit_softcap else logits
+
+    def taps(self, spans: Sequence[Span]) -> dict[str, np.ndarray]:
+        """Run a step on a CPU library compiled with taps, and give each matrix's input, float32 [tokens, columns]."""
+        step = self._prepare(spans, all_rows=True)
+        taps = self._ranks.call("inspect", step.words, *step.shape)
+        columns = {p.name: p.stored_shape[1] for p in self._metadata.parameters if p.kind == "matrix"}
+        return {name: taps[name][:, : columns[name]] for name in self._metadata.taps}
+
+    def profile(self, spans: Sequence[Span]) -> dict[str, float]:
+        """Run a step kernel by kernel, and give each one's seconds on rank 0, the longest first."""
+        step = self._prepare(spans)
+        return self._ranks.call("profile", step.words, *step.shape)
+
+    def bandwidth(self) -> float:
+        """Bytes a second that rank 0 gets from its memory. On a GPU this keeps a gigabyte outside the plan."""
+        return self._ranks.call("bandwidth")
+
+    def close(self) -> None:
+        self._ranks.close()
+        if self.draft:
+            self.draft.close()
+
+    def _prepare(self, spans: Sequence[Span], all_rows: bool = False) -> packing.PackedStep:
+        if self.limits.tile_slots:
+            spans = [self._with_embeddings(span) if span.tiles else span for span in spans]
+        if all_rows:
+            spans = [Span(s.seat, s.tokens, s.start, s.pages, s.sampler, targets=[-1] * len(s.tokens)) for s in spans]
+        step = packing.pack_step(spans, self.graphs, self.limits.max_num_sequence)
+        if not 0 < step.shape.tokens <= self.limits.prefill_chunk_size or len(spans) > self.limits.max_num_sequence:
+            raise ValueError(f"a step of {step.shape} does not fit {self.limits}")
+        self._send_edits()  # before a new history: a seat may have changed hands
+        for span in spans:
+            if span.history is not None:
+                self._ranks.send("set_history", span.seat, *(array("i", ids).tobytes() for ids in span.history))
+        self._edits.begin(spans, step.spare_seats)
+        self._send_edits()
+        self._last_spans = spans
+        return step
+
+    def _with_embeddings(self, span: Span) -> Span:
+        """Encode its fresh tiles, and give it the ids that stand for their slots' rows."""
+        tokens, vocabulary = list(span.tokens), self.deployment.config.architecture.vocab_size
+        for tile, slot, fresh in span.tiles:
+            if fresh:
+                # Pixels do not fit in a pipe. Were the next sent before this is taken, a failure would go unheard.
+                self._ranks.call("encode", slot, tile.pixels)
+            first_id = vocabulary + slot * (tile.end - tile.start)
+            for position in range(max(tile.start, span.start), min(tile.end, span.start + len(tokens))):
+                tokens[position - span.start] = first_id + position - tile.start
+        return dataclasses.replace(span, tokens=tokens)
+
+    def _send_edits(self) -> None:
+        if lists := self._edits.take():
+            self._ranks.send("edit", *lists)
+
+    def _last_rows(self) -> dict[int, int]:
+        """By seat, the row of the last step's hidden states that its last token was drawn from."""
+        rows, first = {}, 0
+        for span in self._last_spans:
+            if span.sample:
+                rows[span.seat] = first + len(span.targets) + self._edits.leaves.get(span.seat, 0)
+            first += span.draws
+        return rows
+
+    def _start(self, limits: Limits | None) -> None:
+        deployment, ranks = self.deployment, self._ranks
+        ranks.call_all("open", "\n".join(ranks.call_all("identify", library_digest(deployment))))
+        if ranks.count > 1:
+            ranks.call_all("connect", ranks.call("new_address"))
+        if not limits:
+            self.plan = make_plan(self._metadata, deployment.wishes, self._room(), deployment.proposer_metadata)
+        self.limits = limits or self.plan.limits
+        ranks.call_all("load", *self.limits)
+        if self.lookahead:
+            self._warm_up(DRAFT_LAG - 1 if limits else deployment.wishes.guesses)
+
+    def _room(self) -> Room:
+        """All ranks hold the same, so the plan is for the least that any has."""
+        rooms = [Room(*json.loads(room)) for room in self._ranks.call_all("room")]
+        total, free = min(room.total for room in rooms), min(room.free for room in rooms)
+        return Room(total, free, max(room.overhead for room in rooms), rooms[0].measured)
+
+    def _warm_up(self, guesses: int) -> None:
+        """Load the kernels that steps of every size use, and capture the graphs, before any user waits."""
+        limits = self.limits
+        longest = min(limits.prefill_chunk_size, limits.context_window_size, limits.pages * PAGE_TOKENS)
+        pages = array("i", range(-(-longest // PAGE_TOKENS)))
+        for count in sorted({min(longest, 2**power) for power in range(longest.bit_length() + 1)}):
+            self.submit([Span(0, [0] * count, 0, pages, Sampler(), sample=True)])
+            self.collect()
+        if limits.tile_slots and (encoder := self._metadata.encoder):
+            self._ranks.call("encode", 0, bytes(3 * encoder.tile_size**2))
+        self.graphs = packing.graph_shapes(limits, guesses)
+        for shape in self.graphs:
+            self._ranks.call_all("capture", *shape)

@@ -1,0 +1,1 @@
+"""Output parsers, which find tool calls in what a model generates."""

@@ -1,0 +1,1 @@
+"""Structured output: grammars from JSON schemas, and the token masks that enforce them."""

@@ -1,0 +1,131 @@
+"""Grammars, through llguidance: writing them from JSON schemas, checking them, and masking tokens by them."""
+
+import functools
+import json
+import re
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from llmc.config import TOKENIZER_FILE, ModelConfig
+from llmc.files import read_text
+from llmc.runtime.grammar.schema_limits import find_fault
+from llmc.runtime.messages.request import Guide, RequestError
+
+if TYPE_CHECKING:  # imported on first use: most servers never see a grammar
+    from llguidance import LLMatcher, LLTokenizer
+
+# One line with ordinary spacing. Given free whitespace, a model can spend all its tokens on blank lines.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+STACK_PER_CHARACTER = 2048  # bytes; the most deeply nested schemas take under 800
+LEAST_STACK, MOST_STACK = 8 << 20, 512 << 20  # the most is for a schema at the size limit
+MAX_GRAMMAR_BYTES = 1 << 20  # of all the schemas that one request has enforced
+CANNOT_FOLLOW = "The grammar cannot be followed: "  # how the engine's reports of a request's own fault begin
+JSON_RULE = re.compile(r"^\w+: %json (.*)$", re.MULTILINE)
+Result = TypeVar("Result")
+_stack_size_lock = threading.Lock()
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """The right side of a Lark rule that matches the JSON values of `schema`."""
+    return "%json " + json.dumps(schema | {"x-guidance": JSON_STYLE})
+
+
+def spelling_out(grammar: str, added_tokens: Iterable[str]) -> str:
+    """llguidance forces a schema's fixed text as the tokenizer encodes it, but then rejects an added token there."""
+    if any(json.dumps(token)[1:-1] in grammar for token in added_tokens):
+        return '%llguidance {"no_forcing": true}\n' + grammar
+    return grammar
+
+
+def _on_deep_stack(grammar: str, work: Callable[[], Result]) -> Result:
+    """llguidance recurses through `$ref`s, and a thousand that lead to one another overflow an ordinary stack."""
+    size = min(LEAST_STACK + (STACK_PER_CHARACTER * len(grammar) >> 20 << 20), MOST_STACK)
+    with ThreadPoolExecutor(1, "schema") as thread:
+        with _stack_size_lock:
+            before = threading.stack_size(size)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(before)
+        return result.result()
+
+
+def check_grammar(grammar: str, param: str) -> None:
+    from llguidance import LLMatcher
+
+    if len(grammar) > MAX_GRAMMAR_BYTES:
+        raise RequestError(f"{param}: the schemas together are over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB.", param)
+    fault = find_fault([json.loads(schema) for schema in JSON_RULE.findall(grammar)])
+    if not fault:
+        failed, messages = _on_deep_stack(grammar, lambda: LLMatcher.validate_grammar_with_warnings(grammar))
+        fault = _first_line(messages[0]) if failed else None
+    if fault is not None:
+        raise RequestError(f"{param}: the schema cannot be enforced: {fault}", param)
+
+
+def _first_line(message: str) -> str:
+    return message.partition("\n")[0][:300]
+
+
+class MatcherGuide:
+    def __init__(self, compiled: "LLMatcher", output: Sequence[int], mask_bytes: int) -> None:
+        self._compiled, self._output, self._mask_bytes = compiled, output, mask_bytes
+
+    @functools.cached_property
+    def _matcher(self) -> "LLMatcher":
+        """Made when the sequence first runs, so that a long queue holds no copies."""
+        matcher = self._compiled.deep_copy()
+        matcher.consume_tokens(list(self._output))
+        return matcher
+
+    def mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        _check(self._matcher)
+        return mask[: self._mask_bytes]
+
+    def accept(self, token: int) -> bool:
+        self._matcher.consume_token(token)
+        _check(self._matcher)
+        return self._matcher.is_stopped()
+
+    def after(self, token: int) -> Guide | None:
+        copy = MatcherGuide(self._matcher, (), self._mask_bytes)
+        return None if copy.accept(token) else copy
+
+
+def _check(matcher: "LLMatcher") -> None:
+    if matcher.is_error():
+        raise RequestError(f"{CANNOT_FOLLOW}{_first_line(matcher.get_error())}")
+
+
+class Grammars:
+    """Makes guides for one model's vocabulary."""
+
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        self._folder, self._config = folder, config
+        self._compile = functools.lru_cache(maxsize=32)(self._compile_anew)
+
+    def guide(self, grammar: str, output: Sequence[int] = ()) -> Guide:
+        """A guide that has already accepted `output`."""
+        return MatcherGuide(self._compile(grammar), output, -(-self._config.tokenizer_size // 32) * 4)
+
+    @functools.cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        size = self._config.tokenizer_size
+        ends = [token for token in self._config.stop_token_ids if token < size]
+        try:
+            return LLTokenizer(read_text(self._folder / TOKENIZER_FILE), size, ends or None)
+        except (OSError, ValueError) as error:
+            raise RequestError(f"{CANNOT_FOLLOW}this tokenizer will not do: {_first_line(str(error))}") from error
+
+    def _compile_anew(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        matcher = _on_deep_stack(grammar, lambda: LLMatcher(self._tokenizer, grammar, log_level=0))
+        _check(matcher)
+        return matcher

@@ -1,0 +1,1 @@
+"""What crosses a border between processes: requests, steps and their encodings."""

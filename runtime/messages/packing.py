@@ -1,0 +1,260 @@
+"""A step as the 32-bit words that the library reads, and its draws as they come back.
+
+compiler/kernels/common/backend.h defines the records. Where each section starts depends only on the step's Shape, so
+a captured graph finds its inputs; what varies in length (page tables, biases, masks) comes last.
+"""
+
+import functools
+import hashlib
+import struct
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llmc.abi import DRAW_WORDS, SAMPLE_ROW_WORDS
+from llmc.runtime.messages.step import (
+    MAX_GUESSING_SEQUENCES,
+    MAX_TOP_LOGPROBS,
+    MAX_TREE_TOKENS,
+    PAGE_TOKENS,
+    PENDING,
+    Draw,
+    Limits,
+    Sampler,
+    Span,
+    pages_for,
+)
+
+MAX_SPAN_BIASES = 4096
+SPARE_SEATS = MAX_TREE_TOKENS - 1  # after the sequences' own, one for each guess in a step
+SAMPLE_ROW = struct.Struct("<ii8sififffffiiii")
+_POSITION_WORD, _MASK_WORD = 4, 14  # in such a row
+_BIAS = struct.Struct("<if")
+_TOP = struct.Struct("<f" + "if" * MAX_TOP_LOGPROBS)
+
+
+class Shape(NamedTuple):
+    tokens: int
+    sequences: int
+    rows: int
+
+
+@functools.lru_cache(maxsize=256)
+def sections(shape: Shape) -> dict[str, tuple[int, tuple[int, ...]]]:
+    """Each section's first word and shape, in order. `tail` takes the rest of the buffer."""
+    tokens, sequences, rows = shape
+    shapes = {
+        "tokens": (tokens,),
+        "positions": (tokens,),
+        "slots": (tokens,),
+        "tree_masks": (tokens, 2),
+        "sequences": (sequences, 4),
+        "rows": (rows,),
+        "settings": (rows, SAMPLE_ROW_WORDS),
+        "tail": (0,),
+    }
+    placed, word = {}, 0
+    for name, sizes in shapes.items():
+        placed[name] = (word, sizes)
+        word += -(-sizes[0] * (sizes[1] if len(sizes) > 1 else 1) // 4) * 4
+    return placed
+
+
+def most_words(limits: Limits, vocabulary: int, spare_seats: int) -> int:
+    """The size of the largest step."""
+    chunk, seats = limits.prefill_chunk_size, limits.max_num_sequence
+    per_seat = -(-limits.context_window_size // PAGE_TOKENS) + 2 * MAX_SPAN_BIASES + -(-vocabulary // 32)
+    return sections(Shape(chunk, seats, chunk))["tail"][0] + seats * per_seat + spare_seats * -(-vocabulary // 32)
+
+
+def _graph_batches(max_num_sequence: int) -> list[int]:
+    sizes = [1, 2, 4, 8, *range(16, 64, 8), *range(64, 256, 16), *range(256, max_num_sequence, 64)]
+    return [size for size in sizes if size < max_num_sequence] + [max_num_sequence]
+
+
+def graph_shapes(limits: Limits, guesses: int) -> tuple[Shape, ...]:
+    """The steps that get a CUDA graph: those that decode, and those with up to `guesses` more tokens to a sequence."""
+    batches = _graph_batches(limits.max_num_sequence)
+    shapes = {Shape(size, size, size) for size in batches}
+    for sequences in (size for size in batches if guesses and size <= MAX_GUESSING_SEQUENCES):
+        for size in (2, 4, 8, 16, 24, 32, 48, MAX_TREE_TOKENS):
+            if sequences < (tokens := min(size, limits.prefill_chunk_size)):
+                shapes.add(Shape(tokens, sequences, tokens))
+            if size >= sequences * (1 + guesses):
+                break
+    return tuple(sorted(shapes))
+
+
+@functools.lru_cache(maxsize=4096)
+def padded(shape: Shape, graphs: tuple[Shape, ...]) -> Shape:
+    """The smallest of `graphs` that can run such a step, or the shape itself."""
+    for graph in graphs:
+        # With as many tokens as sequences, attention takes it that each has one.
+        alike = (graph.tokens == graph.sequences) == (shape.tokens == shape.sequences)
+        if alike and graph.tokens >= shape.tokens and graph.sequences >= shape.sequences:
+            return graph
+    return shape
+
+
+@functools.lru_cache(maxsize=4096)
+def _noise_key(seed: int, choice: int) -> bytes:
+    return hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest()
+
+
+def _unsampled_row(target: int, top_logprobs: int) -> bytes:
+    return SAMPLE_ROW.pack(-1, target, bytes(8), 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, -1, top_logprobs)
+
+
+def _slots(pages: "array[int]", start: int, end: int) -> "array[int]":
+    whole: list[int] = []
+    for page in pages[start // PAGE_TOKENS : pages_for(end)]:
+        whole += range(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)
+    return array("i", whole[start % PAGE_TOKENS :][: end - start])
+
+
+@functools.lru_cache(maxsize=1024)
+def _tree(parents: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """Each token's depth, and the bits of the earlier tokens that are not its ancestors."""
+    if len(parents) > MAX_TREE_TOKENS:
+        raise ValueError(f"a tree of {len(parents)} tokens; the limit is {MAX_TREE_TOKENS}")
+    depths: list[int] = []
+    lines: list[int] = []
+    for index, parent in enumerate(parents):
+        depths.append(depths[parent] + 1 if parent >= 0 else 0)
+        lines.append((lines[parent] if parent >= 0 else 0) | 1 << index)
+    return depths, [~line & ((1 << index) - 1) for index, line in enumerate(lines)]
+
+
+class PackedStep(NamedTuple):
+    shape: Shape
+    words: bytes
+    top_logprobs: list[int]  # for each real row; -1 if it wants no logprobs
+    spare_seats: dict[int, int]  # by the seat of each span with guesses, that of its first guess
+
+
+def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), spare_seat: int = 0) -> PackedStep:
+    """A step that fits one of `graphs` is padded to it. Guesses draw in the seats from `spare_seat` on."""
+    spare_seats = {}
+    tokens, positions, slots, sequences, rows = array("i"), array("i"), array("i"), array("i"), array("i")
+    masks, tail, settings, tops = array("Q"), array("i"), bytearray(), []
+    for span in spans:
+        first, count, start, pages, sampler = len(tokens), len(span.tokens), span.start, span.pages, span.sampler
+        end = start + count
+        page_count = -(-end // PAGE_TOKENS)
+        if len(pages) < page_count:
+            raise ValueError(f"{len(pages)} pages cannot hold {end} tokens")
+        sequences.extend((first, count, end, len(tail)))
+        tail += pages[:page_count]
+        if count == 1:
+            tokens.append(-1 - span.seat if span.tokens[0] == PENDING else span.tokens[0])
+            slots.append(pages[start // PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS)
+        else:
+            tokens.extend(span.tokens)
+            slots += _slots(pages, start, end)
+        if span.parents:
+            depths, hidden = _tree(tuple(span.parents))
+            positions.extend([start + depth for depth in depths])
+            masks.extend(hidden)
+        else:
+            positions.extend(range(start, end))
+            masks.frombytes(bytes(8 * count))
+
+        top = -1 if sampler.top_logprobs is None else sampler.top_logprobs
+        for index, target in enumerate(span.targets):
+            rows.append(first + index)
+            tops.append(max(top, 0))
+            settings += _unsampled_row(target, max(top, 0))
+        if span.sample:
+            row = first if span.parents else first + count - 1
+            bias = _add_bias(span.bias, tail) if span.bias else (0, 0)
+            rows.append(row)
+            tops.append(top)
+            own = _sampled_row(span.seat, sampler, positions[row] + 1, top, bias, _add_mask(span.mask, tail))
+            settings += own
+            if span.parents:
+                spare_seats[span.seat] = spare_seat
+                rows.extend(range(first + 1, first + count))
+                tops += [top] * (count - 1)
+                settings += _guess_rows(own, spare_seat, positions[first + 1 :], span.guess_masks, tail)
+                spare_seat += count - 1
+
+    real = Shape(len(tokens), len(spans), len(rows))
+    if (shape := padded(real, graphs)) != real:
+        for part, filler in ((tokens, 0), (positions, 0), (slots, -1), (masks, 0)):
+            part.extend([filler] * (shape.tokens - real.tokens))
+        sequences.extend([0, 0, 0, 0] * (shape.sequences - real.sequences))
+        rows.extend([0] * (shape.rows - real.rows))
+        settings += _unsampled_row(-1, -1) * (shape.rows - real.rows)
+    words = _joined(tokens, positions, slots, masks, sequences, rows, settings) + tail.tobytes()
+    return PackedStep(shape, words, tops, spare_seats)
+
+
+def pack_rows(rows: Sequence[int], wanted: Sequence[tuple[Sampler, int]], top: int, spare_seat: int) -> PackedStep:
+    """No tokens, only rows of the last step's hidden states, each with a sampler and a position to draw at."""
+    settings = bytearray()
+    for seat, (s, position) in enumerate(wanted, start=spare_seat):
+        unpenalized = Sampler(s.seed, s.choice, s.temperature, s.top_k, s.top_p, s.min_p)
+        settings += _sampled_row(seat, unpenalized, position, top)
+    return PackedStep(Shape(0, 0, len(rows)), _joined(array("i", rows), settings), [top] * len(rows), {})
+
+
+def _joined(*parts: "array[int] | bytearray") -> bytes:
+    words = bytearray()
+    for part in parts:
+        words += part
+        words += bytes(-len(words) % 16)
+    return bytes(words)
+
+
+def _add_bias(bias: Sequence[tuple[int, float]], tail: "array[int]") -> tuple[int, int]:
+    """Where it starts in `tail`, and its length."""
+    if len(bias) > MAX_SPAN_BIASES:
+        raise ValueError(f"{len(bias)} biased tokens; the limit is {MAX_SPAN_BIASES}")
+    start = len(tail)
+    for token, amount in bias:
+        tail.frombytes(_BIAS.pack(token, amount))
+    return start, len(bias)
+
+
+def _add_mask(mask: bytes | None, tail: "array[int]") -> int:
+    if mask is None:
+        return -1
+    tail.frombytes(mask)
+    return len(tail) - len(mask) // 4
+
+
+def _sampled_row(
+    seat: int, s: Sampler, position: int, top: int, bias: tuple[int, int] = (0, 0), mask_start: int = -1
+) -> bytes:
+    return SAMPLE_ROW.pack(
+        seat, -1, _noise_key(s.seed, s.choice), position,
+        # Below this, dividing by the temperature could overflow, and the draw is greedy anyway.
+        s.temperature if s.temperature > 1e-6 else 0.0, min(s.top_k, 2**31 - 1), s.top_p, s.min_p,
+        s.presence_penalty, s.frequency_penalty, s.repetition_penalty,
+        *bias, mask_start, top,
+    )  # fmt: skip
+
+
+def _guess_rows(
+    row: bytes, first_seat: int, positions: "array[int]", masks: Sequence[bytes], tail: "array[int]"
+) -> "array[int]":
+    """Like their sequence's own row, but for the seat, the position and the mask."""
+    words = array("i", row * len(positions))
+    for index, position in enumerate(positions):
+        words[index * SAMPLE_ROW_WORDS] = first_seat + index
+        words[index * SAMPLE_ROW_WORDS + _POSITION_WORD] = position + 1
+    for index, mask in enumerate(masks):
+        words[index * SAMPLE_ROW_WORDS + _MASK_WORD] = _add_mask(mask, tail)
+    return words
+
+
+def unpack_draws(words: bytes, top_logprobs: Sequence[int]) -> list[Draw]:
+    tokens = memoryview(words).cast("i")[::DRAW_WORDS]
+    draws = []
+    for row, top in enumerate(top_logprobs):
+        if top < 0 or tokens[row] < 0:
+            draws.append(Draw(tokens[row]))
+        else:
+            logprob, *best = _TOP.unpack_from(words, 4 * (row * DRAW_WORDS + 1))
+            draws.append(Draw(tokens[row], logprob, tuple(zip(best[: 2 * top : 2], best[1::2], strict=False))))
+    return draws

@@ -1,0 +1,89 @@
+"""What the engine is asked to generate, and what it reports back. Integers only."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from llmc.errors import LlmcError
+from llmc.runtime.messages.step import PAGE_TOKENS, Draw, Limits, Sampler, Tile
+
+Finish = Literal["stop", "length"]
+
+
+class RequestError(LlmcError):
+    """One request was refused or has failed. `param` names the field at fault; `status` is HTTP's."""
+
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """One sequence to generate. With `output` and `scored` filled in, it resumes where another engine left off."""
+
+    id: int
+    prompt: Sequence[int]
+    max_tokens: int  # `output` included; the context window and the cache may end it sooner
+    sampler: Sampler = field(default_factory=Sampler)
+    stop_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0  # stop tokens are banned until there are this many
+    bias: Sequence[tuple[int, float]] = ()
+    grammar: str | None = None
+    output: Sequence[int] = ()
+    scored: int | None = None  # how many prompt tokens, after the first, have logprobs; None if none are wanted
+    tiles: Sequence[Tile] = ()  # in order. The prompt has each one's `content_ids` in its places.
+
+
+class Guide(Protocol):
+    """A grammar's state in one sequence."""
+
+    def mask(self) -> bytes:
+        """The tokens allowed next, as `Span.mask`. Raises RequestError if the grammar cannot go on."""
+
+    def accept(self, token: int) -> bool:
+        """Move past `token`, and say whether nothing can follow it. Raises RequestError likewise."""
+
+    def after(self, token: int) -> "Guide | None":
+        """A copy that has moved past `token`, or None if nothing can follow it. Raises RequestError likewise."""
+
+
+class Report(NamedTuple):
+    """What one step brought, by order id, to be read in the order of these fields."""
+
+    scores: list[tuple[int, list[Draw]]]  # logprobs of the next prompt tokens
+    tokens: list[tuple[int, int, Draw | None]]  # a stop token is reported too; the draw, if logprobs are wanted
+    finished: list[tuple[int, Finish]]
+    failed: list[tuple[int, str]]
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    pages_held: int = 0
+    preemptions: int = 0  # since the engine started, like those below
+    guessed_tokens: int = 0  # that speculation had checked
+    accepted_tokens: int = 0
+    encoded_tiles: int = 0
+
+
+def longest_sequence(limits: Limits) -> int:
+    """The most tokens that a prompt and its output can have together."""
+    return min(limits.context_window_size, limits.pages * PAGE_TOKENS)
+
+
+def check_fits(prompt_tokens: int, max_tokens: int, limits: Limits, param: str, *, at_least: bool = False) -> None:
+    """Refuse a prompt that leaves no room for an answer. `at_least` says that the count is a lower bound."""
+    longest = longest_sequence(limits)
+    if prompt_tokens + min(max_tokens, 1) <= longest:
+        return
+    if longest == limits.context_window_size:
+        holder, setting = "context window", "context_window_size"
+    else:
+        holder, setting = "KV cache", "max_total_seq_length"
+    raise RequestError(
+        f"The prompt has {'at least ' * at_least}{prompt_tokens} tokens, and the {holder} holds {longest}, "
+        f"answer included. Shorten the prompt, or raise {setting}.",
+        param,
+        code="context_length_exceeded",
+    )

@@ -1,0 +1,125 @@
+"""What the scheduler asks of the model in one step, and what comes back. Integers only."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from llmc.abi import MAX_GUESSING_SEQUENCES as MAX_GUESSING_SEQUENCES
+from llmc.abi import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
+from llmc.abi import PAGE_TOKENS as PAGE_TOKENS
+
+MAX_TREE_TOKENS = 64  # in one tree, and in all of a step that has guesses
+ADAPTIVE_GUESSES = 15  # the most for one sequence, unless the user fixes the number
+DRAFT_LAG = 4  # so many tokens that a draft model has not read go into the step that makes its first guess
+TILE_SLOTS = 32  # tiles whose embeddings a model that sees keeps on the device
+PENDING = -1  # stands for the token last sampled in this seat, which the device holds and the host has not yet read
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    """How one sequence's tokens are drawn. The noise depends on (seed, choice, position, token) and nothing else.
+
+    In order: repetition penalty (over prompt and output), presence and frequency penalties (over the output), bias,
+    mask, temperature, top-k, top-p (of the top-k's mass), min-p.
+    """
+
+    seed: int = 0
+    choice: int = 0
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    top_logprobs: int | None = None  # None: no logprobs at all; 0: only the chosen token's
+
+    @property
+    def penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """A square of an image, whose embeddings take the places from `start` up to `end` in a prompt."""
+
+    start: int
+    end: int
+    digest: bytes
+    last: bool  # of its image
+    pixels: bytes = field(repr=False)  # uint8 [side, side, 3]
+
+    def content_ids(self) -> "array[int]":
+        """For its places, so that prompts start alike only if their images do. They lie beyond any vocabulary."""
+        words = array("I", hashlib.shake_128(self.digest).digest(4 * (self.end - self.start)))
+        return array("i", [word >> 2 | 1 << 30 for word in words])
+
+
+class PlacedTile(NamedTuple):
+    tile: Tile
+    slot: int  # where its embeddings are
+    fresh: bool  # they are not there yet: it is encoded before the step
+
+
+@dataclass(slots=True)
+class Span:
+    """One sequence's share of a step: `tokens` go into the cache at positions `start` and up."""
+
+    seat: int  # below max_num_sequence; names the sequence's state on the device (last token, penalty counts)
+    tokens: Sequence[int]  # real ids, or the single token PENDING
+    start: int
+    pages: "array[int]"  # typecode "i"; covers at least start + len(tokens) tokens
+    sampler: Sampler
+    sample: bool = False  # draw a token after the last one
+    targets: Sequence[int] = ()  # score targets[i] as the token after tokens[i]; shorter than `tokens` if sampling
+    bias: Sequence[tuple[int, float]] = ()  # (token, amount), each token once; -inf bans it
+    mask: bytes | None = None  # bit t (little-endian) allows token t; ceil(tokenizer_size / 32) words of 4 bytes
+    # (prompt, output so far). A penalized sequence gives it with its first draw in a seat; the device then counts on.
+    history: tuple[Sequence[int], Sequence[int]] | None = None
+    # Makes the tokens after the first a tree of guesses: each token's parent in `tokens`, -1 for the first. A sampling
+    # span then draws after every token, as if the text had come that way.
+    parents: Sequence[int] = ()
+    guess_masks: Sequence[bytes] = ()  # if there is a `mask`, the one that holds after each guess
+    tiles: Sequence[PlacedTile] = ()  # those that `tokens` overlap; the ids in their places are not read
+
+    @property
+    def draws(self) -> int:
+        return len(self.targets) + (self.sample and (len(self.parents) or 1))
+
+
+class Draw(NamedTuple):
+    """A sampled or scored token. Logprobs are the model's own, before penalties, bias and temperature."""
+
+    token: int  # -1 if nothing could be drawn: the logits were not finite, or every token was banned
+    logprob: float = 0.0
+    top: tuple[tuple[int, float], ...] = ()  # (token, logprob), the likeliest first
+
+
+class Limits(NamedTuple):
+    pages: int
+    max_num_sequence: int  # spans in a step, and seats
+    prefill_chunk_size: int  # tokens in a step, over all its spans; at least max_num_sequence
+    context_window_size: int  # tokens in a sequence
+    tile_slots: int = 0
+
+
+class Model(Protocol):
+    """Runs steps in the order given."""
+
+    limits: Limits
+    lookahead: bool  # whether it pays to submit a step before collecting the one before; never more than one ahead
+
+    def submit(self, spans: Sequence[Span]) -> None:
+        """Start a step. The spans are read before this returns."""
+
+    def collect(self) -> list[Draw]:
+        """Wait for the oldest uncollected step. Span by span, it gives a draw for each target, then its samples."""
+
+    def keep(self, span: Span, path: Sequence[int]) -> None:
+        """Before the next step: go on as if the last had run only these tokens of a tree, and drawn only after them."""

@@ -1,0 +1,1 @@
+"""The operating system: child processes, memory, cores and native libraries."""

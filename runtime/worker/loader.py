@@ -1,0 +1,78 @@
+"""Makes a rank's parameters from its slices of the stored weights, a block at a time."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from llmc.errors import LlmcError
+from llmc.metadata import ALIGNMENT, COLUMN_TILE, PADDING, STRIP_ROWS, Metadata, Parameter, Run, round_up, split_length
+from llmc.runtime.deploy.weight_sources import Source, matrix_parts
+from llmc.runtime.worker.library import Arena, Library, Tensor
+from llmc.weights import GROUP
+
+BLOCK_BYTES = 4 << 20
+
+
+def _indices(runs: Iterable[Run], length: int = 0, gated: bool = False) -> np.ndarray:
+    """The stored index for each place, or PADDING; padded to `length`."""
+    parts = [np.full(n, PADDING) if start == PADDING else np.arange(start, start + n) for start, n in runs]
+    indices = np.concatenate(parts)
+    if gated:
+        indices = indices.reshape(2, -1, STRIP_ROWS // 2).transpose(1, 0, 2).reshape(-1)
+    return np.pad(indices, (0, max(0, length - len(indices))), constant_values=PADDING)
+
+
+def _vector(parameter: Parameter, source: Source, rank: int) -> np.ndarray:
+    if parameter.kind == "constant":
+        return np.array(parameter.values, parameter.dtype)
+    indices = _indices(parameter.rows[rank % len(parameter.rows)], parameter.shape[0], parameter.gated)
+    if parameter.kind == "vector":
+        return np.where(indices == PADDING, 0, source[parameter.name][indices]).astype(parameter.dtype)
+    inputs = _indices(parameter.inputs)
+    places = np.zeros(inputs.max() + 1, np.int32)
+    places[inputs[inputs != PADDING]] = np.flatnonzero(inputs != PADDING)
+    order = source[parameter.name] if parameter.stored_shape else np.arange(len(places))
+    if order.min() < 0 or order.max() >= len(places):
+        raise LlmcError(f"the weights' {parameter.name} is damaged. Run `llmc convert_weight` again.")
+    return places[order[indices]]  # padding columns hold zeros, so any input serves them
+
+
+def _block(stored: np.ndarray, rows: np.ndarray, columns: Iterable[Run], width: int, weights: int) -> np.ndarray:
+    """`rows` of a stored tensor, with its `columns` side by side. Padding is zero, which as a scale gives weight 0."""
+    block, place, real = np.zeros((len(rows), width // weights), stored.dtype), 0, np.flatnonzero(rows != PADDING)
+    for start, length in columns:
+        if start != PADDING:
+            # A last group that is not whole is stored padded, and taken whole.
+            count = (round_up(length, GROUP) if weights > 1 or stored.dtype == np.uint8 else length) // weights
+            first = start // weights
+            block[real, place // weights : place // weights + count] = stored[rows[real], first : first + count]
+        place += length
+    return block
+
+
+def _load_matrix(library: Library, matrix: Parameter, source: Source, rank: int, to: Tensor, staging: Tensor) -> None:
+    strips, strip_bytes = matrix.shape
+    rows = _indices(matrix.rows[rank % len(matrix.rows)], strips * STRIP_ROWS, matrix.gated)
+    columns, width = matrix.columns[rank % len(matrix.columns)], round_up(split_length(matrix.columns), COLUMN_TILE)
+    parts = matrix_parts(matrix, library.metadata.cache_dtype)
+    stored = [(source[f"{matrix.name}.{part}"], weights) for part, (_, weights) in parts.items()]
+    per_block = max(1, min(BLOCK_BYTES, staging.shape[0] - 3 * ALIGNMENT) // strip_bytes)
+    for first in range(0, strips, per_block):
+        count, arena, staged = min(per_block, strips - first), Arena(library, staging), [None, None, None]
+        for index, (tensor, weights) in enumerate(stored):
+            block = _block(tensor, rows[first * STRIP_ROWS : (first + count) * STRIP_ROWS], columns, width, weights)
+            staged[index] = arena.take((block.nbytes,))
+            library.write(block, staged[index])
+        library.pack(*staged, width, matrix.bits, library.part(to, first * strip_bytes, (count, strip_bytes), "uint8"))
+
+
+def load_parameters(library: Library, metadata: Metadata, source: Source, rank: int, staging: Tensor) -> list[Tensor]:
+    arena, tensors = Arena(library, library.allocate(metadata.weight_bytes, False)), []
+    for parameter in metadata.parameters:
+        tensors.append(arena.take(parameter.shape, parameter.dtype))
+        if parameter.kind == "matrix":
+            _load_matrix(library, parameter, source, rank, tensors[-1], staging)
+            source.release()
+        else:
+            library.write(_vector(parameter, source, rank), tensors[-1])
+    return tensors

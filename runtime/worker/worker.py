@@ -1,0 +1,290 @@
+"""One rank: a library, its share of the weights, and its pages. disco calls these methods on every rank alike."""
+
+import hashlib
+import json
+import os
+from collections import deque
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from llmc import __version__
+from llmc.errors import LlmcError
+from llmc.runtime.deploy.deployment import Deployment
+from llmc.runtime.deploy.planner import buffer_sizes, estimated_overhead
+from llmc.runtime.deploy.weight_sources import RandomWeights
+from llmc.runtime.messages import packing
+from llmc.runtime.messages.packing import Shape
+from llmc.runtime.messages.step import Limits
+from llmc.runtime.system.native import preload_nvidia
+from llmc.runtime.system.resources import MIB, Room, available_host_memory, resident_bytes, usable_cores
+from llmc.runtime.worker import profiling
+from llmc.runtime.worker.heads import Heads
+from llmc.runtime.worker.library import Arena, Library, Tensor, host_bytes
+from llmc.runtime.worker.loader import load_parameters
+from llmc.runtime.worker.tvm_runtime import disco, ffi
+from llmc.weights import StoredWeights
+
+IN_PROMPT = 1 << 31
+
+
+def library_digest(deployment: Deployment) -> str:
+    """What must be the same on every host."""
+    libraries = [part.metadata.model_dump_json() for part in (deployment, deployment.heads) if part]
+    facts = (__version__, libraries, deployment.random_weights, deployment.hosts, deployment.wishes.guesses > 0)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+class Lane(NamedTuple):
+    """The host's side of one step in flight. Two alternate, so one is filled while the other runs."""
+
+    event: int
+    inputs: Tensor
+    draws: Tensor
+    input_bytes: memoryview
+    draw_bytes: memoryview
+
+
+class Outputs(NamedTuple):
+    """What a step leaves in the workspace until the next."""
+
+    hidden: Tensor
+    logits: Tensor  # the last block
+
+
+class Worker:
+    def __init__(self, deployment: Deployment, place: int) -> None:
+        """`place` counts the ranks of this host."""
+        self._deployment, self.metadata = deployment, deployment.metadata
+        self._card = deployment.cards[place] if deployment.cards else None
+        self.rank, self.ranks = place, self.metadata.size("tensor_parallel_shards")
+        self._graphs: dict[Shape, tuple[int, Outputs]] = {}
+        self._views: dict[Shape, dict[str, Tensor]] = {}
+        self._in_flight: deque[tuple[Lane, int]] = deque()
+        self._steps = 0
+
+    # ---- Starting, in this order
+
+    def identify(self, library: str) -> str:
+        """Names this rank's device, in a way that is equal for the ranks that share it."""
+        self.rank = disco("worker_rank")() if self.ranks > 1 else 0
+        if library != library_digest(self._deployment):
+            raise LlmcError(
+                f"{self._deployment.library} on rank {self.rank} differs from the server's library, or only one has "
+                "--random-weights. Give every host the same files, llmc version, --hosts and --speculative-mode."
+            )
+        host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{host} {os.environ.get('CUDA_VISIBLE_DEVICES')} {self._card}"
+
+    def open(self, devices: str) -> None:
+        """`devices` has a line for each rank, from `identify`."""
+        names = devices.splitlines()
+        self._sharers = names.count(names[self.rank])
+        if self._card is None and self._sharers < self.ranks:
+            raise LlmcError("CPU shards share memory, so they must be on one host. Shards on several hosts need CUDA.")
+        if self._card is not None and self.ranks > 1:
+            preload_nvidia("nccl")
+            if len(set(names)) < len(names):  # NCCL accepts two ranks on a card if it thinks them on two hosts
+                os.environ["NCCL_HOSTID"] = f"llmc-rank-{self.rank}"
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+                os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        self._threads = max(1, usable_cores() // self._sharers)
+        self.library = Library(self._deployment.library, self._card or 0, self._threads)
+
+    def new_address(self) -> str:
+        return str(self.library.new_address()) if self.rank == 0 else ""
+
+    def connect(self, address: str) -> None:
+        self.library.connect(address, self.rank, self.ranks)
+
+    def room(self) -> str:
+        """This rank's Room, in JSON."""
+        estimate = estimated_overhead(self.metadata)
+        if self._card is None:
+            # Far more than a rank takes must belong to a program that has the engine inside it.
+            measured = (held := resident_bytes()) <= estimate + 256 * MIB
+            overhead = held if measured else estimate
+            share = available_host_memory() // self._sharers + overhead
+            return json.dumps(Room(share, share, overhead, measured))
+        free, total = (size // self._sharers for size in self.library.memory())
+        # The driver does not say whose the used memory is. Far more than a rank takes must be someone else's.
+        measured = total - free <= estimate + 256 * MIB
+        overhead = total - free if measured else estimate
+        return json.dumps(Room(total, free + overhead, overhead, measured))
+
+    def load(self, *sizes: int) -> None:
+        """Allocate everything."""
+        library, metadata, limits = self.library, self.metadata, Limits(*sizes)
+        spare_seats = self._deployment.wishes.spare_seats
+        buffers, seats = buffer_sizes(metadata, limits, spare_seats), limits.max_num_sequence + spare_seats
+        arena = Arena(library, library.allocate(sum(buffers), False))
+        self._workspace, self._scratch = arena.take((buffers.workspace,)), arena.take((buffers.scratch,))
+        self._inputs, self._draws = arena.take((buffers.inputs,)), arena.take((buffers.draws,))
+        self._counts = arena.take((seats, metadata.logit_stride), "int32")
+        self._last_tokens = arena.take((seats,), "int32")
+        self._replacements = library.part(self._inputs, 0, (0, metadata.hidden_size), "float32")
+        if limits.tile_slots and (encoder := metadata.encoder):
+            self._pixels = arena.take((encoder.tile_size, encoder.tile_size, 3))
+            self._encoder_cache = arena.take(encoder.cache_shape, metadata.cache_dtype)
+            self._replacements = arena.take((limits.tile_slots * encoder.tile_tokens, metadata.hidden_size), "float32")
+        cache = Arena(library, library.allocate(limits.pages * metadata.page_bytes, False))
+        self._cache = cache.take((metadata.cache_layers, limits.pages, *metadata.cache_page), metadata.cache_dtype)
+        self._lanes = []
+        for event in range(2):
+            inputs, draws = library.allocate(buffers.inputs, True), library.allocate(buffers.draws, True)
+            self._lanes.append(Lane(event, inputs, draws, host_bytes(inputs), host_bytes(draws)))
+
+        source = RandomWeights(metadata) if self._deployment.random_weights else StoredWeights(self._deployment.folder)
+        self._parameters = ffi.Array(load_parameters(library, metadata, source, self.rank, self._scratch))
+        self._functions = library.functions()
+        if heads := self._deployment.heads:
+            self._heads = Heads(library, heads, self._deployment.random_weights, self.rank)
+        library.finish()
+
+    def capture(self, *sizes: int) -> None:
+        """From now on, replay steps of this shape as a CUDA graph."""
+        self.library.begin_graph()
+        outputs = self._forward(Shape(*sizes))
+        self._graphs[Shape(*sizes)] = (self.library.end_graph(), outputs)
+
+    # ---- Steps
+
+    def set_history(self, seat: int, prompt: bytes, output: bytes) -> None:
+        stride = self.metadata.logit_stride
+        counts = np.bincount(np.frombuffer(output, np.int32), minlength=stride).astype(np.uint32)
+        prompt_ids = np.frombuffer(prompt, np.int32)
+        counts[prompt_ids[prompt_ids < stride]] |= IN_PROMPT
+        self.library.write(counts, self.library.part(self._counts, 4 * seat * stride, (stride,), "int32"))
+
+    def edit(self, moves: bytes, recounts: bytes) -> None:
+        """Lists of Move and of Recount; see kernels/common/backend.h."""
+        if moves:
+            self.library.move_tokens(self._cache, np.frombuffer(bytearray(moves), np.int32))
+        if recounts:
+            self.library.recount(self._counts, np.frombuffer(bytearray(recounts), np.int32))
+
+    def encode(self, slot: int, pixels: bytes) -> None:
+        """Queue the vision encoder on one tile, behind the steps that may still read the slot."""
+        library, shared = self.library, (self._scratch, self._parameters)
+        library.write(np.frombuffer(bytearray(pixels), np.uint8), self._pixels)
+        embeddings = self._functions.encode(self._workspace, self._pixels, self._encoder_cache, *shared)
+        size = 4 * embeddings.shape[0] * embeddings.shape[1]
+        library.copy(embeddings, library.part(self._replacements, slot * size, (size,), "uint8"), size)
+
+    def start(self, words: bytes, *sizes: int) -> None:
+        """Queue a step. On the CPU that runs it."""
+        shape, lane = Shape(*sizes), self._upload(words)
+        if graph := self._graphs.get(shape):
+            self.library.run_graph(graph[0])
+        self._outputs = graph[1] if graph else self._forward(shape)
+        self._download(self._draws, shape.rows, lane)
+
+    def finish(self) -> bytes:
+        """The oldest step's draws. Every rank draws alike, so only the first reports."""
+        if self.rank != 0:
+            return b""
+        lane, draw_bytes = self._in_flight.popleft()
+        self.library.wait(lane.event)
+        return bytes(lane.draw_bytes[:draw_bytes])
+
+    def run(self, words: bytes, *sizes: int) -> bytes:
+        self.start(words, *sizes)
+        return self.finish()
+
+    def guess(self, head: int, words: bytes, *sizes: int) -> bytes:
+        """A Medusa head's draws from some rows of the last step."""
+        shape, lane = Shape(*sizes), self._upload(words)
+        logits = self._heads.logits(head, self._features(shape))
+        self._download(self._sample(logits, self._sections(shape)["settings"], shape), shape.rows, lane)
+        return self.finish()
+
+    def features(self, words: bytes, *sizes: int) -> np.ndarray:
+        """What Medusa heads would be given."""
+        self._upload(words)
+        return self.library.read(self._features(Shape(*sizes)))
+
+    def inspect(self, words: bytes, *sizes: int) -> dict[str, np.ndarray] | None:
+        """Run a step as `start` would, and return its `logits` and the library's taps."""
+        shape, lane = Shape(*sizes), self._upload(words)
+        kept: dict[str, list[np.ndarray]] = {"logits": [np.empty((0, self.metadata.logit_stride), np.float32)]}
+        if shape in self._graphs and shape.rows <= self.metadata.sample_rows:
+            graph, outputs = self._graphs[shape]
+            self.library.run_graph(graph)
+            kept["logits"].append(self.library.read(outputs.logits))
+        else:
+            self._forward(shape, kept)
+        self.library.record(lane.event)
+        return {name: np.concatenate(blocks) for name, blocks in kept.items()} if self.rank == 0 else None
+
+    def profile(self, words: bytes, *sizes: int) -> dict[str, float] | None:
+        lane, clock = self._upload(words), profiling.KernelClock(self.library)
+        usual, self._functions = self._functions, self.library.functions(clock)
+        self._forward(Shape(*sizes))
+        self._functions = usual
+        self.library.record(lane.event)
+        return dict(clock.seconds.most_common()) if self.rank == 0 else None
+
+    def bandwidth(self) -> float:
+        return profiling.bandwidth(self.library, self._threads)
+
+    def _upload(self, words: bytes) -> Lane:
+        lane = self._lanes[self._steps % 2]
+        self._steps += 1
+        self.library.wait(lane.event)
+        lane.input_bytes[: len(words)] = words
+        self.library.copy(lane.inputs, self._inputs, len(words))
+        return lane
+
+    def _download(self, draws: Tensor, rows: int, lane: Lane) -> None:
+        draw_bytes = 4 * packing.DRAW_WORDS * rows
+        if self.rank == 0:
+            self.library.copy(draws, lane.draws, draw_bytes)
+            self._in_flight.append((lane, draw_bytes))
+        self.library.record(lane.event)
+
+    def _features(self, shape: Shape) -> Tensor:
+        hidden, rows = self._outputs.hidden, self._sections(shape)["rows"]
+        return self._functions.features(self._workspace, hidden, rows, self._scratch, self._parameters)
+
+    def _sample(self, logits: Tensor, settings: Tensor, shape: Shape) -> Tensor:
+        state = (settings, self._sections(shape)["tail"], self._counts, self._last_tokens)
+        return self._functions.sample(self._workspace, logits, *state, self._scratch, self._parameters)
+
+    def _sections(self, shape: Shape) -> dict[str, Tensor]:
+        if shape not in self._views:
+            if len(self._views) > 256:
+                self._views.clear()
+            placed = packing.sections(shape)
+            placed = placed | {"tail": (placed["tail"][0], (self._inputs.shape[0] // 4 - placed["tail"][0],))}
+            part = self.library.part
+            self._views[shape] = {
+                name: part(self._inputs, 4 * at, sizes, "int32") for name, (at, sizes) in placed.items()
+            }
+        return self._views[shape]
+
+    def _forward(self, shape: Shape, kept: dict[str, list[np.ndarray]] | None = None) -> Outputs:
+        """Leaves the draws in self._draws."""
+        library, inputs, shared = self.library, self._sections(shape), (self._scratch, self._parameters)
+        hidden, *taps = self._functions.step(
+            self._workspace,
+            *(inputs[name] for name in ("tokens", "positions", "slots", "tree_masks", "sequences", "rows", "tail")),
+            *(self._replacements, self._last_tokens, self._cache, *shared),
+        )
+        if kept is not None:
+            kept |= {name: [library.read(tap)] for name, tap in zip(self.metadata.taps, taps, strict=True)}
+
+        def block(tensor: Tensor, first: int, count: int, dtype: str) -> Tensor:
+            width = tensor.shape[1]
+            return tensor if count == shape.rows else library.part(tensor, 4 * first * width, (count, width), dtype)
+
+        logits = None
+        for first in range(0, shape.rows, self.metadata.sample_rows):
+            count = min(self.metadata.sample_rows, shape.rows - first)
+            logits = self._functions.logits(self._workspace, block(hidden, first, count, "float32"), *shared)
+            draws = self._sample(logits, block(inputs["settings"], first, count, "int32"), shape)
+            offset, size = 4 * packing.DRAW_WORDS * first, 4 * packing.DRAW_WORDS * count
+            library.copy(draws, library.part(self._draws, offset, (size,), "uint8") if first else self._draws, size)
+            if kept is not None:
+                kept["logits"].append(library.read(logits))
+        return Outputs(hidden, logits)

@@ -1,0 +1,101 @@
+"""Each family against transformers, whole and sharded, in float32 and in 4 bits."""
+
+import pytest
+import torch
+import transformers
+
+from llmc.compiler.convert.weights import convert_weight
+from llmc.compiler.families.registry import FAMILIES
+from llmc.compiler.gen_config.config import gen_config
+from llmc.runtime.engine.engine import Engine
+from llmc.runtime.frontend.tokenizer import load_tokenizer
+from llmc.runtime.messages.request import Order
+from tests import foreign, parity, tiny
+from tests.conftest import Built
+
+WINDOW = {"sliding_window": 24}
+GEMMA = WINDOW | {"head_dim": 32, "query_pre_attn_scalar": 48, "tie_word_embeddings": True}
+GEMMA3_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+}
+GLM = {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5, "partial_rotary_factor": 0.5}}
+# The transformers family, its config, and what writes it out in another layout.
+CASES = {
+    "llama": ("llama", {}, None),
+    "mistral": ("mistral", WINDOW, None),
+    "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}, None),
+    "qwen3": ("qwen3", {"head_dim": 32, "num_attention_heads": 6, "tie_word_embeddings": True}, None),
+    "internlm2": ("llama", {"rope_theta": 1e6, "attention_bias": True}, foreign.as_internlm2),
+    "chatglm": ("glm", GLM, foreign.as_chatglm),
+    "glm4": ("glm4", GLM, None),
+    "phi3": ("phi3", WINDOW, None),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0}, None),
+    "gemma3_text": ("gemma3_text", GEMMA | {"layer_types": list(GEMMA3_ROPE), "rope_parameters": GEMMA3_ROPE}, None),
+    "gpt2": ("gpt2", {"tie_word_embeddings": True, "max_position_embeddings": 256}, None),
+}
+
+
+def saved(case, folder, four_bits=False):
+    model_type, shape, layout = CASES[case]
+    model = tiny.tiny_model(model_type, **shape)
+    if four_bits:
+        foreign.snap_to_four_bits(model)
+    config, tensors = layout(model) if layout else (model.config.to_dict(), foreign.state_of(model))
+    return model, foreign.save(folder, config, tensors)
+
+
+def same_conversion(first, second):
+    configs = [gen_config(str(source), source / "out", "q0f32") for source in (first, second)]
+    for source in (first, second):
+        convert_weight(str(source), source / "out", "q0f32")
+    weights = [(source / "out/weights.safetensors").read_bytes() for source in (first, second)]
+    return configs[0].architecture == configs[1].architecture and weights[0] == weights[1]
+
+
+def test_every_family_has_a_test():
+    assert set(FAMILIES) == {*CASES, "glm", "gemma3"}
+
+
+@pytest.mark.parametrize("device", parity.DEVICES)
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("case", CASES)
+def test_float32_logits_match(build, tmp_path, case, shards, device):
+    model, checkpoint = saved(case, tmp_path / case)
+    with foreign.built_from(build, checkpoint, "q0f32", device=device, shards=shards).executor() as executor:
+        assert parity.largest_error(executor, model) < 1e-3
+
+
+@pytest.mark.parametrize("device", parity.DEVICES)
+@pytest.mark.parametrize("case", CASES)
+def test_four_bits_match_on_two_shards(build, tmp_path, case, device):
+    model, checkpoint = saved(case, tmp_path / case, four_bits=True)
+    built = foreign.built_from(build, checkpoint, "q4f16_1", device=device, shards=2, embedding_bits=4)
+    with built.executor() as executor:
+        parity.assert_as_close_as_rounding_allows(executor, model, "float16", device == "cpu")
+
+
+def test_glm_in_the_layout_of_transformers_converts_as_the_makers_does(tmp_path):
+    model, makers = saved("chatglm", tmp_path / "makers")
+    assert same_conversion(makers, foreign.save(tmp_path / "glm", model.config.to_dict(), foreign.state_of(model)))
+
+
+def test_gemma3_with_a_vision_tower_and_older_keys_converts_as_its_text_model_does(tmp_path):
+    model, text_only = saved("gemma3_text", tmp_path / "text")
+    text = tiny.SHAPE | GEMMA | {"sliding_window_pattern": 2, "rope_local_base_freq": 100}
+    config = {"model_type": "gemma3", "text_config": text | {"rope_scaling": {"rope_type": "linear", "factor": 8}}}
+    tensors = {f"language_model.{name}": tensor for name, tensor in foreign.state_of(model).items()}
+    tensors["vision_tower.vision_model.post_layernorm.weight"] = torch.ones(8)
+    assert same_conversion(text_only, foreign.save(tmp_path / "whole", config, tensors))
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_weights_match(build, tmp_path, name):
+    convert_weight(name, tmp_path, "q0f32")
+    gen_config(name, tmp_path, "q0f32")
+    reference, tokens = tiny.reference(name), transformers.AutoTokenizer.from_pretrained(name).encode(tiny.TEXT)
+    assert load_tokenizer(tmp_path).encode(tiny.TEXT, add_special_tokens=True) == tokens
+    with Built(None, tmp_path, build.library(tmp_path), "cpu").executor() as executor:
+        assert parity.largest_error(executor, reference, texts=[tokens[start:] for start in (0, 9, 40, 60)]) < 1e-3
+        assert Engine(executor).generate([Order(0, tokens[:12], 6)])[0] == parity.greedy(reference, tokens[:12], 6)
+    (tmp_path / "weights.safetensors").unlink()

@@ -1,0 +1,151 @@
+"""The memory plan, through `llmc plan` and against what a rank really allocates."""
+
+import json
+import re
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llmc.cli import main
+from llmc.compiler.gen_config.config import read_config
+from llmc.errors import LlmcError
+from llmc.runtime.deploy.planner import Wishes, make_plan
+from llmc.runtime.system import resources
+from llmc.runtime.system.resources import MIB, Room, parse_size
+from llmc.runtime.worker.library import Library
+from llmc.targets import choose_target
+
+TWENTY_BILLION = {"model_type": "llama", "num_hidden_layers": 48, "hidden_size": 6144, "intermediate_size": 16384}
+TWENTY_BILLION |= {"num_attention_heads": 48, "num_key_value_heads": 8, "vocab_size": 92544}
+TWENTY_BILLION |= {"max_position_embeddings": 32768}
+TWO_LAYERS = TWENTY_BILLION | {"num_hidden_layers": 2}
+
+
+def plan(folder, shape, *flags):
+    (folder / "config.json").write_text(json.dumps(shape))
+    return CliRunner().invoke(main, ["plan", str(folder / "config.json"), *flags])
+
+
+def test_a_float32_cache_is_priced_at_four_bytes_a_value(tmp_path):
+    overrides = "tensor_parallel_shards=2;prefill_chunk_size=512;gpu_memory_utilization=0.95;max_num_sequence=32"
+    flags = ["--quantization", "q4f32_1", "--mode", "server", "--device-memory", "24250MiB", "--overrides", overrides]
+    planned = json.loads(plan(tmp_path, TWENTY_BILLION, *flags, "--json").stdout)
+    lines = {line["name"]: line for line in planned["lines"]}
+
+    assert planned["kv_bytes_per_token"] == 48 * 2 * 4 * 128 * 4 == 196_608
+    weights = 48 * 6144 * (8192 + 6144 + 3 * 16384) + 2 * 92544 * 6144
+    assert lines["weights"]["bytes"] == pytest.approx(weights * (0.5 + 4 / 32) / 2, rel=0.001)
+    assert lines["KV cache"]["bytes"] == planned["kv_cache_tokens"] * 196_608
+    assert sum(line["bytes"] for line in lines.values()) == planned["total_bytes"]
+    assert 0 <= 0.95 * 24250 * MIB - planned["total_bytes"] < 16 * 196_608
+    assert {name for name in lines if lines[name]["estimate"]} == {"context, cuBLAS, NCCL", "graphs and kernels"}
+
+
+@pytest.mark.parametrize(("shards", "heads_on_each"), [(1, 2), (2, 1), (8, 1)])
+def test_copies_of_kv_heads_are_counted(tmp_path, shards, heads_on_each):
+    flags = ["--quantization", "q4f16_1", "--device-memory", "8G", "--overrides", f"tensor_parallel_shards={shards}"]
+    planned = json.loads(plan(tmp_path, TWO_LAYERS | {"num_key_value_heads": 2}, *flags, "--json").stdout)
+    assert planned["kv_bytes_per_token"] == 2 * 2 * heads_on_each * 128 * 2
+    assert (planned["padding_share"] > 0.01) == (shards == 8)
+
+
+def test_each_card_named_is_a_shard_as_in_serving(tmp_path):
+    flags = ["--quantization", "q4f16_1", "--device-memory", "8G", "--device", "cuda:0,1", "--json"]
+    assert json.loads(plan(tmp_path, TWO_LAYERS, *flags).stdout)["tensor_parallel_shards"] == 2
+
+
+def test_the_shard_count_that_a_refusal_offers_fits(tmp_path):
+    """With 8 KV heads, 5 to 7 shards hold as much cache each as 4 do."""
+    flags = ["--quantization", "q4f16_1", "--device-memory", "8G", "--overrides"]
+    refusal = plan(tmp_path, TWO_LAYERS, *flags, "max_total_seq_length=3000000")
+    assert refusal.exit_code == 1 and "about tensor_parallel_shards=8," in refusal.stderr
+    assert plan(tmp_path, TWO_LAYERS, *flags, "max_total_seq_length=3000000;tensor_parallel_shards=8").exit_code == 0
+
+
+@pytest.fixture(scope="module")
+def metadata(tmp_path_factory):
+    from llmc.compiler.compile import plan_library  # a GPU host collects this file too
+
+    folder = tmp_path_factory.mktemp("shape")
+    (folder / "config.json").write_text(json.dumps(TWO_LAYERS))
+    return plan_library(read_config(str(folder), "q4f16_1"), choose_target("cuda", "sm_90"))[1]
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(
+    total=st.integers(1000, 12000),
+    taken=st.floats(0, 0.6),
+    share=st.floats(0.05, 1),
+    mode=st.sampled_from(["local", "interactive", "server"]),
+    tokens=st.none() | st.integers(1, 500_000),
+)
+def test_a_plan_fits_or_is_refused_with_settings_that_do(metadata, total, taken, share, mode, tokens):
+    room = Room(total * MIB, int(total * MIB * (1 - taken)), 600 * MIB, measured=True)
+    wishes = Wishes(mode=mode, gpu_memory_utilization=share, max_total_seq_length=tokens)
+    try:
+        made = make_plan(metadata, wishes, room)
+    except LlmcError as error:
+        assert "KV cache" in str(error) and "Try " in str(error)
+        for key, value in re.findall(r"(max_\w+|gpu_memory_utilization)=([\d.]+)", str(error)):
+            make_plan(metadata, Wishes(**wishes.model_dump() | {key: json.loads(value)}), room)
+    else:
+        assert made.total <= min(share * room.total, room.free)
+        assert made.limits.pages * 16 >= (tokens or 1)
+
+
+def test_a_batch_that_leaves_no_room_for_a_cache_is_named(metadata):
+    roomy = make_plan(metadata, Wishes(mode="server"), Room(80 << 30, 80 << 30, 0, measured=True))
+    size = sum(line.nbytes for line in roomy.fixed)
+    room, wishes = Room(size, size, 0, measured=True), {"mode": "server", "gpu_memory_utilization": 1}
+    with pytest.raises(LlmcError, match="Try max_num_sequence=64"):
+        make_plan(metadata, Wishes(**wishes), room)
+    assert make_plan(metadata, Wishes(**wishes, max_num_sequence=64), room).limits.pages * 16 >= 1024
+
+
+def test_a_cache_that_cannot_fit_is_refused_before_weights_load(build, monkeypatch):
+    monkeypatch.setattr("llmc.runtime.worker.worker.Worker.load", lambda *_: pytest.fail("it loaded"))
+    refused = pytest.raises(LlmcError, match=r"(?s)Try max_total_seq_length=\d+ or less.*KV cache +[\d,.]+ MiB")
+    with refused, build().executor(overrides="max_total_seq_length=100000000", device_memory="4G"):
+        pass
+
+
+def test_a_rank_allocates_what_was_planned_and_nothing_later(build, monkeypatch):
+    from tests import parity, tiny
+
+    allocated = []
+
+    def allocate(library, size, host):
+        allocated.append(size)
+        return library._module.get_function("llmc_allocate", query_imports=True)(size, host)
+
+    monkeypatch.setattr(Library, "allocate", allocate, raising=False)
+    built = build()
+    with built.executor(mode="server", overrides="max_total_seq_length=4096") as executor:
+        at_start = sum(allocated)
+        parity.compare(executor, tiny.reference(built.checkpoint))
+        ours = sum(line.nbytes for line in executor.plan.lines if line.name not in ("process", "alignment"))
+    assert sum(allocated) == at_start == ours
+
+
+@pytest.mark.parametrize(
+    ("limit", "usage", "stat"),
+    [
+        ("memory.max", "memory.current", "inactive_file"),
+        ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ],
+)
+def test_a_cgroup_limit_bounds_the_memory_but_its_page_cache_does_not(tmp_path, monkeypatch, limit, usage, stat):
+    for name, text in {limit: 300 * MIB, usage: 250 * MIB, "memory.stat": f"anon 5\n{stat} {100 * MIB}"}.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(resources, "_own_cgroups", lambda _: [tmp_path])
+    assert resources.available_host_memory() == 150 * MIB
+
+
+def test_sizes_read_as_people_write_them():
+    sizes = {"24250MiB": 24250 << 20, "24GB": 24 * 10**9, " 80g": 80 << 30, "1.5 GiB": 3 << 29}
+    assert {text: parse_size(text) for text in sizes} == sizes
+    for text in ("24250", "0GB", "0.0001k", "9" * 400 + "G", "-1GB", "lots"):
+        with pytest.raises(LlmcError, match="such as 24250MiB"):
+            parse_size(text)
