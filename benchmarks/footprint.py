@@ -23,8 +23,8 @@ from statistics import mean, median
 from benchmarks.served import Served, served
 from llmc.runtime.deploy.deployment import prepare
 from llmc.runtime.engine.engine import Engine
-from llmc.runtime.messages.request import Order
-from llmc.runtime.messages.step import Draw, Limits, Span
+from llmc.runtime.messages.request import EngineRequest
+from llmc.runtime.messages.step import EngineLimits, SampledToken, Span
 
 IDLE_SECONDS = 10
 PROMPT_TOKENS, STEPS, TURNS = 512, 64, 60
@@ -74,26 +74,26 @@ def memory_and_idling(arguments: Sequence[str | Path]) -> dict[str, float]:
 
 
 class NoModel:
-    lookahead = False
+    overlap_scheduling = False
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: EngineLimits) -> None:
         self.limits = limits
-        self._draws: deque[int] = deque()
+        self._samples: deque[int] = deque()
 
     def submit(self, spans: Sequence[Span]) -> None:
-        self._draws.append(sum(span.sample for span in spans))
+        self._samples.append(sum(span.sample for span in spans))
 
-    def collect(self) -> list[Draw]:
-        return [Draw(1)] * self._draws.popleft()
+    def collect(self) -> list[SampledToken]:
+        return [SampledToken(1)] * self._samples.popleft()
 
 
 def step_microseconds() -> dict[str, float]:
     """The loads take many short turns: a virtual core's speed can halve from one moment to the next."""
     engines = []
     for running, waiting in LOADS:
-        engine = Engine(NoModel(Limits(running * 512, running, 8192, 8192)))
+        engine = Engine(NoModel(EngineLimits(running * 512, running, 8192, 8192)))
         for number in range(running + waiting):
-            engine.add(Order(number, [number] * PROMPT_TOKENS, 8192))
+            engine.add(EngineRequest(number, [number] * PROMPT_TOKENS, 8192))
         while len(engine.step().tokens) < running:
             pass
         engines.append(engine)
@@ -104,7 +104,7 @@ def step_microseconds() -> dict[str, float]:
             for _ in range(STEPS):  # several pages' worth, so that taking and hashing them is counted
                 engine.step()
             spent.append((time.thread_time() - began) / STEPS)
-            assert engine.scheduler.load[:2] == load
+            assert engine.scheduler.stats[:2] == load
     return {
         f"step_us_{running}_running_{waiting}_waiting": round(mean(spent) * 1e6, 1)
         for (running, waiting), spent in zip(LOADS, times, strict=True)

@@ -31,8 +31,8 @@ from llmc.runtime.executor.executor import Executor
 from llmc.runtime.frontend.chat_prompt import ChatPrompts
 from llmc.runtime.frontend.requests import Message
 from llmc.runtime.frontend.tokenizer import FileTokenizer
-from llmc.runtime.messages.request import Order
-from llmc.runtime.messages.step import Sampler, Span, pages_for
+from llmc.runtime.messages.request import EngineRequest
+from llmc.runtime.messages.step import SamplingParams, Span, pages_for
 
 # None has the form of the requests that `llmc train_medusa` makes up.
 CHAT = (
@@ -64,7 +64,7 @@ TURN = 8  # tokens for each stream
 TREE = (-1, 0, 1, 2, 0, 4, 1, 0)  # each token's parent
 KEPT = (0, 4, 5)  # a side branch, whose keys have to be moved
 ENGINE_TOKENS = 48  # few, so that the context stays about the same
-RIGHT_GUESSES = 3
+RIGHT_DRAFT_TOKENS = 3
 
 
 class Case(NamedTuple):
@@ -97,7 +97,9 @@ class Wrong(Proposer):
         return self._spoilt(self._proposer.deepen(sequences, depth))
 
     def _spoilt(self, levels: list[Level]) -> list[Level]:
-        return [[guess._replace(token=abs(guess.token - 10_000)) for guess in level] for level in levels]
+        return [
+            [draft_token._replace(token=abs(draft_token.token - 10_000)) for draft_token in level] for level in levels
+        ]
 
 
 class Replay(Proposer):
@@ -109,7 +111,7 @@ class Replay(Proposer):
     def look_up(self, sequence: Sequence, depth: int) -> list[Level]:
         self._proposer.look_up(sequence, depth)
         coming = self._text[len(sequence.tokens) :][:depth]
-        return [[Candidate(token ^ (level >= RIGHT_GUESSES), 0.5)] for level, token in enumerate(coming)]
+        return [[Candidate(token ^ (level >= RIGHT_DRAFT_TOKENS), 0.5)] for level, token in enumerate(coming)]
 
 
 class Runner:
@@ -123,26 +125,26 @@ class Runner:
             proposer = Wrong(proposer) if case.wrong else proposer
             self._speculator = Speculator(proposer, executor.limits, draft_length=case.draft_length, clock=self._clock)
 
-    def start(self, orders: list[Order]) -> None:
+    def start(self, requests: list[EngineRequest]) -> None:
         """Reads the prompts, which is not timed. A draft model's reading comes later, and is."""
         self.engine = Engine(self._executor, prefix_cache=False, speculator=self._speculator)
-        self.text: dict[int, list[int]] = {order.id: [] for order in orders}
-        for order in orders:
-            self.engine.add(order)
+        self.text: dict[int, list[int]] = {request.id: [] for request in requests}
+        for request in requests:
+            self.engine.add(request)
         while not all(self.text.values()):
             self.step(timed=False)
 
     def step(self, timed: bool = True) -> None:
         began = time.perf_counter()
         self._lost += began - self._paused
-        drawn = self.engine.step().tokens
+        generated = self.engine.step().tokens
         self._paused = time.perf_counter()
-        for order_id, token, _ in drawn:
-            self.text[order_id].append(token)
+        for request_id, token, _ in generated:
+            self.text[request_id].append(token)
         if timed:
             self.seconds += self._paused - began
-            self.tokens += len(drawn)
-            self.steps += len({order_id for order_id, _, _ in drawn})
+            self.tokens += len(generated)
+            self.steps += len({request_id for request_id, _, _ in generated})
 
     def _clock(self) -> float:
         return time.perf_counter() - self._lost
@@ -152,23 +154,25 @@ def race(deployment: Deployment, executors: list[Executor], case: Case, options:
     """Each round has the next prompts. A machine's speed wanders by the second, so turns are a few tokens long."""
     tokenizer, stops = FileTokenizer(deployment.folder / TOKENIZER_FILE), frozenset(deployment.config.stop_token_ids)
     chat = ChatPrompts(deployment.folder, deployment.config, tokenizer)
-    plain, guessing = runners = [Runner(executor, case) for executor in executors]
+    plain, drafting = runners = [Runner(executor, case) for executor in executors]
     same_text = True
     for number in range(options.rounds if case.streams == 1 else -(-options.rounds // 2)):
         texts = [case.prompts[(number + stream) % len(case.prompts)] for stream in range(case.streams)]
         prompts = [tokenizer.encode_with_typed(chat.render([Message(role="user", content=t)], (), {})) for t in texts]
-        sampler = Sampler(seed=number, temperature=options.temperature)
+        sampling = SamplingParams(seed=number, temperature=options.temperature)
         for runner in runners:
-            runner.start([Order(n, prompt, options.new_tokens, sampler, stops) for n, prompt in enumerate(prompts)])
+            runner.start(
+                [EngineRequest(n, prompt, options.new_tokens, sampling, stops) for n, prompt in enumerate(prompts)]
+            )
         while busy := [runner for runner in runners if runner.engine.busy]:
             runner = min(busy, key=lambda runner: runner.tokens)
             goal = runner.tokens + TURN * case.streams
             while runner.engine.busy and runner.tokens < goal:
                 runner.step()
-        same_text &= plain.text == guessing.text
+        same_text &= plain.text == drafting.text
     theirs, ours = (runner.tokens / runner.seconds for runner in runners)
     rates = {"plain": theirs, "guessing": ours, "speed_up": ours / theirs}
-    return rates | {"tokens_a_step": guessing.tokens / guessing.steps, "same_text": same_text}
+    return rates | {"tokens_a_step": drafting.tokens / drafting.steps, "same_text": same_text}
 
 
 def on_cpu(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -182,7 +186,7 @@ def on_cpu(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
             )
             executor = stack.enter_context(contextlib.closing(Executor(deployment)))
             # The cache's memory is mapped when it is first written.
-            Engine(executor).generate(Order(n, range(n, n + 64 + options.new_tokens), 8) for n in range(8))
+            Engine(executor).generate(EngineRequest(n, range(n, n + 64 + options.new_tokens), 8) for n in range(8))
             return deployment, executor
 
         print("mode         text                 plain tok/s  guessing  speed-up  tokens a step  same text")
@@ -192,8 +196,8 @@ def on_cpu(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         for mode, (model, additional) in models.items():
             for case in CASES[mode] if mode in options.only.split(",") else ():
                 if options.text in (None, case.name):
-                    (deployment, plain), (_, guessing) = load(model), load(model, mode, additional)
-                    result = {"mode": mode, "case": case.name} | race(deployment, [plain, guessing], case, options)
+                    (deployment, plain), (_, drafting) = load(model), load(model, mode, additional)
+                    result = {"mode": mode, "case": case.name} | race(deployment, [plain, drafting], case, options)
                     print(row.format(**result), flush=True)
                     yield result
 
@@ -202,10 +206,12 @@ def step_times(executor: Executor, context: int, rounds: int) -> dict[str, float
     """Median milliseconds from submitting a step to having its draws, and between steps that are submitted ahead."""
     pages, chunk = array("i", range(pages_for(context + len(TREE)))), executor.limits.prefill_chunk_size
     for start in range(0, context, chunk):
-        executor.submit([Span(0, [start % 97] * min(chunk, context - start), start, pages, Sampler(), sample=True)])
+        executor.submit(
+            [Span(0, [start % 97] * min(chunk, context - start), start, pages, SamplingParams(), sample=True)]
+        )
         executor.collect()
-    plain = Span(0, [5], context, pages, Sampler(), sample=True)
-    tree = Span(0, list(range(5, 5 + len(TREE))), context, pages, Sampler(), sample=True, parents=TREE)
+    plain = Span(0, [5], context, pages, SamplingParams(), sample=True)
+    tree = Span(0, list(range(5, 5 + len(TREE))), context, pages, SamplingParams(), sample=True, parents=TREE)
 
     def timed(span: Span, ahead: bool) -> list[float]:
         ends = []
@@ -221,7 +227,7 @@ def step_times(executor: Executor, context: int, rounds: int) -> dict[str, float
             executor.collect()
         return [1e3 * (later - earlier) for earlier, later in itertools.pairwise(ends[1:])]
 
-    kinds = {"plain_ms": (plain, False), "ahead_ms": (plain, executor.lookahead), "verify_ms": (tree, False)}
+    kinds = {"plain_ms": (plain, False), "ahead_ms": (plain, executor.overlap_scheduling), "verify_ms": (tree, False)}
     times = {name: list[float]() for name in kinds}
     for _ in range(rounds):
         for name, kind in kinds.items():
@@ -231,32 +237,32 @@ def step_times(executor: Executor, context: int, rounds: int) -> dict[str, float
 
 def engine_times(executor: Executor, context: int, rounds: int) -> dict[str, float]:
     """Median milliseconds for the engine's plain step, and for one in which it also makes guesses and weighs them."""
-    prompt, guesses = list(range(context)), len(TREE) - 1
+    prompt, draft_tokens = list(range(context)), len(TREE) - 1
 
     def run(speculator: Speculator | None) -> tuple[list[int], list[tuple[float, int]]]:
         """The text, and each whole step's milliseconds and tokens."""
         engine, text, ends = Engine(executor, prefix_cache=False, speculator=speculator), list(prompt), []
-        engine.add(Order(0, prompt, ENGINE_TOKENS))
+        engine.add(EngineRequest(0, prompt, ENGINE_TOKENS))
         while engine.busy:
-            if drawn := engine.step().tokens:
-                ends.append((time.perf_counter(), engine.scheduler.load.guessed_tokens, len(drawn)))
-                text += [token for _, token, _ in drawn]
+            if generated := engine.step().tokens:
+                ends.append((time.perf_counter(), engine.scheduler.stats.drafted_tokens, len(generated)))
+                text += [token for _, token, _ in generated]
         return text, [
             (1e3 * (end - began), tokens)
             for (began, before, _), (end, after, tokens) in itertools.pairwise(ends)
-            if after - before == (guesses if speculator else 0)
+            if after - before == (draft_tokens if speculator else 0)
         ]
 
-    plain, guessing = [], []
+    plain, drafting = [], []
     for _ in range(rounds):
         text, steps = run(None)
         plain += steps
         replay = Replay(make_proposer(executor), text)
-        guessing += run(Speculator(replay, executor.limits, draft_length=guesses, device="cuda"))[1]
+        drafting += run(Speculator(replay, executor.limits, draft_length=draft_tokens, device="cuda"))[1]
     return {
         "engine_plain_ms": statistics.median(ms for ms, _ in plain),
-        "engine_guessing_ms": statistics.median(ms for ms, _ in guessing),
-        "tokens_a_step": statistics.mean(tokens for _, tokens in guessing),
+        "engine_guessing_ms": statistics.median(ms for ms, _ in drafting),
+        "tokens_a_step": statistics.mean(tokens for _, tokens in drafting),
     }
 
 

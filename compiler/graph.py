@@ -7,7 +7,7 @@ import tvm
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn import spec
 
-from llmc.abi import MAX_GUESSING_SEQUENCES, PAGE_TOKENS, SAMPLE_ROW_WORDS
+from llmc.abi import MAX_DRAFTING_SEQUENCES, PAGE_TOKENS, SAMPLE_ROW_WORDS
 from llmc.compiler.kernels.build import backend
 from llmc.compiler.nn import ops
 from llmc.compiler.nn.decoder import Batch, Decoder, cached_dim
@@ -74,11 +74,11 @@ def trace_model(config: ModelConfig, target: Target, taps: bool = False) -> Grap
         rows=ints("wanted"),
         pages=ints("words"),
         replacements=floats("replaced", arch.hidden_size),
-        last_tokens=ints("seats"),
+        last_tokens=ints("seq_indices"),
         cache=spec.Tensor((arch.num_layers, "pages", *page), dtype),
     )
     sampling = {"logits": floats("rows", stride), "settings": ints("rows", SAMPLE_ROW_WORDS)}
-    sampling |= {"extras": ints("words"), "counts": ints("seats", stride), "last_tokens": ints("seats")}
+    sampling |= {"extras": ints("words"), "counts": ints("seq_indices", stride), "last_tokens": ints("seq_indices")}
     methods = {
         "step": _method(trace, step, batch._asdict()),
         "features": _method(
@@ -128,7 +128,7 @@ def trace_heads(config: HeadsConfig, target: Target) -> Graph:
     head, dtype, ranks = Head(config), config.quantization.dtype, config.tensor_parallel_shards
     shard.fit_head(head, config.quantization, ranks)
     described = _make_parameters(list(_weighted(head, "")), dtype)
-    trace = ops.Trace(backend(target), dtype, {"rows": MAX_GUESSING_SEQUENCES})
+    trace = ops.Trace(backend(target), dtype, {"rows": MAX_DRAFTING_SEQUENCES})
     inputs = {"features": spec.Tensor(("rows", config.hidden_size), "float32")}
     module, parameters = _export(
         head, {"logits": _method(trace, lambda x: head.logits(trace, x), inputs)}, trace.bounds
@@ -143,7 +143,7 @@ def trace_heads(config: HeadsConfig, target: Target) -> Graph:
         "cache_page": (),
         "hidden_size": config.hidden_size,
         "logit_stride": head.projection.packed_rows * ranks,
-        "sample_rows": MAX_GUESSING_SEQUENCES,
+        "sample_rows": MAX_DRAFTING_SEQUENCES,
         "scratch_bytes": round_up(trace.scratch_bytes, ALIGNMENT),
         "padding_share": 0.0,
         "heads": config.heads,

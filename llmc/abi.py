@@ -6,5 +6,5 @@ compiler/kernels/common/backend.h has the kernels' side.
 PAGE_TOKENS = 16
 MAX_TOP_LOGPROBS = 20
 SAMPLE_ROW_WORDS = 16  # how one row of logits is to be sampled
-DRAW_WORDS = 2 + 2 * MAX_TOP_LOGPROBS  # (token, logprob) of the draw, then of the likeliest
-MAX_GUESSING_SEQUENCES = 32  # a larger batch has no guesses
+SAMPLED_WORDS = 2 + 2 * MAX_TOP_LOGPROBS  # (token, logprob) of the draw, then of the likeliest
+MAX_DRAFTING_SEQUENCES = 32  # a larger batch has no guesses

@@ -25,7 +25,7 @@ class Target(Frozen):
     machine: str  # the host processor's family, such as x86_64
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     arch: str
     memory: int  # bytes
 
@@ -42,7 +42,7 @@ def cpu_archs() -> list[str]:
 
 
 @functools.cache
-def cuda_cards() -> tuple[Card, ...]:
+def cuda_gpus() -> tuple[Gpu, ...]:
     """The visible GPUs. Asks the driver, without making a context."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
@@ -51,13 +51,13 @@ def cuda_cards() -> tuple[Card, ...]:
     count, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return ()
-    cards, memory = [], ctypes.c_size_t()
-    for card in range(count.value):
-        driver.cuDeviceGetAttribute(ctypes.byref(major), 75, card)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-        driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, card)
-        driver.cuDeviceTotalMem_v2(ctypes.byref(memory), card)
-        cards.append(Card(f"sm_{major.value}{minor.value}", memory.value))
-    return tuple(cards)
+    gpus, memory = [], ctypes.c_size_t()
+    for gpu in range(count.value):
+        driver.cuDeviceGetAttribute(ctypes.byref(major), 75, gpu)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, gpu)
+        driver.cuDeviceTotalMem_v2(ctypes.byref(memory), gpu)
+        gpus.append(Gpu(f"sm_{major.value}{minor.value}", memory.value))
+    return tuple(gpus)
 
 
 def sm_number(arch: str) -> int:
@@ -74,12 +74,12 @@ def parse_device(text: str) -> tuple[str, tuple[int, ...]]:
 
 def choose_target(device: str = "auto", arch: str | None = None) -> Target:
     """Fill in what the user left open from what this host has."""
-    kind, cards = parse_device(device)
+    kind, gpus = parse_device(device)
     if kind == "auto":
-        kind = "cuda" if (arch.startswith("sm") if arch else cuda_cards()) else "cpu"
+        kind = "cuda" if (arch.startswith("sm") if arch else cuda_gpus()) else "cpu"
     if kind == "cpu":
         return Target(device="cpu", arch=_cpu_arch(arch), machine=platform.machine())
-    return Target(device="cuda", arch=_cuda_arch(arch, cards[0] if cards else 0), machine=platform.machine())
+    return Target(device="cuda", arch=_cuda_arch(arch, gpus[0] if gpus else 0), machine=platform.machine())
 
 
 def _cpu_arch(arch: str | None) -> str:
@@ -92,14 +92,14 @@ def _cpu_arch(arch: str | None) -> str:
     return _CPU_ALIASES.get(arch, arch)
 
 
-def _cuda_arch(arch: str | None, card: int) -> str:
+def _cuda_arch(arch: str | None, gpu: int) -> str:
     if arch is None or arch == "native":
-        if card >= len(cuda_cards()):
+        if gpu >= len(cuda_gpus()):
             raise LlmcError(
-                f"CUDA device {card} was not found. Use --device cpu, or `llmc compile --device cuda --arch sm_90` "
+                f"CUDA device {gpu} was not found. Use --device cpu, or `llmc compile --device cuda --arch sm_90` "
                 "to build for a GPU on another host."
             )
-        arch = cuda_cards()[card].arch
+        arch = cuda_gpus()[gpu].arch
     if not (match := re.fullmatch(r"sm_?(\d{2,3})a?", arch)):
         raise LlmcError(f"unknown CUDA --arch {arch!r}. Give the card's compute capability, such as sm_80 or sm_90.")
     if int(match[1]) < OLDEST_SM:

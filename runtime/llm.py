@@ -15,11 +15,11 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from llmc.errors import LlmcError
-from llmc.runtime.client.client import EngineSettings, Service
+from llmc.runtime.client.client import EngineClient, EngineSettings
 from llmc.runtime.client.engine_process import EngineProcess
 from llmc.runtime.client.generation import Delta, Generation, Output
 from llmc.runtime.deploy.deployment import Deployment, prepare
-from llmc.runtime.frontend.processor import Job
+from llmc.runtime.frontend.processor import PreparedRequest
 from llmc.runtime.frontend.requests import ChatRequest, CompletionRequest, DetokenizeRequest, Request, parse_request
 from llmc.runtime.messages.request import RequestError, longest_sequence
 
@@ -30,10 +30,10 @@ NOT_OPTIONS = frozenset({"model", "prompt", "messages", "stream", "stream_option
 URL = re.compile(r"data:|[a-z]+://", re.IGNORECASE)
 
 
-class ServiceThread:
+class ClientThread:
     """A service on an event loop of its own, so that callers may block, or be inside another loop."""
 
-    service: Service
+    client: EngineClient
 
     def __init__(self, deployment: Deployment, settings: EngineSettings) -> None:
         self._owner = os.getpid()
@@ -84,13 +84,13 @@ class ServiceThread:
             future.cancel()
 
     async def _open(self, deployment: Deployment, settings: EngineSettings) -> None:
-        self.service = Service(EngineProcess(), deployment, settings)
-        await self.service.open()
+        self.client = EngineClient(EngineProcess(), deployment, settings)
+        await self.client.open()
 
     async def _close(self) -> None:
         try:
             if hasattr(self, "service"):
-                await self.service.supervisor.close()
+                await self.client.supervisor.close()
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()
@@ -140,19 +140,19 @@ class LLM:
             speculative_mode=speculative_mode,
             additional_models=additional_models,
         )
-        self._thread = ServiceThread(deployment, EngineSettings(prefix_cache_mode == "radix", step_timeout))
-        self._service = self._thread.service
+        self._thread = ClientThread(deployment, EngineSettings(prefix_cache_mode == "radix", step_timeout))
+        self._client = self._thread.client
         self._finalizer = weakref.finalize(self, self._thread.close)
 
     @property
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its answer can have together."""
-        return longest_sequence(self._service.supervisor.limits)
+        return longest_sequence(self._client.supervisor.limits)
 
     @property
     def takes_images(self) -> bool:
         """Whether a message can have parts such as {"type": "image", "image": PATH_OR_PIL_IMAGE}."""
-        return self._service.deployment.config.vision is not None
+        return self._client.deployment.config.vision is not None
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Output]:
         """Continue a prompt, or each of a list. There are `n` outputs for each, in order."""
@@ -175,10 +175,10 @@ class LLM:
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
             raise RequestError(f"text: should be a string, not {type(text).__name__}.", "text")
-        return self._service.jobs.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self._client.processor.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._service.jobs.detokenize(parse_request(DetokenizeRequest, {"tokens": _plain(tokens)}).tokens)
+        return self._client.processor.detokenize(parse_request(DetokenizeRequest, {"tokens": _plain(tokens)}).tokens)
 
     def close(self) -> None:
         """End the engine process. That also happens when this object is collected, and at exit."""
@@ -190,28 +190,30 @@ class LLM:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self.close()
 
-    def _completion(self, prompt: object, options: dict[str, Any]) -> Job:
+    def _completion(self, prompt: object, options: dict[str, Any]) -> PreparedRequest:
         if not isinstance(prompt := _plain(prompt), str | list):
             raise RequestError(
                 f"prompt: should be a string or a list of token ids, not {type(prompt).__name__}.", "prompt"
             )
         request = _parse(CompletionRequest, options, prompt=[prompt])
         request.max_tokens = request.max_tokens if options.get("max_tokens") is not None else None  # not HTTP's 16
-        return self._service.jobs.completion(request, self._service.supervisor.limits)
+        return self._client.processor.completion(request, self._client.supervisor.limits)
 
-    def _chat(self, messages: object, options: dict[str, Any]) -> Job:
+    def _chat(self, messages: object, options: dict[str, Any]) -> PreparedRequest:
         if isinstance(messages, list | tuple):
             messages = [_with_local_images(message) for message in messages]
-        return self._service.jobs.chat(_parse(ChatRequest, options, messages=messages), self._service.supervisor.limits)
+        return self._client.processor.chat(
+            _parse(ChatRequest, options, messages=messages), self._client.supervisor.limits
+        )
 
-    def _run(self, jobs: list[Job]) -> list[Output]:
-        outputs = self._thread.call(_gather(self._service, jobs))
+    def _run(self, jobs: list[PreparedRequest]) -> list[Output]:
+        outputs = self._thread.call(_gather(self._client, jobs))
         for index, output in enumerate(outputs):
             output.index = index
         return outputs
 
-    def _stream(self, job: Job) -> Iterator[Delta]:
-        generation = self._thread.call(_begin(self._service, job))
+    def _stream(self, prepared: PreparedRequest) -> Iterator[Delta]:
+        generation = self._thread.call(_begin(self._client, prepared))
         try:
             while deltas := self._thread.call(generation.read()):
                 yield from deltas
@@ -251,12 +253,12 @@ def _parse(kind: type[Request], options: dict[str, Any], **subject: object) -> R
     return parse_request(kind, options | subject)
 
 
-async def _begin(service: Service, job: Job) -> Generation:
-    return service.begin(job)
+async def _begin(client: EngineClient, prepared: PreparedRequest) -> Generation:
+    return client.begin(prepared)
 
 
-async def _gather(service: Service, jobs: list[Job]) -> list[Output]:
-    generations = [service.begin(job) for job in jobs]
+async def _gather(client: EngineClient, jobs: list[PreparedRequest]) -> list[Output]:
+    generations = [client.begin(prepared) for prepared in jobs]
     try:
         return [output for generation in generations for output in await generation.outputs()]
     finally:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from llmc.runtime.messages.step import PAGE_TOKENS, Sampler, Span
+from llmc.runtime.messages.step import PAGE_TOKENS, SamplingParams, Span
 from tests import tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -39,12 +39,14 @@ def compare(executor, reference, schedule=SCHEDULE, seed=0, texts=None):
     done, ours, theirs = [0] * len(texts), [], []
     for counts in schedule:
         spans = []
-        for seat, count in enumerate(counts):
+        for seq_index, count in enumerate(counts):
             if count:
-                start, done[seat] = done[seat], done[seat] + count
-                tokens = texts[seat][start : start + count]
-                spans.append(Span(seat, tokens, start, pages[seat], Sampler(), sample=True, targets=tokens[1:]))
-                theirs.append(expected[seat][start : start + count])
+                start, done[seq_index] = done[seq_index], done[seq_index] + count
+                tokens = texts[seq_index][start : start + count]
+                spans.append(
+                    Span(seq_index, tokens, start, pages[seq_index], SamplingParams(), sample=True, targets=tokens[1:])
+                )
+                theirs.append(expected[seq_index][start : start + count])
         ours.append(executor.logits(spans))
     return np.concatenate(ours), np.concatenate(theirs)
 

@@ -7,7 +7,7 @@ from llmc.compiler.checkpoint.encoder_modules import EncoderModules
 from llmc.compiler.checkpoint.modules import Modules
 from llmc.compiler.checkpoint.packing import choose_format, find_importer
 from llmc.compiler.checkpoint.source import Source
-from llmc.compiler.families.registry import VISION_FAMILIES, describe, describe_seeing
+from llmc.compiler.families.registry import VISION_FAMILIES, describe, describe_vision
 from llmc.compiler.families.settings import Settings
 from llmc.config import MLC_CONFIG
 from llmc.errors import LlmcError
@@ -31,7 +31,7 @@ class Checkpoint:
             self.described = described._replace(family=mlc.renamed(described.family, described.model_type))
             self.importer = mlc.importer(self.config)
         elif (kind := str(model_type or self.config.values.get("model_type"))) in VISION_FAMILIES:
-            self.described = describe_seeing(self.config, self._image_processor(), context, kind)
+            self.described = describe_vision(self.config, self._image_processor(), context, kind)
             self.importer = find_importer(self.source, self.config) or find_importer(self.source, self.described.text)
         else:
             self.described = describe(self.config, context, model_type)
@@ -44,8 +44,8 @@ class Checkpoint:
         """Download the weights if need be, and check their names and shapes. `weights` is another place for them."""
         source = weights or self.source
         found = mlc.open_tensors(source) if self.is_mlc else tensors.open_tensors(source)
-        architecture, sight = self.described.architecture, self.described.sight
-        encoder = EncoderModules(source.name, found, sight, architecture.hidden_size) if sight else None
+        architecture, vision_source = self.described.architecture, self.described.vision_source
+        encoder = EncoderModules(source.name, found, vision_source, architecture.hidden_size) if vision_source else None
         return Modules(source.name, found, self.described.family, architecture, self.importer, encoder)
 
     def check_output(self, output: Path) -> None:

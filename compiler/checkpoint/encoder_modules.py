@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from llmc.compiler.families.registry import Sight
+from llmc.compiler.families.registry import VisionSource
 from llmc.compiler.weight_layout import Module, encoder_modules
 from llmc.errors import LlmcError
 from llmc.quantization.importer import Tensor
@@ -13,8 +13,10 @@ from llmc.quantization.importer import Tensor
 class EncoderModules:
     """Building one checks every name and shape, and reads no weights."""
 
-    def __init__(self, name: str, tensors: Mapping[str, Tensor], sight: Sight, decoder_width: int) -> None:
-        self.architecture, self._map = sight.vision.encoder, sight.family.weights
+    def __init__(
+        self, name: str, tensors: Mapping[str, Tensor], vision_source: VisionSource, decoder_width: int
+    ) -> None:
+        self.architecture, self._map = vision_source.vision.encoder, vision_source.family.weights
         self._tensors = {key.removeprefix("model."): tensor for key, tensor in tensors.items()}
         self.all = list(encoder_modules(self.architecture, decoder_width))
         wanted = {key: shape for module in self.all for key, shape in self._shapes(module).items()}
@@ -29,7 +31,7 @@ class EncoderModules:
                     f"{key} is {list(self._tensors[key].shape)}, but vision_config makes it {list(shape)}. "
                     "Use the config that came with these weights."
                 )
-        stated = sight.settings.count("num_hidden_layers", self.architecture.num_layers)
+        stated = vision_source.settings.count("num_hidden_layers", self.architecture.num_layers)
         skipped = map(self._map.layer_prefix.format, range(self.architecture.num_layers, stated))
         harmless = (*self._map.unused, *skipped)
         for key in sorted(self._tensors.keys() - wanted.keys()):

@@ -50,7 +50,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
-class Sight(NamedTuple):
+class VisionSource(NamedTuple):
     model_type: str
     family: VisionFamily
     vision: Vision
@@ -64,7 +64,7 @@ class Described(NamedTuple):
     context_window_size: int
     trained_context: int
     text: Settings  # the text model's part of the config
-    sight: Sight | None = None
+    vision_source: VisionSource | None = None
 
 
 def describe(config: Settings, context: int | None = None, model_type: str | None = None) -> Described:
@@ -88,7 +88,7 @@ def describe(config: Settings, context: int | None = None, model_type: str | Non
     return Described(model_type, family, architecture, context, text.count(context_key), text)
 
 
-def describe_seeing(config: Settings, processor: Settings, context: int | None, model_type: str) -> Described:
+def describe_vision(config: Settings, processor: Settings, context: int | None, model_type: str) -> Described:
     """The same for one of VISION_FAMILIES. `processor` is the config of its image processor."""
     family = VISION_FAMILIES[model_type]
     text = config.section(family.text_key).with_defaults(model_type=family.text_type)
@@ -96,10 +96,12 @@ def describe_seeing(config: Settings, processor: Settings, context: int | None, 
         text = replace(text, values={**text.values, "tie_word_embeddings": config.flag("tie_word_embeddings", False)})
     described = describe(text, context)
     with _checking(config):
-        sight = Sight(model_type, family, family.read(config, processor), config.section("vision_config"))
+        vision_source = VisionSource(
+            model_type, family, family.read(config, processor), config.section("vision_config")
+        )
     weights = described.family.weights
     weights = replace(weights, prefixes=family.text_prefixes, foreign=(*weights.foreign, *family.weights.roots))
-    return described._replace(family=replace(described.family, weights=weights), sight=sight)
+    return described._replace(family=replace(described.family, weights=weights), vision_source=vision_source)
 
 
 @contextlib.contextmanager

@@ -64,10 +64,10 @@ def gen_config(
 
 
 def _fields(checkpoint: Checkpoint, format: WeightFormat) -> dict[str, Any]:
-    described, sight = checkpoint.described, checkpoint.described.sight
+    described, vision_source = checkpoint.described, checkpoint.described.vision_source
     return checkpoint.sizes | {
-        "model_type": (sight or described).model_type,
-        "vision": sight and sight.vision,
+        "model_type": (vision_source or described).model_type,
+        "vision": vision_source and vision_source.vision,
         "architecture": described.architecture,
         "quantization": format,
         "context_window_size": described.context_window_size,

@@ -79,12 +79,12 @@ def read_text_files(checkpoint: Checkpoint, conv_template: str | None, generatio
             template, stops = conversation.template(spell), stops + conversation.stop_token_ids
         elif isinstance(stated, str):  # the oldest folders only name it
             template = choose_template(stated)
-    if (sight := described.sight) and sight.family.template and not template:
-        template = sight.family.template(checkpoint.config, opening)
+    if (vision_source := described.vision_source) and vision_source.family.template and not template:
+        template = vision_source.family.template(checkpoint.config, opening)
     template = template or _own_template(checkpoint, settings, tokenizer) or _family_template(checkpoint, tokenizer)
-    if sight:
-        mark_image_tokens(tokenizer, sight.vision.tiling, source.name)
-        template = template and with_images(template, sight.vision.tiling, tokens)
+    if vision_source:
+        mark_image_tokens(tokenizer, vision_source.vision.tiling, source.name)
+        template = template and with_images(template, vision_source.vision.tiling, tokens)
 
     ends = [tokens["eos_token"]] if "eos_token" in tokens else []
     strings = []

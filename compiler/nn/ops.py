@@ -8,7 +8,7 @@ from tvm import relax, tirx
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.core import wrap_nested
 
-from llmc.abi import DRAW_WORDS
+from llmc.abi import SAMPLED_WORDS
 from llmc.compiler.kernels.sizes import SampleSize
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3}
@@ -77,4 +77,4 @@ def all_gather(trace: Trace, x: nn.Tensor, ranks: int) -> nn.Tensor:
 def sample(trace: Trace, logits: nn.Tensor, vocab: int, usable: int, softcap: float, *state: nn.Tensor) -> nn.Tensor:
     """`state` is the rows' settings, their extras, the penalty counts and the last tokens."""
     scratch = trace.take_scratch(trace.backend.sample_scratch(SampleSize(trace.most_rows(logits), logits.shape[1])))
-    return call("sample", [logits, vocab, usable, softcap, *state, scratch], [logits.shape[0], DRAW_WORDS], "int32")
+    return call("sample", [logits, vocab, usable, softcap, *state, scratch], [logits.shape[0], SAMPLED_WORDS], "int32")

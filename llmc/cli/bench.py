@@ -45,23 +45,23 @@ def command(
     from llmc.overrides import parse_overrides
     from llmc.runtime.deploy.deployment import OVERRIDE_KEYS, prepare
     from llmc.runtime.executor.executor import Executor
-    from llmc.runtime.messages.step import PAGE_TOKENS, Sampler
+    from llmc.runtime.messages.step import PAGE_TOKENS, SamplingParams
 
     largest = max(batch_sizes)
     longest = prompt_tokens + bench.most_new_tokens(largest, prompt_tokens, new_tokens)
     sizes = {"max_num_sequence": largest, "max_total_seq_length": largest * (longest + PAGE_TOKENS)}
     model["overrides"] = sizes | parse_overrides(model["overrides"], OVERRIDE_KEYS)
     deployment = prepare(**model)
-    sampler, vocabulary = Sampler(temperature=temperature, top_p=top_p), deployment.config.tokenizer_size
+    sampling, vocabulary = SamplingParams(temperature=temperature, top_p=top_p), deployment.config.tokenizer_size
     with contextlib.closing(Executor(deployment)) as executor:
         bench.check_room(executor.limits, largest, prompt_tokens, new_tokens)
         results = []
         for size in batch_sizes:
-            timing = bench.measure(executor, vocabulary, size, prompt_tokens, new_tokens, sampler, rounds)
+            timing = bench.measure(executor, vocabulary, size, prompt_tokens, new_tokens, sampling, rounds)
             read = bench.decode_bytes(deployment.metadata, size * (prompt_tokens + new_tokens // 2))
             results.append(dataclasses.asdict(timing) | {"bytes_per_step": read})
             if profile:
-                results[-1]["profile_ms"] = bench.profile(executor, size, prompt_tokens, sampler)
+                results[-1]["profile_ms"] = bench.profile(executor, size, prompt_tokens, sampling)
         bandwidth = executor.bandwidth()
     for result in results:
         steps_per_second = result["decode_tokens_per_second"] / result["batch"] / result["tokens_per_step"]
@@ -70,7 +70,7 @@ def command(
     summary = {
         "device": target.device,
         "arch": target.arch,
-        "speculative_mode": deployment.wishes.speculative_mode,
+        "speculative_mode": deployment.engine_config.speculative_mode,
         "bandwidth_bytes_per_second": bandwidth,
         "results": results,
     }

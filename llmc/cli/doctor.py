@@ -73,7 +73,7 @@ def _open(*names: str) -> ctypes.CDLL | None:
 
 
 def _driver() -> Iterator[Finding]:
-    from llmc.targets import OLDEST_SM, cuda_cards, sm_number
+    from llmc.targets import OLDEST_SM, cuda_gpus, sm_number
 
     version = ctypes.c_int()
     if not (driver := _open("libcuda.so.1")) or driver.cuDriverGetVersion(ctypes.byref(version)):
@@ -82,11 +82,11 @@ def _driver() -> Iterator[Finding]:
         newer = "Libraries from nvcc 13 need driver 580 or newer. Update it, or compile with CUDA 12."
         state = f"for CUDA {version.value // 1000}.{version.value % 1000 // 10}"
         yield Finding("NVIDIA driver", state, newer if version.value < 13000 else "")
-    if not cuda_cards():
+    if not cuda_gpus():
         yield Finding("Cards", "none", "Models run on the CPU. If there is a card, check CUDA_VISIBLE_DEVICES.")
-    for number, card in enumerate(cuda_cards()):
-        old = f"llmc needs sm_{OLDEST_SM} or newer. Use --device cpu." if sm_number(card.arch) < OLDEST_SM else ""
-        yield Finding(f"cuda:{number}", f"{card.arch}, {card.memory >> 20:,} MiB", old)
+    for number, gpu in enumerate(cuda_gpus()):
+        old = f"llmc needs sm_{OLDEST_SM} or newer. Use --device cpu." if sm_number(gpu.arch) < OLDEST_SM else ""
+        yield Finding(f"cuda:{number}", f"{gpu.arch}, {gpu.memory >> 20:,} MiB", old)
 
 
 def _gpu_libraries() -> Iterator[Finding]:

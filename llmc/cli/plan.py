@@ -101,20 +101,20 @@ def command(
     from llmc.runtime.deploy import deployment, planner
     from llmc.runtime.deploy.drafts import additional_model
     from llmc.runtime.system import resources
-    from llmc.targets import choose_target, cuda_cards, parse_device
+    from llmc.targets import choose_target, cuda_gpus, parse_device
 
     given = parse_overrides(overrides, deployment.OVERRIDE_KEYS)
-    wishes = deployment.read_wishes(mode, given, device_memory, speculative_mode)
-    source, library = additional_model(speculative_mode, additional_models, wishes.spec_draft_length)
+    engine_config = deployment.read_engine_config(mode, given, device_memory, speculative_mode)
+    source, library = additional_model(speculative_mode, additional_models, engine_config.spec_draft_length)
     config = _model_config(model, quantization)
     draft = None
     if source and speculative_mode == "small_draft":
         draft = _model_config(source, None)
         _check_draft(model, config, source, draft)
 
-    kind, cards = parse_device(device or ("cuda" if device_memory else "auto"))
-    if len(cards) > 1:  # as `llmc serve` has it
-        given.setdefault("tensor_parallel_shards", len(cards))
+    kind, gpus = parse_device(device or ("cuda" if device_memory else "auto"))
+    if len(gpus) > 1:  # as `llmc serve` has it
+        given.setdefault("tensor_parallel_shards", len(gpus))
     # Memory does not depend on which card it is.
     target = choose_target(kind, "sm_90" if kind == "cuda" else None)
     _, metadata = plan_library(config, target, deployment.compile_overrides(config, given))
@@ -123,14 +123,14 @@ def command(
         _, proposer = plan_library(draft, metadata.target, deployment.compile_overrides(draft, deployment.DRAFT_SIZES))
     elif not proposer and speculative_mode == "medusa":
         proposer = _plan_heads(source or model, config, metadata)
-    if wishes.device_memory:
-        total = wishes.device_memory
+    if engine_config.device_memory:
+        total = engine_config.device_memory
     elif target.device == "cpu":
         total = resources.available_host_memory() // metadata.size("tensor_parallel_shards")
-    elif max(cards, default=0) < len(cuda_cards()):
-        total = min(cuda_cards()[card].memory // max(1, cards.count(card)) for card in cards or (0,))
+    elif max(gpus, default=0) < len(cuda_gpus()):
+        total = min(cuda_gpus()[gpu].memory // max(1, gpus.count(gpu)) for gpu in gpus or (0,))
     else:
         raise LlmcError("that GPU is not on this host. Give its size with --device-memory, such as 24250MiB.")
-    room = resources.Room(total, total, planner.estimated_overhead(metadata), False)
-    plan = planner.make_plan(metadata, wishes, room, proposer)
+    memory = resources.DeviceMemory(total, total, planner.estimated_overhead(metadata), False)
+    plan = planner.make_plan(metadata, engine_config, memory, proposer)
     click.echo(json.dumps(plan.as_json(), indent=2) if as_json else plan.table())

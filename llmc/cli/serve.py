@@ -103,12 +103,12 @@ def command(
     with bind(host, port) as listener:
         process = EngineProcess()  # first, so that its imports overlap with those below
         try:
-            from llmc.runtime.client.client import EngineSettings, Service
+            from llmc.runtime.client.client import EngineClient, EngineSettings
             from llmc.runtime.deploy.deployment import prepare
             from llmc.runtime.server.lifecycle import HttpSettings, serve
 
             settings = EngineSettings(prefix_cache_mode == "radix", step_timeout, request_timeout, max_queued_requests)
-            service = Service(process, prepare(**model), settings)
-            serve(service, listener, HttpSettings(served_model_name, api_key, allow_origins))
+            client = EngineClient(process, prepare(**model), settings)
+            serve(client, listener, HttpSettings(served_model_name, api_key, allow_origins))
         finally:
             process.kill()

@@ -15,8 +15,8 @@ from llmc.runtime.engine.engine import Engine
 from llmc.runtime.engine.speculation.modes import make_speculator
 from llmc.runtime.engine.speculation.speculator import Speculator
 from llmc.runtime.executor.executor import Executor
-from llmc.runtime.messages.request import Order
-from llmc.runtime.messages.step import PAGE_TOKENS, Limits, Sampler, Span
+from llmc.runtime.messages.request import EngineRequest
+from llmc.runtime.messages.step import PAGE_TOKENS, EngineLimits, SamplingParams, Span
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,13 @@ class Timing:
     tokens_per_step: float  # for each sequence; over 1 if guesses were right
 
 
-def orders(batch: int, prompt_tokens: int, new_tokens: int, vocabulary: int, sampler: Sampler) -> list[Order]:
+def requests(
+    batch: int, prompt_tokens: int, new_tokens: int, vocabulary: int, sampling: SamplingParams
+) -> list[EngineRequest]:
     ids = range(vocabulary)
-    return [Order(number, random.choices(ids, k=prompt_tokens), new_tokens, sampler) for number in range(batch)]
+    return [
+        EngineRequest(number, random.choices(ids, k=prompt_tokens), new_tokens, sampling) for number in range(batch)
+    ]
 
 
 class Gap(NamedTuple):
@@ -47,26 +51,26 @@ class Gap(NamedTuple):
 
 
 def _round(
-    model: Executor, speculator: Speculator | None, work: list[Order], decode_steps: int
+    model: Executor, speculator: Speculator | None, work: list[EngineRequest], decode_steps: int
 ) -> tuple[list[float], list[Gap]]:
     """Seconds to each first token, and the gaps."""
     engine = Engine(model, prefix_cache=False, speculator=speculator)
     first, full_steps = dict[int, float](), list[tuple[float, float]]()
     began = time.perf_counter()
-    for order in work:
-        engine.add(order)
+    for request in work:
+        engine.add(request)
     while engine.busy:
-        report = engine.step()
+        step_output = engine.step()
         now = time.perf_counter() - began
-        if report.failed:
-            raise RuntimeError(report.failed[0][1])
+        if step_output.failed:
+            raise RuntimeError(step_output.failed[0][1])
         if len(first) < len(work):
-            first = {order_id: now for order_id, _, _ in report.tokens} | first
-        if len({order_id for order_id, _, _ in report.tokens}) == len(work):
-            full_steps.append((now, len(report.tokens) / len(work)))
+            first = {request_id: now for request_id, _, _ in step_output.tokens} | first
+        if len({request_id for request_id, _, _ in step_output.tokens}) == len(work):
+            full_steps.append((now, len(step_output.tokens) / len(work)))
         if len(full_steps) > decode_steps:
-            for order in work:
-                engine.cancel(order.id)
+            for request in work:
+                engine.cancel(request.id)
     gaps = [Gap(later - earlier, tokens) for (earlier, _), (later, tokens) in itertools.pairwise(full_steps)]
     return list(first.values()), gaps
 
@@ -80,7 +84,7 @@ def most_new_tokens(batch: int, prompt_tokens: int, new_tokens: int) -> int:
     return new_tokens + (batch - 1) * -(-prompt_tokens // 64)
 
 
-def check_room(limits: Limits, batch: int, prompt_tokens: int, new_tokens: int) -> None:
+def check_room(limits: EngineLimits, batch: int, prompt_tokens: int, new_tokens: int) -> None:
     """The whole batch must run at once, or the figures would be those of a smaller one."""
     if prompt_tokens + new_tokens > limits.context_window_size:
         raise LlmcError(
@@ -100,11 +104,17 @@ def check_room(limits: Limits, batch: int, prompt_tokens: int, new_tokens: int) 
 
 
 def measure(
-    model: Executor, vocabulary: int, batch: int, prompt_tokens: int, new_tokens: int, sampler: Sampler, rounds: int
+    model: Executor,
+    vocabulary: int,
+    batch: int,
+    prompt_tokens: int,
+    new_tokens: int,
+    sampling: SamplingParams,
+    rounds: int,
 ) -> Timing:
     allowed, speculator = most_new_tokens(batch, prompt_tokens, new_tokens), make_speculator(model)
     runs = [
-        _round(model, speculator, orders(batch, prompt_tokens, allowed, vocabulary, sampler), new_tokens - 1)
+        _round(model, speculator, requests(batch, prompt_tokens, allowed, vocabulary, sampling), new_tokens - 1)
         for _ in range(rounds + 1)
     ][1:]  # the first warms up
     firsts = np.concatenate([first for first, _ in runs]) * 1e3
@@ -131,14 +141,18 @@ def decode_bytes(metadata: Metadata, cached_tokens: int) -> int:
     return weights - metadata.encoder_weight_bytes + cached_tokens * metadata.page_bytes // PAGE_TOKENS
 
 
-def profile(executor: Executor, batch: int, prompt_tokens: int, sampler: Sampler) -> dict[str, dict[str, float]]:
+def profile(
+    executor: Executor, batch: int, prompt_tokens: int, sampling: SamplingParams
+) -> dict[str, dict[str, float]]:
     """Milliseconds by kernel, for one prompt's first chunk and for the batch's first decode step."""
     check_room(executor.limits, batch, prompt_tokens, 1)  # no scheduler hands these pages out
     count = prompt_tokens // PAGE_TOKENS + 1
-    pages = [array("i", range(seat * count, (seat + 1) * count)) for seat in range(batch)]
+    pages = [array("i", range(seq_index * count, (seq_index + 1) * count)) for seq_index in range(batch)]
     chunk = min(prompt_tokens, executor.limits.prefill_chunk_size)
     steps = {
-        "prefill": [Span(0, [0] * chunk, 0, pages[0], sampler, sample=True)],
-        "decode": [Span(seat, [0], prompt_tokens, pages[seat], sampler, sample=True) for seat in range(batch)],
+        "prefill": [Span(0, [0] * chunk, 0, pages[0], sampling, sample=True)],
+        "decode": [
+            Span(seq_index, [0], prompt_tokens, pages[seq_index], sampling, sample=True) for seq_index in range(batch)
+        ],
     }
     return {name: {kernel: s * 1e3 for kernel, s in executor.profile(spans).items()} for name, spans in steps.items()}

@@ -24,8 +24,8 @@ from llmc.runtime.deploy.deployment import prepare
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.executor.executor import Executor
 from llmc.runtime.frontend.tokenizer import FileTokenizer
-from llmc.runtime.messages.request import Order
-from llmc.runtime.messages.step import Sampler
+from llmc.runtime.messages.request import EngineRequest
+from llmc.runtime.messages.step import SamplingParams
 from llmc.runtime.system.resources import available_host_memory
 from llmc.targets import choose_target
 
@@ -127,16 +127,16 @@ def _sample(executor: Executor, prompts: list[list[int]], size: int) -> list[lis
     """Each prompt, continued to `size` tokens from the model's own distribution."""
     engine, windows = Engine(executor, prefix_cache=False), [prompt[: size - 1] for prompt in prompts]
     for index, window in enumerate(windows):
-        engine.add(Order(index, tuple(window), size - len(window), Sampler(seed=index, temperature=1.0)))
+        engine.add(EngineRequest(index, tuple(window), size - len(window), SamplingParams(seed=index, temperature=1.0)))
 
-    def drawn() -> Iterator[tuple[int, int]]:
+    def generated() -> Iterator[tuple[int, int]]:
         while engine.busy:
-            report = engine.step()
-            if report.failed:
+            step_output = engine.step()
+            if step_output.failed:
                 raise LlmcError("the model's logits overflow in float16. Use q4bf16_1 for this model.")
-            yield from ((index, token) for index, token, _ in report.tokens)
+            yield from ((index, token) for index, token, _ in step_output.tokens)
 
     total = sum(size - len(window) for window in windows)
-    for index, token in tracked(drawn(), "Sampling calibration text", total):
+    for index, token in tracked(generated(), "Sampling calibration text", total):
         windows[index].append(token)
     return windows

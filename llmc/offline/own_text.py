@@ -19,8 +19,8 @@ from llmc.runtime.executor.executor import Executor
 from llmc.runtime.frontend.chat_prompt import ChatPrompts
 from llmc.runtime.frontend.requests import Message
 from llmc.runtime.frontend.tokenizer import Tokenizer
-from llmc.runtime.messages.request import Order, longest_sequence
-from llmc.runtime.messages.step import Sampler
+from llmc.runtime.messages.request import EngineRequest, longest_sequence
+from llmc.runtime.messages.step import SamplingParams
 
 BATCH = 32
 ANSWER_TOKENS = 160  # many short answers teach more than a few long ones
@@ -53,7 +53,7 @@ def made_up_requests(tokenizer: Tokenizer, vocabulary: int) -> Iterator[str]:
         yield request.format(rng.choice(words).strip(), rng.choice(words).strip())
 
 
-def _orders(deployment: Deployment, requests: list[str] | None, longest: int) -> Iterator[Order]:
+def _engine_requests(deployment: Deployment, requests: list[str] | None, longest: int) -> Iterator[EngineRequest]:
     config, tokenizer = deployment.config, folder_tokenizer(deployment.folder, deployment.name)
     chat = ChatPrompts(deployment.folder, config, tokenizer) if (deployment.folder / TEMPLATE_FILE).exists() else None
 
@@ -67,33 +67,36 @@ def _orders(deployment: Deployment, requests: list[str] | None, longest: int) ->
         raise LlmcError(f"one of the prompts has {length} tokens, and the limit is {longest - 1}. Shorten it.")
     prompts = itertools.cycle(given) if given else map(encode, made_up_requests(tokenizer, config.tokenizer_size))
     for number, prompt in enumerate(prompts):
-        sampler = Sampler(seed=number, temperature=TEMPERATURE)
-        yield Order(number, prompt, ANSWER_TOKENS, sampler, frozenset(config.stop_token_ids))
+        sampling = SamplingParams(seed=number, temperature=TEMPERATURE)
+        yield EngineRequest(number, prompt, ANSWER_TOKENS, sampling, frozenset(config.stop_token_ids))
 
 
 def write_text(deployment: Deployment, executor: Executor, requests: list[str] | None, count: int) -> Text:
     """`count` tokens of answers to `requests`, which are taken in turn for as long as needed."""
-    executor.lookahead = False  # a step's states are read before the next overwrites them
-    engine, orders = Engine(executor), _orders(deployment, requests, longest_sequence(executor.limits))
+    executor.overlap_scheduling = False  # a step's states are read before the next overwrites them
+    engine, engine_requests = (
+        Engine(executor),
+        _engine_requests(deployment, requests, longest_sequence(executor.limits)),
+    )
     scheduler, states = engine.scheduler, np.empty((count, deployment.metadata.hidden_size), np.float32)
 
-    def drawn() -> Iterator[tuple[int, int, np.ndarray]]:
+    def generated() -> Iterator[tuple[int, int, np.ndarray]]:
         barren = 0
         while barren < 100 * BATCH:
             while len(scheduler.running) + len(scheduler.waiting) < executor.limits.max_num_sequence:
-                engine.add(next(orders))
-            report = engine.step()
-            if report.failed:
-                raise LlmcError(f"{deployment.name} failed to write: {report.failed[0][1]}")
-            by_seat, barren = executor.features(), barren + len(report.finished)
-            for answer, token, _ in report.tokens:
+                engine.add(next(engine_requests))
+            step_output = engine.step()
+            if step_output.failed:
+                raise LlmcError(f"{deployment.name} failed to write: {step_output.failed[0][1]}")
+            by_index, barren = executor.features(), barren + len(step_output.finished)
+            for answer, token, _ in step_output.tokens:
                 if sequence := scheduler.running.get(answer):  # nothing follows an answer's last token
                     barren = 0
-                    yield answer, token, by_seat[sequence.seat]
+                    yield answer, token, by_index[sequence.seq_index]
         raise LlmcError(f"{deployment.name} ends every answer at once. Give it other --prompts.")
 
     answers, tokens = defaultdict(list), np.empty(count, np.int64)
-    for row, (answer, token, state) in enumerate(tracked(itertools.islice(drawn(), count), "Writing text", count)):
+    for row, (answer, token, state) in enumerate(tracked(itertools.islice(generated(), count), "Writing text", count)):
         answers[answer].append(row)
         tokens[row], states[row] = token, state
     return Text(states, tokens, list(answers.values()))

@@ -7,7 +7,7 @@ from pathlib import Path
 from llmc.config import TOKENIZER_FILE
 from llmc.errors import LlmcError
 from llmc.runtime.frontend.tokenizer import FileTokenizer
-from llmc.runtime.messages.step import Sampler, Span, pages_for
+from llmc.runtime.messages.step import SamplingParams, Span, pages_for
 
 
 def folder_tokenizer(folder: Path, model: str) -> FileTokenizer:
@@ -36,5 +36,10 @@ def chunks(window: Sequence[int], start: int, end: int, most: int, scored: bool 
     for first in range(start, end, most):
         last = min(first + most, end)
         yield Span(
-            0, window[first:last], first, pages, Sampler(), targets=window[first + 1 : last + 1] if scored else ()
+            0,
+            window[first:last],
+            first,
+            pages,
+            SamplingParams(),
+            targets=window[first + 1 : last + 1] if scored else (),
         )

@@ -13,7 +13,7 @@ from llmc.runtime.messages.request import RequestError
 if TYPE_CHECKING:
     from llmc.runtime.client.generation import Generation
     from llmc.runtime.deploy.deployment import Deployment
-    from llmc.runtime.frontend.processor import Job, Jobs
+    from llmc.runtime.frontend.processor import InputProcessor, PreparedRequest
 
 log = logging.getLogger("llmc")
 
@@ -26,8 +26,8 @@ class EngineSettings:
     max_queued_requests: int | None = None
 
 
-class Service:
-    jobs: "Jobs"  # once `open` has returned
+class EngineClient:
+    processor: "InputProcessor"  # once `open` has returned
 
     def __init__(self, process: EngineProcess, deployment: "Deployment", settings: EngineSettings) -> None:
         self.deployment, self.settings = deployment, settings
@@ -45,9 +45,9 @@ class Service:
     async def open(self, meanwhile: Callable[[], object] = lambda: None) -> None:
         """Load the model. This process's own slow work, and `meanwhile`, overlap with the engine's."""
         await self.supervisor.start()
-        from llmc.runtime.frontend.processor import Jobs
+        from llmc.runtime.frontend.processor import InputProcessor
 
-        self.jobs = Jobs(self.deployment.folder, self.deployment.config)
+        self.processor = InputProcessor(self.deployment.folder, self.deployment.config)
         meanwhile()
         await self.supervisor.wait_ready()
 
@@ -57,22 +57,24 @@ class Service:
         if limit is None:
             return
         # In a burst, orders that are about to get a seat are not a queue. They are if the engine lacks pages for them.
-        seats = supervisor.limits.max_num_sequence - (supervisor.orders - supervisor.unstarted)
-        if supervisor.unstarted >= limit + (0 if supervisor.load.waiting else max(seats, 0)):
+        seq_indices = supervisor.limits.max_num_sequence - (supervisor.requests - supervisor.unstarted)
+        if supervisor.unstarted >= limit + (0 if supervisor.stats.waiting else max(seq_indices, 0)):
             message = f"The queue is full: {supervisor.unstarted} are waiting, and the limit is {limit}. Retry shortly."
             raise RequestError(message, status=429, code="queue_full")
 
-    def begin(self, job: "Job") -> "Generation":
+    def begin(self, prepared: "PreparedRequest") -> "Generation":
         from llmc.runtime.client.generation import Generation
 
         self.check_room()
-        generation = Generation(job, self.jobs.tokenizer, self.supervisor, self._end)
-        self.supervisor.submit((choice.order, choice) for choice in generation.choices)
+        generation = Generation(prepared, self.processor.tokenizer, self.supervisor, self._end)
+        self.supervisor.submit((choice.request, choice) for choice in generation.choices)
         timeout = self.settings.request_timeout
         self.generations[generation] = (
             asyncio.get_running_loop().call_later(timeout, self._expire, generation) if timeout else None
         )
-        log.debug("%s began: %d prompt tokens, %d choices", generation.id, generation.usage[0], len(job.orders))
+        log.debug(
+            "%s began: %d prompt tokens, %d choices", generation.id, generation.usage[0], len(prepared.engine_requests)
+        )
         for callback in self.on_begin:
             callback(generation)
         return generation

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from llmc.runtime.client.supervisor import Supervisor
 from llmc.runtime.frontend.parsers.tool_calls import CallDelta, CallParser
-from llmc.runtime.frontend.processor import Job
+from llmc.runtime.frontend.processor import PreparedRequest
 from llmc.runtime.frontend.text_stream import TextStream
 from llmc.runtime.frontend.tokenizer import Tokenizer
 from llmc.runtime.grammar.grammar import CANNOT_FOLLOW
-from llmc.runtime.messages.request import Finish, Order, RequestError
-from llmc.runtime.messages.step import Draw
+from llmc.runtime.messages.request import EngineRequest, Finish, RequestError
+from llmc.runtime.messages.step import SampledToken
 
 
 class Logprob(NamedTuple):
@@ -68,20 +68,22 @@ class Usage(NamedTuple):
 class Choice:
     """The supervisor's listener for one order."""
 
-    def __init__(self, generation: "Generation", index: int, order: Order) -> None:
-        job = generation.job
-        self.order = order
+    def __init__(self, generation: "Generation", index: int, request: EngineRequest) -> None:
+        prepared = generation.prepared
+        self.request = request
         self.tokens = self.cached_tokens = 0
         self.first_token_at = self.last_token_at = 0.0
         # No cycle: a job's prompts and pixels are freed when it ends, not when the garbage collector next gets to it.
         self._generation: Generation = weakref.proxy(generation)
         self._index = index
-        self._piece, self._silent = generation.tokenizer.piece, job.silent
-        self._text = TextStream(job.stops, drop_first_space=job.chat and generation.tokenizer.drops_first_space)
-        self._calls = CallParser(job.tool_names, many=job.many_calls) if job.tool_names else None
-        self._echo = job.echoes[index // job.n] if job.echoes else None  # until it is sent
+        self._piece, self._silent = generation.tokenizer.piece, prepared.silent
+        self._text = TextStream(
+            prepared.stops, drop_first_space=prepared.chat and generation.tokenizer.drops_first_space
+        )
+        self._calls = CallParser(prepared.tool_names, many=prepared.many_calls) if prepared.tool_names else None
+        self._echo = prepared.echoes[index // prepared.n] if prepared.echoes else None  # until it is sent
         self._offset = len(self._echo.text) if self._echo else 0
-        self._scores: list[Draw] = []
+        self._scores: list[SampledToken] = []
         self._latest: Delta | None = None
         self._reads = 0  # the generation's, when the latest was made
 
@@ -89,10 +91,10 @@ class Choice:
         self.cached_tokens = cached_tokens
         self._generation.started_at = self._generation.started_at or time.monotonic()
 
-    def on_scores(self, draws: list[Draw]) -> None:
-        self._scores += draws
+    def on_scores(self, samples: list[SampledToken]) -> None:
+        self._scores += samples
 
-    def on_token(self, token: int, draw: Draw | None) -> None:
+    def on_token(self, token: int, sampled: SampledToken | None) -> None:
         if not self.tokens:
             self.first_token_at = time.monotonic()
             self._send_echo()
@@ -100,15 +102,15 @@ class Choice:
         delta = self._latest = Delta(self._index, "", (token,))
         self._reads = self._generation.reads
         # A chat's logprobs describe its content. A completion's cover every token: scoring clients count on that.
-        if draw and not (self._generation.job.chat and token in self.order.stop_tokens):
-            delta.logprobs = (Logprob(token, draw.logprob, draw.top, self._offset + self._text.characters),)
+        if sampled and not (self._generation.prepared.chat and token in self.request.stop_tokens):
+            delta.logprobs = (Logprob(token, sampled.logprob, sampled.top, self._offset + self._text.characters),)
         if token not in self._silent:
-            delta.text = self._text.feed(self._piece(token), may_stop=self.tokens >= self.order.min_tokens)
+            delta.text = self._text.feed(self._piece(token), may_stop=self.tokens >= self.request.min_tokens)
             if self._calls:
                 delta.text, delta.tool_calls = self._calls.feed(delta.text)
         self._generation.put(delta)
         if self._text.stopped:
-            self._generation.supervisor.cancel(self.order.id, completed=True)
+            self._generation.supervisor.cancel(self.request.id, completed=True)
             self.on_finish("stop")
 
     def on_finish(self, reason: Finish) -> None:
@@ -138,11 +140,11 @@ class Choice:
         if not self._echo:
             return
         delta = Delta(self._index, self._echo.text)
-        if self.order.scored is not None:
+        if self.request.scored is not None:
             starts = self._echo.starts
             delta.logprobs = [
-                Logprob(self.order.prompt[0], None, (), 0),
-                *(Logprob(*draw, start) for draw, start in zip(self._scores, starts[1:], strict=True)),
+                Logprob(self.request.prompt[0], None, (), 0),
+                *(Logprob(*sampled, start) for sampled, start in zip(self._scores, starts[1:], strict=True)),
             ]
         self._echo, self._scores = None, []
         self._generation.put(delta)
@@ -152,10 +154,14 @@ class Generation:
     """Belongs to the event loop's thread. Whoever starts one must see it end, or `cancel` it."""
 
     def __init__(
-        self, job: Job, tokenizer: Tokenizer, supervisor: Supervisor, on_end: Callable[["Generation"], None]
+        self,
+        prepared: PreparedRequest,
+        tokenizer: Tokenizer,
+        supervisor: Supervisor,
+        on_end: Callable[["Generation"], None],
     ) -> None:
-        self.id = ("chatcmpl-" if job.chat else "cmpl-") + secrets.token_hex(12)
-        self.job, self.tokenizer, self.supervisor = job, tokenizer, supervisor
+        self.id = ("chatcmpl-" if prepared.chat else "cmpl-") + secrets.token_hex(12)
+        self.prepared, self.tokenizer, self.supervisor = prepared, tokenizer, supervisor
         self.arrived_at = time.monotonic()
         self.started_at = 0.0
         self.ended = False
@@ -163,7 +169,7 @@ class Generation:
         self.max_unread: int | None = None  # deltas; beyond this the reader is taken to have stopped reading
         self.max_logprobs: int | None = None  # unread ones, each alternative counted
         self.reads = 0
-        self.choices = [Choice(self, index, order) for index, order in enumerate(job.orders)]
+        self.choices = [Choice(self, index, request) for index, request in enumerate(prepared.engine_requests)]
         self._unfinished = len(self.choices)
         self._on_end = on_end
         self._unread: list[Delta] = []
@@ -174,9 +180,9 @@ class Generation:
 
     @property
     def usage(self) -> Usage:
-        firsts = self.choices[:: self.job.n]  # a prompt counts once, however many choices it has
+        firsts = self.choices[:: self.prepared.n]  # a prompt counts once, however many choices it has
         return Usage(
-            sum(len(choice.order.prompt) for choice in firsts),
+            sum(len(choice.request.prompt) for choice in firsts),
             sum(choice.cached_tokens for choice in firsts),
             sum(choice.tokens for choice in self.choices),
         )
@@ -199,7 +205,9 @@ class Generation:
             await self._waiter
         if self.error:
             raise copy.copy(self.error)
-        outputs = [Output(at, len(choice.order.prompt), choice.cached_tokens) for at, choice in enumerate(self.choices)]
+        outputs = [
+            Output(at, len(choice.request.prompt), choice.cached_tokens) for at, choice in enumerate(self.choices)
+        ]
         texts: list[list[str]] = [[] for _ in outputs]
         for delta in self._unread:
             output = outputs[delta.index]
@@ -225,7 +233,7 @@ class Generation:
         if not self.ended:
             self.error = error
             for choice in self.choices:
-                self.supervisor.cancel(choice.order.id)
+                self.supervisor.cancel(choice.request.id)
             self._end()
 
     def put(self, delta: Delta) -> None:

@@ -13,10 +13,10 @@ from typing import Any, cast
 
 from llmc.errors import LlmcError
 from llmc.runtime.client.engine_process import EngineProcess
-from llmc.runtime.client.request_state import Listener, Ticket
+from llmc.runtime.client.request_state import Listener, RequestState
 from llmc.runtime.messages.channel import Decoder, Message, encode
-from llmc.runtime.messages.request import Load, Order, Report, RequestError
-from llmc.runtime.messages.step import Limits
+from llmc.runtime.messages.request import EngineRequest, RequestError, SchedulerStats, StepOutput
+from llmc.runtime.messages.step import EngineLimits
 
 log = logging.getLogger("llmc")
 
@@ -32,7 +32,7 @@ class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    guessed_tokens: int = 0
+    drafted_tokens: int = 0
     accepted_tokens: int = 0
     encoded_tiles: int = 0
     preemptions: int = 0
@@ -70,7 +70,7 @@ class Connection(asyncio.Protocol):
 
 
 class Supervisor:
-    limits: Limits  # these four exist once `start` has returned
+    limits: EngineLimits  # these four exist once `start` has returned
     plan: str
     ended: asyncio.Task[str]  # done, with the reason, when the engine has failed too often
     _connection: Connection
@@ -80,12 +80,12 @@ class Supervisor:
     ) -> None:
         self.process, self._hosts = process, hosts
         self.ready = False
-        self.load = Load()
+        self.stats = SchedulerStats()
         self.totals = Totals()
         self.unstarted = 0
         self._deployment, self._prefix_cache, self._step_timeout = deployment, prefix_cache, step_timeout
-        self._tickets: dict[int, Ticket] = {}  # oldest first
-        self._trial: tuple[Ticket, int] | None = None  # and the length of output that acquits it
+        self._states: dict[int, RequestState] = {}  # oldest first
+        self._trial: tuple[RequestState, int] | None = None  # and the length of output that acquits it
         self._failures: list[float] = []
         self._refusal: RequestError | None = None
         self._loaded: asyncio.Future[None] | None = None
@@ -94,8 +94,8 @@ class Supervisor:
         self._watchdog: asyncio.TimerHandle | None = None
 
     @property
-    def orders(self) -> int:
-        return len(self._tickets)
+    def requests(self) -> int:
+        return len(self._states)
 
     async def start(self) -> None:
         """Send what to load. The engine works on that while the caller does something else before `wait_ready`."""
@@ -122,20 +122,20 @@ class Supervisor:
         self.process.kill(grace if self.ready else 0)  # not in a thread: none can start while the interpreter exits
         self.ready = False
 
-    def submit(self, orders: Iterable[tuple[Order, Listener]]) -> None:
+    def submit(self, requests: Iterable[tuple[EngineRequest, Listener]]) -> None:
         """The orders must pass `check_fits`, and their ids must be new."""
         if self._refusal:
             raise RequestError(str(self._refusal), status=self._refusal.status)
-        tickets = [Ticket(order, listener) for order, listener in orders]
-        self._tickets.update((ticket.order.id, ticket) for ticket in tickets)
-        self.unstarted += len(tickets)
+        states = [RequestState(request, listener) for request, listener in requests]
+        self._states.update((state.request.id, state) for state in states)
+        self.unstarted += len(states)
         if self.ready and not self._trial:
-            self._send(tickets)
+            self._send(states)
 
-    def cancel(self, order_id: int, *, completed: bool = False) -> None:
+    def cancel(self, request_id: int, *, completed: bool = False) -> None:
         """`completed` says that the order ended well, at a stop that the engine cannot see."""
-        if (ticket := self._remove(order_id)) and ticket.sent:
-            self._command("cancel", [order_id])
+        if (state := self._remove(request_id)) and state.sent:
+            self._command("cancel", [request_id])
             self._advance_trial()
         if completed:
             self._failures.clear()
@@ -145,10 +145,10 @@ class Supervisor:
     def _on_message(self, message: Message) -> None:
         self._heard = time.monotonic()
         if message[0] == "step":
-            self._on_step(Report(*message[1:5]), Load(*message[5:]))
+            self._on_step(StepOutput(*message[1:5]), SchedulerStats(*message[5:]))
         elif message[0] == "started":
-            for order_id, cached_tokens in message[1]:
-                self._on_start(order_id, cached_tokens)
+            for request_id, cached_tokens in message[1]:
+                self._on_start(request_id, cached_tokens)
         elif message[0] == "ready":
             _, self.limits, self.process.worker_pids, self.plan = message
             self.ready = True
@@ -160,61 +160,61 @@ class Supervisor:
             log.debug("%s", trace or cause)
             self._connection.lose(cause)
 
-    def _on_start(self, order_id: int, cached_tokens: int) -> None:
-        if not (ticket := self._tickets.get(order_id)):
+    def _on_start(self, request_id: int, cached_tokens: int) -> None:
+        if not (state := self._states.get(request_id)):
             return
-        ticket.reached_model = True
-        if not ticket.started:
-            ticket.started = True
+        state.reached_model = True
+        if not state.started:
+            state.started = True
             self.unstarted -= 1
-            self.totals.prompt_tokens += len(ticket.order.prompt)
+            self.totals.prompt_tokens += len(state.request.prompt)
             self.totals.cached_tokens += cached_tokens
-            ticket.listener.on_start(cached_tokens)
+            state.listener.on_start(cached_tokens)
 
-    def _on_step(self, report: Report, load: Load) -> None:
-        scores, tokens, finished, failed = report
-        self.totals.preemptions += load.preemptions - self.load.preemptions
-        self.totals.guessed_tokens += load.guessed_tokens - self.load.guessed_tokens
-        self.totals.accepted_tokens += load.accepted_tokens - self.load.accepted_tokens
-        self.totals.encoded_tiles += load.encoded_tiles - self.load.encoded_tiles
+    def _on_step(self, step_output: StepOutput, stats: SchedulerStats) -> None:
+        scores, tokens, finished, failed = step_output
+        self.totals.preemptions += stats.preemptions - self.stats.preemptions
+        self.totals.drafted_tokens += stats.drafted_tokens - self.stats.drafted_tokens
+        self.totals.accepted_tokens += stats.accepted_tokens - self.stats.accepted_tokens
+        self.totals.encoded_tiles += stats.encoded_tiles - self.stats.encoded_tiles
         self.totals.generated_tokens += len(tokens)
-        self.load, self._owes_reply = load, False
-        for order_id, draws in scores:
-            if ticket := self._tickets.get(order_id):
-                ticket.scored += len(draws)
-                ticket.listener.on_scores(draws)
-        for order_id, token, draw in tokens:
-            if ticket := self._tickets.get(order_id):
-                ticket.output.append(token)
-                ticket.listener.on_token(token, draw)
-        for order_id, reason in finished:
-            if ticket := self._remove(order_id):
+        self.stats, self._owes_reply = stats, False
+        for request_id, samples in scores:
+            if state := self._states.get(request_id):
+                state.scored += len(samples)
+                state.listener.on_scores(samples)
+        for request_id, token, sampled in tokens:
+            if state := self._states.get(request_id):
+                state.output.append(token)
+                state.listener.on_token(token, sampled)
+        for request_id, reason in finished:
+            if state := self._remove(request_id):
                 self._failures.clear()
-                ticket.listener.on_finish(reason)
-        for order_id, cause in failed:
-            if ticket := self._remove(order_id):
-                ticket.listener.on_failure(RequestError(cause, status=500))
+                state.listener.on_finish(reason)
+        for request_id, cause in failed:
+            if state := self._remove(request_id):
+                state.listener.on_failure(RequestError(cause, status=500))
         if self._trial:
             self._advance_trial()
 
-    def _remove(self, order_id: int) -> Ticket | None:
-        ticket = self._tickets.pop(order_id, None)
-        if ticket and not ticket.started:
+    def _remove(self, request_id: int) -> RequestState | None:
+        state = self._states.pop(request_id, None)
+        if state and not state.started:
             self.unstarted -= 1
-        return ticket
+        return state
 
     # ---- Commands, and the step timeout
 
-    def _send(self, tickets: list[Ticket]) -> None:
-        for ticket in tickets:
-            ticket.sent = True
-        if tickets:
-            self._command("add", [ticket.remainder() for ticket in tickets])
+    def _send(self, states: list[RequestState]) -> None:
+        for state in states:
+            state.sent = True
+        if states:
+            self._command("add", [state.remainder() for state in states])
 
-    def _command(self, kind: str, items: list[Order] | list[int]) -> None:
+    def _command(self, kind: str, items: list[EngineRequest] | list[int]) -> None:
         if not self.ready:
             return
-        if not (self._owes_reply or self.load.running or self.load.waiting):
+        if not (self._owes_reply or self.stats.running or self.stats.waiting):
             self._heard = time.monotonic()
         self._owes_reply = True
         self._connection.send(kind, items)
@@ -223,7 +223,7 @@ class Supervisor:
 
     def _check(self, *, confirming: bool = False) -> None:
         self._watchdog = None
-        if not (self.ready and (self._tickets or self._owes_reply or self.load.running or self.load.waiting)):
+        if not (self.ready and (self._states or self._owes_reply or self.stats.running or self.stats.waiting)):
             return  # an idle server runs no timer
         loop = asyncio.get_running_loop()
         if (left := self._heard + self._step_timeout - time.monotonic()) > 0:
@@ -257,7 +257,7 @@ class Supervisor:
 
     async def _bury(self) -> str:
         """End what is left of a lost engine, and return the cause."""
-        self.ready, self._owes_reply, self.load = False, False, Load()
+        self.ready, self._owes_reply, self.stats = False, False, SchedulerStats()
         self._connection.transport.abort()
         ending = await asyncio.to_thread(self.process.kill)
         return self._connection.lost.result() or f"the engine (rank 0) {ending}"
@@ -271,7 +271,7 @@ class Supervisor:
             self._failures = [*(then for then in self._failures if now - then < FAILURE_MEMORY), now]
             if len(self._failures) >= MAX_FAILURES:
                 return self._give_up(f"The engine failed {MAX_FAILURES} times in a row. The last time: {cause}.")
-            log.error("The engine failed: %s. Restarting it, with %d sequences to resume.", cause, len(self._tickets))
+            log.error("The engine failed: %s. Restarting it, with %d sequences to resume.", cause, len(self._states))
             self.totals.restarts += 1
             try:
                 self.process = EngineProcess(self.process.module)
@@ -290,31 +290,31 @@ class Supervisor:
     def _judge(self) -> None:
         culprit = self._trial[0] if self._trial and self._trial[0].reached_model else None
         self._trial = None
-        for ticket in self._tickets.values():
-            ticket.suspect |= ticket.reached_model and not culprit
-            ticket.sent = ticket.reached_model = False
-        if culprit and self._remove(culprit.order.id):
+        for state in self._states.values():
+            state.suspect |= state.reached_model and not culprit
+            state.sent = state.reached_model = False
+        if culprit and self._remove(culprit.request.id):
             error = RequestError("This request brought the engine down twice, so it was dropped.", status=500)
             culprit.listener.on_failure(error)
 
     def _resume(self) -> None:
         """Put the next suspect on trial or, if there is none, send all the orders that were held back."""
         self._trial = None
-        if suspect := next((ticket for ticket in self._tickets.values() if ticket.suspect), None):
+        if suspect := next((state for state in self._states.values() if state.suspect), None):
             self._trial = suspect, len(suspect.output) + TRIAL_TOKENS
             self._send([suspect])
         else:
-            self._send([ticket for ticket in self._tickets.values() if not ticket.sent])
+            self._send([state for state in self._states.values() if not state.sent])
 
     def _advance_trial(self) -> None:
         if self._trial:
-            ticket, enough = self._trial
-            if len(ticket.output) >= enough or ticket.order.id not in self._tickets:
-                ticket.suspect = False
+            state, enough = self._trial
+            if len(state.output) >= enough or state.request.id not in self._states:
+                state.suspect = False
                 self._resume()
 
     def _refuse_all(self, error: RequestError) -> None:
         self._refusal, self._trial = error, None
-        for order_id in list(self._tickets):
-            if ticket := self._remove(order_id):
-                ticket.listener.on_failure(error)
+        for request_id in list(self._states):
+            if state := self._remove(request_id):
+                state.listener.on_failure(error)

@@ -13,15 +13,15 @@ from llmc.heads import HeadsConfig
 from llmc.metadata import SIZE_FIELDS, Metadata, read_metadata
 from llmc.overrides import parse_overrides
 from llmc.runtime.deploy import build_cache, drafts
-from llmc.runtime.deploy.library_checks import check_library, choose_cards, differences
-from llmc.runtime.deploy.planner import DRAFT_CHUNK, Wishes
+from llmc.runtime.deploy.library_checks import check_library, choose_gpus, differences
+from llmc.runtime.deploy.planner import DRAFT_CHUNK, EngineConfig
 from llmc.runtime.deploy.weight_sources import check_weights
 from llmc.runtime.system.resources import parse_size
 from llmc.targets import choose_target, parse_device
 from llmc.weights import StoredWeights
 
-_WISHES = ("gpu_memory_utilization", "max_num_sequence", "max_total_seq_length", "spec_draft_length")
-OVERRIDE_KEYS = (*_WISHES, *SIZE_FIELDS)
+_ENGINE_KEYS = ("gpu_memory_utilization", "max_num_sequence", "max_total_seq_length", "spec_draft_length")
+OVERRIDE_KEYS = (*_ENGINE_KEYS, *SIZE_FIELDS)
 DRAFT_SIZES = {"tensor_parallel_shards": 1, "prefill_chunk_size": DRAFT_CHUNK}
 
 
@@ -39,8 +39,8 @@ class Compiled(Frozen):
 class Deployment(Compiled):
     name: str  # what the API calls the model, unless told otherwise
     config: ModelConfig
-    cards: tuple[int, ...]  # the GPU of each rank on this host; empty on the CPU
-    wishes: Wishes
+    gpus: tuple[int, ...]  # the GPU of each rank on this host; empty on the CPU
+    engine_config: EngineConfig
     random_weights: bool = False
     hosts: int = 1
     controller: tuple[str, int] | None = None  # where the other hosts join
@@ -56,14 +56,16 @@ class Deployment(Compiled):
         return proposer.metadata if (proposer := self.heads or self.draft) else None
 
 
-def read_wishes(
+def read_engine_config(
     mode: str, overrides: Mapping[str, Any], device_memory: str | None, speculative_mode: str = "disable"
-) -> Wishes:
-    fields = {key: value for key, value in overrides.items() if key in Wishes.model_fields}
+) -> EngineConfig:
+    fields = {key: value for key, value in overrides.items() if key in EngineConfig.model_fields}
     fields.setdefault("max_num_sequence", overrides.get("max_batch_size"))
     memory = parse_size(device_memory) if device_memory else None
     return parse(
-        Wishes, {"mode": mode, "device_memory": memory, "speculative_mode": speculative_mode, **fields}, "settings"
+        EngineConfig,
+        {"mode": mode, "device_memory": memory, "speculative_mode": speculative_mode, **fields},
+        "settings",
     )
 
 
@@ -97,8 +99,10 @@ def prepare(
 ) -> Deployment:
     """`model` is a converted folder, a checkpoint or a Hub name. What is missing is built once, into the cache."""
     given = parse_overrides(overrides, OVERRIDE_KEYS)
-    wishes, (kind, cards) = read_wishes(mode, given, device_memory, speculative_mode), parse_device(device)
-    proposer, proposer_lib = drafts.additional_model(speculative_mode, additional_models, wishes.spec_draft_length)
+    engine_config, (kind, gpus) = read_engine_config(mode, given, device_memory, speculative_mode), parse_device(device)
+    proposer, proposer_lib = drafts.additional_model(
+        speculative_mode, additional_models, engine_config.spec_draft_length
+    )
     address = _controller_address(controller, hosts)
     metadata = read_metadata(Path(model_lib)) if model_lib else None
     folder = build_cache.model_folder(str(model), quantization, weights=not random_weights)
@@ -113,8 +117,8 @@ def prepare(
         )
 
     if model_lib is None or metadata is None:
-        if len(cards) > 1:
-            given.setdefault("tensor_parallel_shards", len(cards) * hosts)
+        if len(gpus) > 1:
+            given.setdefault("tensor_parallel_shards", len(gpus) * hosts)
         model_lib = build_cache.library(folder, config, choose_target(device), compile_overrides(config, given))
         metadata = read_metadata(model_lib)
     library = Path(model_lib)
@@ -128,8 +132,8 @@ def prepare(
         folder=folder.absolute(),
         config=config,
         library=library.absolute(),
-        cards=choose_cards(library, metadata, cards, shards // hosts),
-        wishes=wishes,
+        gpus=choose_gpus(library, metadata, gpus, shards // hosts),
+        engine_config=engine_config,
         random_weights=random_weights,
         hosts=hosts,
         controller=address,
@@ -153,7 +157,7 @@ def _prepare_draft(main: Deployment, model: str, library: Path | None) -> Deploy
     folder = build_cache.model_folder(model, None, weights=not main.random_weights)
     _refuse_heads(folder, model)
     drafts.check_same_vocabulary(main.folder, main.config, folder, ModelConfig.load(folder), model)
-    device = f"cuda:{main.cards[0]}" if main.cards else "cpu"
+    device = f"cuda:{main.gpus[0]}" if main.gpus else "cpu"
     sizes = {"tensor_parallel_shards": 1} if library else DRAFT_SIZES
     return prepare(folder, model_lib=library, device=device, overrides=sizes, random_weights=main.random_weights)
 

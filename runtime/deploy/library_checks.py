@@ -10,7 +10,7 @@ from typing import Any
 from llmc.config import ModelConfig
 from llmc.errors import LlmcError
 from llmc.metadata import SIZE_FIELDS, Metadata, fingerprint
-from llmc.targets import CPU_ARCHS, choose_target, cpu_features, cuda_cards, sm_number
+from llmc.targets import CPU_ARCHS, choose_target, cpu_features, cuda_gpus, sm_number
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
@@ -53,27 +53,27 @@ def _series(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
-def choose_cards(path: Path, metadata: Metadata, chosen: tuple[int, ...], shards: int) -> tuple[int, ...]:
+def choose_gpus(path: Path, metadata: Metadata, chosen: tuple[int, ...], shards: int) -> tuple[int, ...]:
     """A card that can run the library for each of this host's `shards`; none on the CPU."""
     if metadata.target.device == "cpu":
         return ()
-    arch, present = metadata.target.arch, [card.arch for card in cuda_cards()]
+    arch, present = metadata.target.arch, [gpu.arch for gpu in cuda_gpus()]
     if not present:
         raise LlmcError(
             f'{path} was built for something else (library vs here): device "cuda" vs "cpu"; no NVIDIA driver or GPU '
             "was found.\nRun `llmc compile --device cpu`, or serve it on a GPU host."
         )
     first = chosen[0] if chosen else 0
-    cards = chosen if len(chosen) > 1 else tuple(range(first, first + shards))
-    if len(cards) != shards:
-        raise LlmcError(f"--device names {len(cards)} cards, and {path} puts {shards} shard(s) on this host.")
-    for card in cards:
-        if card >= len(present):
-            raise LlmcError(f"{shards} shard(s) need CUDA devices {list(cards)}, and this host has {len(present)}.")
+    gpus = chosen if len(chosen) > 1 else tuple(range(first, first + shards))
+    if len(gpus) != shards:
+        raise LlmcError(f"--device names {len(gpus)} cards, and {path} puts {shards} shard(s) on this host.")
+    for gpu in gpus:
+        if gpu >= len(present):
+            raise LlmcError(f"{shards} shard(s) need CUDA devices {list(gpus)}, and this host has {len(present)}.")
         # A GPU binary runs on later cards of its own generation only.
-        if sm_number(arch) // 10 != sm_number(present[card]) // 10 or sm_number(arch) > sm_number(present[card]):
+        if sm_number(arch) // 10 != sm_number(present[gpu]) // 10 or sm_number(arch) > sm_number(present[gpu]):
             raise LlmcError(
-                f'{path} was built for something else (library vs here): arch "{arch}" vs "{present[card]}".\n'
-                f"Run `llmc compile --device cuda --arch {present[card]}`."
+                f'{path} was built for something else (library vs here): arch "{arch}" vs "{present[gpu]}".\n'
+                f"Run `llmc compile --device cuda --arch {present[gpu]}`."
             )
-    return cards
+    return gpus

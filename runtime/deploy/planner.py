@@ -11,15 +11,15 @@ from llmc.files import Frozen
 from llmc.metadata import ALIGNMENT, ITEM_BYTES, Metadata, round_up
 from llmc.runtime.messages import packing
 from llmc.runtime.messages.step import (
-    ADAPTIVE_GUESSES,
+    ADAPTIVE_DRAFT_TOKENS,
     DRAFT_LAG,
-    MAX_GUESSING_SEQUENCES,
+    MAX_DRAFTING_SEQUENCES,
     MAX_TREE_TOKENS,
     PAGE_TOKENS,
     TILE_SLOTS,
-    Limits,
+    EngineLimits,
 )
-from llmc.runtime.system.resources import MIB, Room
+from llmc.runtime.system.resources import MIB, DeviceMemory
 
 Mode = Literal["local", "interactive", "server"]
 SpeculativeMode = Literal["disable", "ngram", "small_draft", "medusa"]
@@ -36,7 +36,7 @@ SHARDED_GRAPH_BYTES_PER_LAYER = 320 << 10  # NCCL keeps memory for each call tha
 ALLOCATION_BYTES = 2 * MIB  # both CUDA and huge pages hand memory out in these
 
 
-class Wishes(Frozen):
+class EngineConfig(Frozen):
     """What the user asked for. None leaves the choice to the mode."""
 
     mode: Mode = "local"
@@ -50,13 +50,13 @@ class Wishes(Frozen):
     spec_draft_length: int = Field(default=0, lt=MAX_TREE_TOKENS)  # 0 lets it adapt
 
     @property
-    def guesses(self) -> int:
+    def draft_tokens(self) -> int:
         """The most for one sequence in a step."""
-        return 0 if self.speculative_mode == "disable" else self.spec_draft_length or ADAPTIVE_GUESSES
+        return 0 if self.speculative_mode == "disable" else self.spec_draft_length or ADAPTIVE_DRAFT_TOKENS
 
     @property
-    def spare_seats(self) -> int:
-        return 0 if self.speculative_mode == "disable" else packing.SPARE_SEATS
+    def spare_indices(self) -> int:
+        return 0 if self.speculative_mode == "disable" else packing.SPARE_INDICES
 
 
 class Buffers(NamedTuple):
@@ -65,7 +65,7 @@ class Buffers(NamedTuple):
     workspace: int
     scratch: int
     inputs: int
-    draws: int
+    samples: int
     counts: int
     last_tokens: int
     pixels: int = 0  # these three are a vision encoder's
@@ -79,22 +79,24 @@ def scratch_size(metadata: Metadata) -> int:
     return round_up(max(metadata.scratch_bytes, widest_strip + 3 * ALIGNMENT), ALIGNMENT)
 
 
-def draft_limits(draft: Metadata, limits: Limits) -> Limits:
+def draft_limits(draft: Metadata, limits: EngineLimits) -> EngineLimits:
     """A draft model has a page for each of the model's."""
     chunk = min(DRAFT_CHUNK, draft.size("prefill_chunk_size"))
-    sequences = min(limits.max_num_sequence, MAX_GUESSING_SEQUENCES, draft.size("max_batch_size"), chunk)
-    return Limits(limits.pages, sequences, chunk, min(limits.context_window_size, draft.size("context_window_size")))
+    sequences = min(limits.max_num_sequence, MAX_DRAFTING_SEQUENCES, draft.size("max_batch_size"), chunk)
+    return EngineLimits(
+        limits.pages, sequences, chunk, min(limits.context_window_size, draft.size("context_window_size"))
+    )
 
 
-def buffer_sizes(metadata: Metadata, limits: Limits, spare_seats: int = 0) -> Buffers:
-    seats = limits.max_num_sequence + spare_seats
+def buffer_sizes(metadata: Metadata, limits: EngineLimits, spare_indices: int = 0) -> Buffers:
+    seq_indices = limits.max_num_sequence + spare_indices
     sizes = Buffers(
         workspace=metadata.workspace_bytes + metadata.logits_bytes,
         scratch=scratch_size(metadata),
-        inputs=4 * packing.most_words(limits, metadata.logit_stride, spare_seats),
-        draws=4 * packing.DRAW_WORDS * limits.prefill_chunk_size,
-        counts=4 * seats * metadata.logit_stride,
-        last_tokens=4 * seats,
+        inputs=4 * packing.most_words(limits, metadata.logit_stride, spare_indices),
+        samples=4 * packing.SAMPLED_WORDS * limits.prefill_chunk_size,
+        counts=4 * seq_indices * metadata.logit_stride,
+        last_tokens=4 * seq_indices,
     )
     if limits.tile_slots and (encoder := metadata.encoder):
         sizes = sizes._replace(
@@ -115,15 +117,15 @@ class Line(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     metadata: Metadata
-    wishes: Wishes
-    room: Room
-    limits: Limits
+    engine_config: EngineConfig
+    memory: DeviceMemory
+    limits: EngineLimits
     fixed: tuple[Line, ...]  # all but the cache
     page_bytes: int  # a draft model's share included
 
     @property
     def budget(self) -> int:
-        return _budget(self.room, self.wishes)
+        return _budget(self.memory, self.engine_config)
 
     @property
     def lines(self) -> tuple[Line, ...]:
@@ -138,7 +140,7 @@ class Plan:
         return {
             "device": self.metadata.target.device,
             "tensor_parallel_shards": self.metadata.size("tensor_parallel_shards"),
-            "device_bytes": self.room.total,
+            "device_bytes": self.memory.total,
             "budget_bytes": self.budget,
             "total_bytes": self.total,
             "lines": [{"name": name, "bytes": nbytes, "estimate": estimate} for name, nbytes, estimate in self.lines],
@@ -152,11 +154,11 @@ class Plan:
         }
 
     def table(self) -> str:
-        metadata, limits, wishes = self.metadata, self.limits, self.wishes
+        metadata, limits, engine_config = self.metadata, self.limits, self.engine_config
         shards = metadata.size("tensor_parallel_shards")
         each = f", for each of {shards} shards" if shards > 1 else ""
-        basis = f"{wishes.gpu_memory_utilization:g} of {self.room.total / MIB:,.0f} MiB"
-        if self.budget == self.room.free:
+        basis = f"{engine_config.gpu_memory_utilization:g} of {self.memory.total / MIB:,.0f} MiB"
+        if self.budget == self.memory.free:
             basis = f"all that is free, less than {basis}"
         notes = {
             "KV cache": f"{limits.pages * PAGE_TOKENS:,} tokens at {self.page_bytes // PAGE_TOKENS:,} bytes "
@@ -168,7 +170,7 @@ class Plan:
             f"  {name:<24}{nbytes / MIB:>11,.1f} MiB  {'estimate' if estimate else notes.get(name, '')}".rstrip()
             for name, nbytes, estimate in (*self.lines, Line("total", self.total), Line("budget", self.budget))
         ]
-        heading = f"Memory plan on {metadata.target.device} ({metadata.target.arch}){each}, mode {wishes.mode}"
+        heading = f"Memory plan on {metadata.target.device} ({metadata.target.arch}){each}, mode {engine_config.mode}"
         settings = (
             f"  max_num_sequence {limits.max_num_sequence}, prefill_chunk_size {limits.prefill_chunk_size}, "
             f"context_window_size {limits.context_window_size}"
@@ -183,13 +185,13 @@ def estimated_overhead(metadata: Metadata) -> int:
     return CONTEXT_BYTES + (NCCL_BYTES if metadata.size("tensor_parallel_shards") > 1 else 0)
 
 
-def _budget(room: Room, wishes: Wishes) -> int:
-    return min(int(room.total * wishes.gpu_memory_utilization), room.free)
+def _budget(memory: DeviceMemory, engine_config: EngineConfig) -> int:
+    return min(int(memory.total * engine_config.gpu_memory_utilization), memory.free)
 
 
-def _library_lines(metadata: Metadata, limits: Limits, spare_seats: int) -> list[Line]:
-    buffers, cuda = buffer_sizes(metadata, limits, spare_seats), metadata.target.device == "cuda"
-    transfers = buffers.inputs + buffers.draws
+def _library_lines(metadata: Metadata, limits: EngineLimits, spare_indices: int) -> list[Line]:
+    buffers, cuda = buffer_sizes(metadata, limits, spare_indices), metadata.target.device == "cuda"
+    transfers = buffers.inputs + buffers.samples
     vision = [Line("encoder weights", metadata.encoder_weight_bytes)] if metadata.encoder else []
     if limits.tile_slots and metadata.encoder:
         vision.append(
@@ -208,12 +210,12 @@ def _library_lines(metadata: Metadata, limits: Limits, spare_seats: int) -> list
     ]
 
 
-def _graph_bytes(metadata: Metadata, limits: Limits, guesses: int) -> int:
+def _graph_bytes(metadata: Metadata, limits: EngineLimits, draft_tokens: int) -> int:
     each = SHARDED_GRAPH_BYTES_PER_LAYER if metadata.size("tensor_parallel_shards") > 1 else GRAPH_BYTES_PER_LAYER
-    return len(packing.graph_shapes(limits, guesses)) * metadata.cache_layers * each
+    return len(packing.graph_shapes(limits, draft_tokens)) * metadata.cache_layers * each
 
 
-def _proposer_line(proposer: Metadata, limits: Limits) -> Line:
+def _proposer_line(proposer: Metadata, limits: EngineLimits) -> Line:
     if proposer.heads:
         buffers = proposer.logits_bytes + scratch_size(proposer)
         return Line("Medusa heads", proposer.weight_bytes + buffers + 2 * ALLOCATION_BYTES)
@@ -225,56 +227,68 @@ def _proposer_line(proposer: Metadata, limits: Limits) -> Line:
 
 
 def _fixed_lines(
-    metadata: Metadata, wishes: Wishes, limits: Limits, room: Room, proposer: Metadata | None
+    metadata: Metadata,
+    engine_config: EngineConfig,
+    limits: EngineLimits,
+    memory: DeviceMemory,
+    proposer: Metadata | None,
 ) -> tuple[Line, ...]:
-    lines = _library_lines(metadata, limits, wishes.spare_seats)
+    lines = _library_lines(metadata, limits, engine_config.spare_indices)
     if proposer:
         lines.append(_proposer_line(proposer, limits))
     if metadata.target.device == "cpu":
-        return (*lines, Line("process", room.overhead, not room.measured))
-    graphs = _graph_bytes(metadata, limits, wishes.guesses)
+        return (*lines, Line("process", memory.overhead, not memory.measured))
+    graphs = _graph_bytes(metadata, limits, engine_config.draft_tokens)
     libraries = "context, cuBLAS, NCCL" if metadata.size("tensor_parallel_shards") > 1 else "context and cuBLAS"
     late = Line("graphs and kernels", graphs + LATE_KERNEL_BYTES, True)
-    return (*lines, Line(libraries, room.overhead, not room.measured), late)
+    return (*lines, Line(libraries, memory.overhead, not memory.measured), late)
 
 
-def make_plan(metadata: Metadata, wishes: Wishes, room: Room, proposer: Metadata | None = None) -> Plan:
+def make_plan(
+    metadata: Metadata, engine_config: EngineConfig, memory: DeviceMemory, proposer: Metadata | None = None
+) -> Plan:
     """Raises if it cannot fit, with the table and the settings that would. `proposer` is heads or a draft model."""
-    if wishes.device_memory:
-        room = room._replace(total=min(room.total, wishes.device_memory))
-    context = wishes.context_window_size or metadata.size("context_window_size")
-    chunk = wishes.prefill_chunk_size or metadata.size("prefill_chunk_size")
-    by_mode = {"local": LOCAL_SEQUENCES, "interactive": 1, "server": metadata.size("max_batch_size")}[wishes.mode]
-    sequences = min(wishes.max_num_sequence or by_mode, metadata.size("max_batch_size"), chunk)
-    limits = Limits(0, sequences, chunk, context, TILE_SLOTS if metadata.encoder else 0)
-    fixed = _fixed_lines(metadata, wishes, limits, room, proposer)
+    if engine_config.device_memory:
+        memory = memory._replace(total=min(memory.total, engine_config.device_memory))
+    context = engine_config.context_window_size or metadata.size("context_window_size")
+    chunk = engine_config.prefill_chunk_size or metadata.size("prefill_chunk_size")
+    by_mode = {"local": LOCAL_SEQUENCES, "interactive": 1, "server": metadata.size("max_batch_size")}[
+        engine_config.mode
+    ]
+    sequences = min(engine_config.max_num_sequence or by_mode, metadata.size("max_batch_size"), chunk)
+    limits = EngineLimits(0, sequences, chunk, context, TILE_SLOTS if metadata.encoder else 0)
+    fixed = _fixed_lines(metadata, engine_config, limits, memory, proposer)
     page_bytes = metadata.page_bytes + (proposer.page_bytes if proposer else 0)
 
-    fit = (_budget(room, wishes) - sum(line.nbytes for line in fixed)) // page_bytes
-    wanted = {"local": min(context, LOCAL_TOKENS), "interactive": context, "server": sequences * context}[wishes.mode]
-    pages = -(-(wishes.max_total_seq_length or wanted) // PAGE_TOKENS)
-    if not wishes.max_total_seq_length:
+    fit = (_budget(memory, engine_config) - sum(line.nbytes for line in fixed)) // page_bytes
+    wanted = {"local": min(context, LOCAL_TOKENS), "interactive": context, "server": sequences * context}[
+        engine_config.mode
+    ]
+    pages = -(-(engine_config.max_total_seq_length or wanted) // PAGE_TOKENS)
+    if not engine_config.max_total_seq_length:
         pages = max(1, min(pages, fit))
-    plan = Plan(metadata, wishes, room, limits._replace(pages=min(pages, 2**31 // PAGE_TOKENS)), fixed, page_bytes)
+    plan = Plan(
+        metadata, engine_config, memory, limits._replace(pages=min(pages, 2**31 // PAGE_TOKENS)), fixed, page_bytes
+    )
     if pages > fit:
         raise LlmcError(f"{_shortfall(plan, fit, proposer)}\n{plan.table()}")
     return plan
 
 
 def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
-    room, remedies = plan.room, []
+    memory, remedies = plan.memory, []
     if fit > 0:
         remedies.append(f"max_total_seq_length={fit * PAGE_TOKENS} or less")
     # With no cache size asked for, fitting means room for a short conversation, not for one page.
-    need = plan.total + (0 if plan.wishes.max_total_seq_length else 1024 // PAGE_TOKENS * plan.page_bytes)
-    if need <= min(room.free, room.total):
-        remedies.append(f"gpu_memory_utilization={-(-need * 100 // room.total) / 100:g} or more")
-    elif need <= room.total:
-        remedies.append(f"freeing {(need - room.free) / MIB:,.0f} MiB that other programs hold")
+    need = plan.total + (0 if plan.engine_config.max_total_seq_length else 1024 // PAGE_TOKENS * plan.page_bytes)
+    if need <= min(memory.free, memory.total):
+        remedies.append(f"gpu_memory_utilization={-(-need * 100 // memory.total) / 100:g} or more")
+    elif need <= memory.total:
+        remedies.append(f"freeing {(need - memory.free) / MIB:,.0f} MiB that other programs hold")
     cache, sequences = need - sum(line.nbytes for line in plan.fixed), plan.limits.max_num_sequence
     while sequences := sequences // 2:
         fixed = _fixed_lines(
-            plan.metadata, plan.wishes, plan.limits._replace(max_num_sequence=sequences), room, proposer
+            plan.metadata, plan.engine_config, plan.limits._replace(max_num_sequence=sequences), memory, proposer
         )
         if sum(line.nbytes for line in fixed) + cache <= plan.budget:
             remedies.append(f"max_num_sequence={sequences}")
@@ -296,7 +310,7 @@ def _enough_shards(plan: Plan, cache: int) -> int | None:
     shards, kv_heads = metadata.size("tensor_parallel_shards"), metadata.fingerprint["architecture.num_kv_heads"]
     spare = plan.budget - sum(line.nbytes for line in plan.fixed) + metadata.weight_bytes
     if shards == 1:
-        graphs = len(packing.graph_shapes(plan.limits, plan.wishes.guesses)) * metadata.cache_layers
+        graphs = len(packing.graph_shapes(plan.limits, plan.engine_config.draft_tokens)) * metadata.cache_layers
         spare -= NCCL_BYTES + graphs * (SHARDED_GRAPH_BYTES_PER_LAYER - GRAPH_BYTES_PER_LAYER)
     attention = sum(parameter.nbytes for parameter in metadata.parameters if parameter.name.endswith((".qkv", ".out")))
     for more in range(shards + 1, 9):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from llmc.runtime.engine.scheduler import Batch, Scheduler
 from llmc.runtime.engine.speculation.speculator import Speculator
-from llmc.runtime.messages.request import Guide, Order, Report, RequestError
+from llmc.runtime.messages.request import EngineRequest, GrammarMatcher, RequestError, StepOutput
 from llmc.runtime.messages.step import Model
 
 STREAM_PAUSE = 0.25  # seconds for which a prompt's chunk should hold up the streams that share its step
@@ -36,19 +36,23 @@ class Engine:
     def busy(self) -> bool:
         return self.scheduler.busy or bool(self._submitted)
 
-    def add(self, order: Order, guide: Guide | None = None) -> None:
-        self.scheduler.add(order, guide)
+    def add(self, request: EngineRequest, matcher: GrammarMatcher | None = None) -> None:
+        self.scheduler.add(request, matcher)
 
-    def cancel(self, order_id: int) -> None:
-        self.scheduler.cancel(order_id)
+    def cancel(self, request_id: int) -> None:
+        self.scheduler.cancel(request_id)
 
-    def step(self) -> Report:
-        """Start a step and wait for one. With lookahead, that is the one before, so the device is never left idle."""
+    def step(self) -> StepOutput:
+        """Start a step and wait for one. With overlap scheduling that is the one before, so the device never idles."""
         scheduler, submitted = self.scheduler, self._submitted
         # A sequence under a grammar sits out every other step of a pipeline, which does not pay if most are.
-        ahead = self.model.lookahead and 2 * scheduler.guided <= len(scheduler.running) and not self._about_to_guess()
+        ahead = (
+            self.model.overlap_scheduling
+            and 2 * scheduler.constrained <= len(scheduler.running)
+            and not self._about_to_draft()
+        )
         started = (ahead or not submitted) and self._submit()
-        if len(submitted) > (ahead and started and not submitted[-1].guesses):
+        if len(submitted) > (ahead and started and not submitted[-1].draft_tokens):
             batch = submitted.popleft()
             scheduler.record(batch, self.model.collect())
             for span, path in batch.kept:
@@ -56,25 +60,25 @@ class Engine:
             if self._speculator:
                 self._speculator.learn(batch)
             self._pace(batch)
-        return scheduler.take_report()
+        return scheduler.take_output()
 
-    def generate(self, orders: Iterable[Order]) -> dict[int, list[int]]:
-        """Run `orders` to their ends, and return each one's new tokens by id."""
+    def generate(self, requests: Iterable[EngineRequest]) -> dict[int, list[int]]:
+        """Run `requests` to their ends, and return each one's new tokens by id."""
         outputs: dict[int, list[int]] = {}
-        for order in orders:
-            self.add(order)
-            outputs[order.id] = []
+        for request in requests:
+            self.add(request)
+            outputs[request.id] = []
         while self.busy:
-            report = self.step()
-            for order_id, token, _ in report.tokens:
-                outputs[order_id].append(token)
-            if report.failed:
-                for order_id in outputs:
-                    self.cancel(order_id)
-                raise RequestError(report.failed[0][1], status=500)
+            step_output = self.step()
+            for request_id, token, _ in step_output.tokens:
+                outputs[request_id].append(token)
+            if step_output.failed:
+                for request_id in outputs:
+                    self.cancel(request_id)
+                raise RequestError(step_output.failed[0][1], status=500)
         return outputs
 
-    def _about_to_guess(self) -> bool:
+    def _about_to_draft(self) -> bool:
         """Guesses follow the last token and decide the next position, so their step overlaps with no other."""
         if not (self._speculator and self._submitted) or self._submitted[-1].prefill_tokens:
             return False
@@ -89,7 +93,7 @@ class Engine:
         if not self._submitted:
             self._step_began = time.perf_counter()
             if self._speculator:
-                self._speculator.guess(self.scheduler, batch)
+                self._speculator.propose(self.scheduler, batch)
         self.model.submit(batch.spans)
         self._submitted.append(batch)
         return True

@@ -15,7 +15,7 @@ from llmc.runtime.engine.engine import Engine
 from llmc.runtime.engine.speculation.speculator import Speculator
 from llmc.runtime.grammar.grammar import Grammars
 from llmc.runtime.messages.channel import Decoder, Message, encode
-from llmc.runtime.messages.request import Guide, Order, RequestError
+from llmc.runtime.messages.request import EngineRequest, GrammarMatcher, RequestError
 from llmc.runtime.messages.step import Model
 from llmc.runtime.system.children import die_with_parent
 
@@ -90,7 +90,7 @@ class Loop:
             on_start=lambda news: link.send("started", news),
         )
         self._compiler = ThreadPoolExecutor(1, "grammar")  # a large schema takes a second, which streams must not feel
-        self._compiling: dict[int, tuple[Order, Future[Guide]]] = {}
+        self._compiling: dict[int, tuple[EngineRequest, Future[GrammarMatcher]]] = {}
         self._refused: list[tuple[int, str]] = []
 
     def run(self) -> None:
@@ -99,7 +99,9 @@ class Loop:
             busy = engine.busy
             messages = link.receive(0 if busy else COMPILE_POLL_MS if self._compiling else None)
             if link.rank_failed and not busy:
-                engine.generate([Order(id=-1, prompt=[0], max_tokens=1)])  # makes the model raise: it knows the cause
+                engine.generate(
+                    [EngineRequest(id=-1, prompt=[0], max_tokens=1)]
+                )  # makes the model raise: it knows the cause
                 raise LlmcError("a rank failed")
             for kind, items in messages:
                 for item in items:
@@ -112,24 +114,27 @@ class Loop:
                 failed += self._refused
                 self._refused = []
             # Sent even when empty: it is the heartbeat by which the supervisor tells a slow engine from a hung one.
-            link.send("step", scores, tokens, finished, failed, *engine.scheduler.load)
+            link.send("step", scores, tokens, finished, failed, *engine.scheduler.stats)
 
-    def _add(self, order: Order) -> None:
-        if order.grammar is None:
-            self._queue(order, None)
+    def _add(self, request: EngineRequest) -> None:
+        if request.grammar is None:
+            self._queue(request, None)
         else:
-            self._compiling[order.id] = order, self._compiler.submit(self._grammars.guide, order.grammar, order.output)
+            self._compiling[request.id] = (
+                request,
+                self._compiler.submit(self._grammars.matcher, request.grammar, request.output),
+            )
 
-    def _queue(self, order: Order, guide: Future[Guide] | None) -> None:
+    def _queue(self, request: EngineRequest, matcher: Future[GrammarMatcher] | None) -> None:
         try:
-            self._engine.add(order, guide.result() if guide else None)
+            self._engine.add(request, matcher.result() if matcher else None)
         except RequestError as error:  # the grammar failed, or a restart found less memory and the prompt is too long
-            self._refused.append((order.id, str(error)))
+            self._refused.append((request.id, str(error)))
 
-    def _cancel(self, order_id: int) -> None:
-        if order_id in self._compiling:
-            self._compiling.pop(order_id)[1].cancel()
-        self._engine.cancel(order_id)
+    def _cancel(self, request_id: int) -> None:
+        if request_id in self._compiling:
+            self._compiling.pop(request_id)[1].cancel()
+        self._engine.cancel(request_id)
 
     def _take_compiled(self) -> bool:
         before = len(self._compiling)

@@ -5,33 +5,33 @@ import math
 from array import array
 from collections.abc import Iterable
 
-from llmc.runtime.messages.request import Guide, Order, RequestError
+from llmc.runtime.messages.request import EngineRequest, GrammarMatcher, RequestError
 from llmc.runtime.messages.step import Span
 
-NO_SEAT = -1
+NO_INDEX = -1
 
 
 class Sequence:
     """`computed` and `pending` count work that is submitted, which runs up to a step ahead of `tokens`."""
 
-    def __init__(self, order: Order, longest: int, guide: Guide | None) -> None:
-        self.order = order
-        self.guide = guide
-        self.tokens = array("i", order.prompt)
-        self.tokens.extend(array("i", order.output))
-        self.prompt_length = len(order.prompt)
-        self.limit = min(self.prompt_length + order.max_tokens, longest)  # it ends when it has this many tokens
-        self.scored = self.prompt_length - 1 if order.scored is None else order.scored  # submitted, like `computed`
+    def __init__(self, request: EngineRequest, longest: int, matcher: GrammarMatcher | None) -> None:
+        self.request = request
+        self.matcher = matcher
+        self.tokens = array("i", request.prompt)
+        self.tokens.extend(array("i", request.output))
+        self.prompt_length = len(request.prompt)
+        self.limit = min(self.prompt_length + request.max_tokens, longest)  # it ends when it has this many tokens
+        self.scored = self.prompt_length - 1 if request.scored is None else request.scored  # submitted, like `computed`
         self.pending = 0  # samples that have not come back
         self.digests: list[bytes] = []
         self.started = False
         self.ended = False
-        self._early_bias = order.bias
-        if order.min_tokens:
-            self._early_bias = tuple((dict(order.bias) | dict.fromkeys(order.stop_tokens, -math.inf)).items())
+        self._early_bias = request.bias
+        if request.min_tokens:
+            self._early_bias = tuple((dict(request.bias) | dict.fromkeys(request.stop_tokens, -math.inf)).items())
 
         # Lost on preemption:
-        self.seat = NO_SEAT
+        self.seq_index = NO_INDEX
         self.pages = array("i")
         self.computed = 0  # tokens in the cache
         self.published = 0  # pages offered to the prefix cache
@@ -47,28 +47,28 @@ class Sequence:
         return self.scored if self.scores_owed else len(self.tokens) - 1
 
     @property
-    def room_for_guesses(self) -> int:
+    def room_for_drafts(self) -> int:
         """Every guess is followed by a draw, which must be within the limit and have the same bias as the first."""
-        unbanned = self.prompt_length + self.order.min_tokens
+        unbanned = self.prompt_length + self.request.min_tokens
         return (min(unbanned, self.limit) if len(self.tokens) < unbanned else self.limit) - len(self.tokens) - 1
 
-    def draw_in(self, span: Span) -> None:
+    def sample_in(self, span: Span) -> None:
         """Make `span`, which reaches the last token, sample the next."""
         span.sample = True
-        early = len(self.tokens) + self.pending - self.prompt_length < self.order.min_tokens
-        span.bias = self._early_bias if early else self.order.bias
+        early = len(self.tokens) + self.pending - self.prompt_length < self.request.min_tokens
+        span.bias = self._early_bias if early else self.request.bias
         if self.owes_history:
             span.history = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
             self.owes_history = False
-        if self.guide:
-            span.mask = self.guide.mask()
+        if self.matcher:
+            span.mask = self.matcher.mask()
         self.pending += 1
 
-    def guess_in(self, span: Span, guesses: Iterable[tuple[int, int]]) -> None:
+    def draft_in(self, span: Span, draft_tokens: Iterable[tuple[int, int]]) -> None:
         """Add (token, parent) to a span that decodes, but for those that the grammar forbids or ends with."""
         tokens, parents, places = list(span.tokens), [-1], {0: 0}
-        states = [(self.guide, span.mask)] if self.guide and span.mask else []
-        for number, (token, parent) in enumerate(guesses, start=1):
+        states = [(self.matcher, span.mask)] if self.matcher and span.mask else []
+        for number, (token, parent) in enumerate(draft_tokens, start=1):
             if parent not in places:
                 continue
             if states:
@@ -79,12 +79,12 @@ class Sequence:
             tokens.append(token)
             parents.append(places[parent])
         if len(tokens) > 1:
-            span.tokens, span.parents, span.guess_masks = tokens, parents, [mask for _, mask in states[1:]]
+            span.tokens, span.parents, span.draft_masks = tokens, parents, [mask for _, mask in states[1:]]
 
 
-def _follow(guide: Guide, mask: bytes, token: int) -> tuple[Guide, bytes] | None:
+def _follow(matcher: GrammarMatcher, mask: bytes, token: int) -> tuple[GrammarMatcher, bytes] | None:
     # If the grammar cannot go on, that is an error only once the token is really drawn.
     with contextlib.suppress(RequestError):
-        if mask[token // 8] >> token % 8 & 1 and (further := guide.after(token)):
+        if mask[token // 8] >> token % 8 & 1 and (further := matcher.after(token)):
             return further, further.mask()
     return None

@@ -15,8 +15,8 @@ from llmc.runtime.executor.host import WorkerError
 from llmc.runtime.executor.ranks import Ranks
 from llmc.runtime.executor.sole_rank import SoleRank
 from llmc.runtime.messages import packing
-from llmc.runtime.messages.step import DRAFT_LAG, PAGE_TOKENS, Draw, Limits, Sampler, Span
-from llmc.runtime.system.resources import Room
+from llmc.runtime.messages.step import DRAFT_LAG, PAGE_TOKENS, EngineLimits, SampledToken, SamplingParams, Span
+from llmc.runtime.system.resources import DeviceMemory
 from llmc.runtime.worker.worker import library_digest
 
 __all__ = ["Executor", "WorkerError"]
@@ -24,15 +24,15 @@ __all__ = ["Executor", "WorkerError"]
 
 def _start_ranks(deployment: Deployment) -> Ranks | SoleRank:
     """A CPU's step can take many seconds, in which the caller's thread must stay free to be interrupted."""
-    alone = deployment.cards and deployment.local_ranks * deployment.hosts == 1
+    alone = deployment.gpus and deployment.local_ranks * deployment.hosts == 1
     return SoleRank(deployment) if alone else Ranks(deployment)
 
 
 class Executor:
-    def __init__(self, deployment: Deployment, limits: Limits | None = None) -> None:
+    def __init__(self, deployment: Deployment, limits: EngineLimits | None = None) -> None:
         """`limits` are for a draft model, whose memory is in another's plan."""
         self.deployment, self._metadata = deployment, deployment.metadata
-        self.lookahead = self._metadata.target.device == "cuda"
+        self.overlap_scheduling = self._metadata.target.device == "cuda"
         self.graphs: tuple[packing.Shape, ...] = ()
         self._edits = Edits()
         self._last_spans: Sequence[Span] = ()
@@ -59,24 +59,28 @@ class Executor:
     def submit(self, spans: Sequence[Span]) -> None:
         step = self._prepare(spans)
         self._in_flight.append(step.top_logprobs)
-        self._ranks.send("start" if self.lookahead else "run", step.words, *step.shape, reply=not self.lookahead)
+        self._ranks.send(
+            "start" if self.overlap_scheduling else "run", step.words, *step.shape, reply=not self.overlap_scheduling
+        )
 
-    def collect(self) -> list[Draw]:
-        words = self._ranks.call("finish") if self.lookahead else self._ranks.receive()
-        return packing.unpack_draws(words, self._in_flight.popleft())
+    def collect(self) -> list[SampledToken]:
+        words = self._ranks.call("finish") if self.overlap_scheduling else self._ranks.receive()
+        return packing.unpack_samples(words, self._in_flight.popleft())
 
     def keep(self, span: Span, path: Sequence[int]) -> None:
         self._edits.keep(span, path)
 
-    def guess(self, head: int, wanted: Mapping[int, tuple[Sampler, int]], top: int) -> dict[int, Draw]:
+    def run_head(
+        self, head: int, wanted: Mapping[int, tuple[SamplingParams, int]], top: int
+    ) -> dict[int, SampledToken]:
         """With no step in flight: a Medusa head's draws for those of the seats that drew in the last."""
-        if not (rows := {seat: row for seat, row in self._last_rows().items() if seat in wanted}):
+        if not (rows := {seq_index: row for seq_index, row in self._last_rows().items() if seq_index in wanted}):
             return {}
         step = packing.pack_rows(
-            list(rows.values()), [wanted[seat] for seat in rows], top, self.limits.max_num_sequence
+            list(rows.values()), [wanted[seq_index] for seq_index in rows], top, self.limits.max_num_sequence
         )
-        draws = packing.unpack_draws(self._ranks.call("guess", head, step.words, *step.shape), step.top_logprobs)
-        return dict(zip(rows, draws, strict=True))
+        samples = packing.unpack_samples(self._ranks.call("run_head", head, step.words, *step.shape), step.top_logprobs)
+        return dict(zip(rows, samples, strict=True))
 
     def features(self) -> dict[int, np.ndarray]:
         """With no step in flight: by seat, the normed hidden state from which the last step drew."""
@@ -118,15 +122,17 @@ class Executor:
         if self.limits.tile_slots:
             spans = [self._with_embeddings(span) if span.tiles else span for span in spans]
         if all_rows:
-            spans = [Span(s.seat, s.tokens, s.start, s.pages, s.sampler, targets=[-1] * len(s.tokens)) for s in spans]
+            spans = [
+                Span(s.seq_index, s.tokens, s.start, s.pages, s.sampling, targets=[-1] * len(s.tokens)) for s in spans
+            ]
         step = packing.pack_step(spans, self.graphs, self.limits.max_num_sequence)
         if not 0 < step.shape.tokens <= self.limits.prefill_chunk_size or len(spans) > self.limits.max_num_sequence:
             raise ValueError(f"a step of {step.shape} does not fit {self.limits}")
         self._send_edits()  # before a new history: a seat may have changed hands
         for span in spans:
             if span.history is not None:
-                self._ranks.send("set_history", span.seat, *(array("i", ids).tobytes() for ids in span.history))
-        self._edits.begin(spans, step.spare_seats)
+                self._ranks.send("set_history", span.seq_index, *(array("i", ids).tobytes() for ids in span.history))
+        self._edits.begin(spans, step.spare_indices)
         self._send_edits()
         self._last_spans = spans
         return step
@@ -152,38 +158,40 @@ class Executor:
         rows, first = {}, 0
         for span in self._last_spans:
             if span.sample:
-                rows[span.seat] = first + len(span.targets) + self._edits.leaves.get(span.seat, 0)
-            first += span.draws
+                rows[span.seq_index] = first + len(span.targets) + self._edits.leaves.get(span.seq_index, 0)
+            first += span.sample_count
         return rows
 
-    def _start(self, limits: Limits | None) -> None:
+    def _start(self, limits: EngineLimits | None) -> None:
         deployment, ranks = self.deployment, self._ranks
         ranks.call_all("open", "\n".join(ranks.call_all("identify", library_digest(deployment))))
         if ranks.count > 1:
             ranks.call_all("connect", ranks.call("new_address"))
         if not limits:
-            self.plan = make_plan(self._metadata, deployment.wishes, self._room(), deployment.proposer_metadata)
+            self.plan = make_plan(
+                self._metadata, deployment.engine_config, self._memory(), deployment.proposer_metadata
+            )
         self.limits = limits or self.plan.limits
         ranks.call_all("load", *self.limits)
-        if self.lookahead:
-            self._warm_up(DRAFT_LAG - 1 if limits else deployment.wishes.guesses)
+        if self.overlap_scheduling:
+            self._warm_up(DRAFT_LAG - 1 if limits else deployment.engine_config.draft_tokens)
 
-    def _room(self) -> Room:
+    def _memory(self) -> DeviceMemory:
         """All ranks hold the same, so the plan is for the least that any has."""
-        rooms = [Room(*json.loads(room)) for room in self._ranks.call_all("room")]
-        total, free = min(room.total for room in rooms), min(room.free for room in rooms)
-        return Room(total, free, max(room.overhead for room in rooms), rooms[0].measured)
+        memories = [DeviceMemory(*json.loads(memory)) for memory in self._ranks.call_all("memory")]
+        total, free = min(memory.total for memory in memories), min(memory.free for memory in memories)
+        return DeviceMemory(total, free, max(memory.overhead for memory in memories), memories[0].measured)
 
-    def _warm_up(self, guesses: int) -> None:
+    def _warm_up(self, draft_tokens: int) -> None:
         """Load the kernels that steps of every size use, and capture the graphs, before any user waits."""
         limits = self.limits
         longest = min(limits.prefill_chunk_size, limits.context_window_size, limits.pages * PAGE_TOKENS)
         pages = array("i", range(-(-longest // PAGE_TOKENS)))
         for count in sorted({min(longest, 2**power) for power in range(longest.bit_length() + 1)}):
-            self.submit([Span(0, [0] * count, 0, pages, Sampler(), sample=True)])
+            self.submit([Span(0, [0] * count, 0, pages, SamplingParams(), sample=True)])
             self.collect()
         if limits.tile_slots and (encoder := self._metadata.encoder):
             self._ranks.call("encode", 0, bytes(3 * encoder.tile_size**2))
-        self.graphs = packing.graph_shapes(limits, guesses)
+        self.graphs = packing.graph_shapes(limits, draft_tokens)
         for shape in self.graphs:
             self._ranks.call_all("capture", *shape)

@@ -13,7 +13,7 @@ from llmc.config import TEMPLATE_FILE, ModelConfig
 from llmc.conv_templates import render
 from llmc.errors import LlmcError
 from llmc.files import read_text
-from llmc.runtime.frontend.parsers.tool_calls import CLOSE, OPEN, Spelling
+from llmc.runtime.frontend.parsers.tool_calls import CLOSE, OPEN, ToolFormat
 from llmc.runtime.frontend.requests import Message, Tool
 from llmc.runtime.frontend.tokenizer import Tokenizer, any_of
 from llmc.runtime.messages.request import RequestError
@@ -31,7 +31,7 @@ class ChatPrompts:
         source = self._template or ""
         self._knows_tools = bool(re.search(r"\btools\b", source))
         self._knows_developer = bool(re.search(r"""["']developer["']""", source))
-        self.spelling: Spelling = "llama3" if "ipython" in source and OPEN not in source else "hermes"
+        self.tool_format: ToolFormat = "llama3" if "ipython" in source and OPEN not in source else "hermes"
 
     def render(
         self,

@@ -21,8 +21,8 @@ from llmc.runtime.frontend.requests import (
 )
 from llmc.runtime.frontend.tokenizer import FileTokenizer, load_tokenizer
 from llmc.runtime.grammar.grammar import check_grammar, json_rule, spelling_out
-from llmc.runtime.messages.request import Order, RequestError, check_fits, longest_sequence
-from llmc.runtime.messages.step import Limits, Sampler, Tile
+from llmc.runtime.messages.request import EngineRequest, RequestError, check_fits, longest_sequence
+from llmc.runtime.messages.step import EngineLimits, SamplingParams, Tile
 
 GREEDY_BELOW = 1e-5  # a temperature; dividing by less could overflow the logits
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -35,8 +35,8 @@ class Echo:
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
-    orders: list[Order]  # prompt by prompt, `n` for each
+class PreparedRequest:
+    engine_requests: list[EngineRequest]  # prompt by prompt, `n` for each
     n: int
     stops: Sequence[str]
     silent: frozenset[int]  # tokens that add nothing to the text
@@ -47,7 +47,7 @@ class Job:
     pixel_bytes: int = 0  # of its images' tiles, which are kept until it ends
 
 
-class Jobs:
+class InputProcessor:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self.tokenizer = load_tokenizer(folder)
         self._config = config
@@ -60,13 +60,13 @@ class Jobs:
 
             self._images = ImagePrompts(config.vision, self.tokenizer)
 
-    def completion(self, request: CompletionRequest, limits: Limits) -> Job:
+    def completion(self, request: CompletionRequest, limits: EngineLimits) -> PreparedRequest:
         if (choices := len(request.prompt) * request.n) > MAX_CHOICES:
             raise RequestError(
                 f"prompt: {choices} choices (prompts times n) exceed the limit, {MAX_CHOICES}.", "prompt"
             )
         grammar = self._grammar(request, None)
-        orders, echoes = [], []
+        engine_requests, echoes = [], []
         for prompt in request.prompt:
             if isinstance(prompt, str):
                 check_fits(self.tokenizer.fewest_tokens(prompt), 0, limits, "prompt", at_least=True)
@@ -74,12 +74,16 @@ class Jobs:
             else:
                 tokens = prompt
             scored = request.echo and request.logprobs is not None
-            orders += self._orders(request, tokens, "prompt", limits, request.logprobs, grammar, scored=scored)
+            engine_requests += self._engine_requests(
+                request, tokens, "prompt", limits, request.logprobs, grammar, scored=scored
+            )
             if request.echo:
                 echoes.append(self._echo(prompt, scored))
-        return Job(orders, request.n, _stops(request), self._controls | orders[0].stop_tokens, echoes=echoes)
+        return PreparedRequest(
+            engine_requests, request.n, _stops(request), self._controls | engine_requests[0].stop_tokens, echoes=echoes
+        )
 
-    def chat(self, request: ChatRequest, limits: Limits) -> Job:
+    def chat(self, request: ChatRequest, limits: EngineLimits) -> PreparedRequest:
         for message in request.messages:
             check_fits(self.tokenizer.fewest_tokens(message.text), 0, limits, "messages", at_least=True)
         images = self._images_in(request.messages)
@@ -88,14 +92,16 @@ class Jobs:
         tokens, tiles = self._encode_chat(parts, images, limits)
         top_logprobs = request.top_logprobs if request.logprobs else None
         grammar = self._grammar(request, self._call_rules(request))
-        orders = self._orders(request, tokens, "messages", limits, top_logprobs, grammar, tiles=tiles)
+        engine_requests = self._engine_requests(request, tokens, "messages", limits, top_logprobs, grammar, tiles=tiles)
         names = {tool.function.name for tool in request.tools} if request.tool_choice != "none" else set()
         markers = {self.tokenizer.added.get(marker) for marker in (OPEN, CLOSE) if names}
-        silent = (self._controls - markers) | orders[0].stop_tokens
+        silent = (self._controls - markers) | engine_requests[0].stop_tokens
         pixels = sum(len(tile.pixels) for tile in tiles)
-        return Job(orders, request.n, _stops(request), silent, True, [], names, request.parallel_tool_calls, pixels)
+        return PreparedRequest(
+            engine_requests, request.n, _stops(request), silent, True, [], names, request.parallel_tool_calls, pixels
+        )
 
-    def tokenize(self, request: TokenizeRequest, limits: Limits) -> list[int]:
+    def tokenize(self, request: TokenizeRequest, limits: EngineLimits) -> list[int]:
         if request.messages is None:
             return self.tokenizer.encode(request.prompt or "", add_special_tokens=request.add_special_tokens)
         images = self._images_in(request.messages)
@@ -119,25 +125,27 @@ class Jobs:
             )
         return images
 
-    def _encode_chat(self, parts: list[str], images: list[object], limits: Limits) -> tuple[list[int], Sequence[Tile]]:
+    def _encode_chat(
+        self, parts: list[str], images: list[object], limits: EngineLimits
+    ) -> tuple[list[int], Sequence[Tile]]:
         if not (images and self._images):
             return self.tokenizer.encode_with_typed(parts), ()
         return self._images.encode(
             parts, images, lambda fewest: check_fits(fewest, 0, limits, "messages", at_least=True)
         )
 
-    def _orders(
+    def _engine_requests(
         self,
         request: GenerationRequest,
         tokens: Sequence[int],
         param: str,
-        limits: Limits,
+        limits: EngineLimits,
         top_logprobs: int | None,
         grammar: str | None,
         *,
         scored: bool = False,
         tiles: Sequence[Tile] = (),
-    ) -> list[Order]:
+    ) -> list[EngineRequest]:
         longest = longest_sequence(limits)
         max_tokens = longest if request.max_tokens is None else request.max_tokens
         if not tokens:
@@ -155,11 +163,11 @@ class Jobs:
         for tile in tiles:
             prompt[tile.start : tile.end] = tile.content_ids()
         return [
-            Order(
+            EngineRequest(
                 id=next(self._ids),
                 prompt=prompt,
                 max_tokens=min(max_tokens, longest),
-                sampler=self._sampler(request, seed, choice, top_logprobs),
+                sampling=self._sampling(request, seed, choice, top_logprobs),
                 stop_tokens=frozenset((*ends, *request.stop_token_ids)),
                 min_tokens=request.min_tokens,
                 bias=tuple(request.logit_bias.items()),
@@ -170,12 +178,12 @@ class Jobs:
             for choice in range(request.n)
         ]
 
-    def _sampler(self, request: GenerationRequest, seed: int, choice: int, top_logprobs: int | None) -> Sampler:
+    def _sampling(self, request: GenerationRequest, seed: int, choice: int, top_logprobs: int | None) -> SamplingParams:
         temperature, top_p, top_k, min_p, repetition_penalty = (
             getattr(self._config.sampling if getattr(request, name) is None else request, name)
             for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
         )
-        return Sampler(
+        return SamplingParams(
             seed=seed,
             choice=choice,
             temperature=0.0 if temperature < GREEDY_BELOW or top_p == 0 else temperature,
@@ -206,7 +214,7 @@ class Jobs:
             tool.function.name: {"type": "object"} | (tool.function.parameters or NO_PARAMETERS) for tool in tools
         }
         many = request.parallel_tool_calls and not isinstance(choice, Tool)
-        return call_rules(schemas, self._prompts.spelling, self.tokenizer.added, many)
+        return call_rules(schemas, self._prompts.tool_format, self.tokenizer.added, many)
 
     def _grammar(self, request: GenerationRequest, calls: str | None) -> str | None:
         schema = request.response_format.wanted_schema() if request.response_format else None

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from llmc.config import TOKENIZER_FILE, ModelConfig
 from llmc.files import read_text
 from llmc.runtime.grammar.schema_limits import find_fault
-from llmc.runtime.messages.request import Guide, RequestError
+from llmc.runtime.messages.request import GrammarMatcher, RequestError
 
 if TYPE_CHECKING:  # imported on first use: most servers never see a grammar
     from llguidance import LLMatcher, LLTokenizer
@@ -70,7 +70,7 @@ def _first_line(message: str) -> str:
     return message.partition("\n")[0][:300]
 
 
-class MatcherGuide:
+class LlguidanceMatcher:
     def __init__(self, compiled: "LLMatcher", output: Sequence[int], mask_bytes: int) -> None:
         self._compiled, self._output, self._mask_bytes = compiled, output, mask_bytes
 
@@ -91,8 +91,8 @@ class MatcherGuide:
         _check(self._matcher)
         return self._matcher.is_stopped()
 
-    def after(self, token: int) -> Guide | None:
-        copy = MatcherGuide(self._matcher, (), self._mask_bytes)
+    def after(self, token: int) -> GrammarMatcher | None:
+        copy = LlguidanceMatcher(self._matcher, (), self._mask_bytes)
         return None if copy.accept(token) else copy
 
 
@@ -108,9 +108,9 @@ class Grammars:
         self._folder, self._config = folder, config
         self._compile = functools.lru_cache(maxsize=32)(self._compile_anew)
 
-    def guide(self, grammar: str, output: Sequence[int] = ()) -> Guide:
+    def matcher(self, grammar: str, output: Sequence[int] = ()) -> GrammarMatcher:
         """A guide that has already accepted `output`."""
-        return MatcherGuide(self._compile(grammar), output, -(-self._config.tokenizer_size // 32) * 4)
+        return LlguidanceMatcher(self._compile(grammar), output, -(-self._config.tokenizer_size // 32) * 4)
 
     @functools.cached_property
     def _tokenizer(self) -> "LLTokenizer":

@@ -11,22 +11,22 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llmc.abi import DRAW_WORDS, SAMPLE_ROW_WORDS
+from llmc.abi import SAMPLE_ROW_WORDS, SAMPLED_WORDS
 from llmc.runtime.messages.step import (
-    MAX_GUESSING_SEQUENCES,
+    MAX_DRAFTING_SEQUENCES,
     MAX_TOP_LOGPROBS,
     MAX_TREE_TOKENS,
     PAGE_TOKENS,
     PENDING,
-    Draw,
-    Limits,
-    Sampler,
+    EngineLimits,
+    SampledToken,
+    SamplingParams,
     Span,
     pages_for,
 )
 
 MAX_SPAN_BIASES = 4096
-SPARE_SEATS = MAX_TREE_TOKENS - 1  # after the sequences' own, one for each guess in a step
+SPARE_INDICES = MAX_TREE_TOKENS - 1  # after the sequences' own, one for each guess in a step
 SAMPLE_ROW = struct.Struct("<ii8sififffffiiii")
 _POSITION_WORD, _MASK_WORD = 4, 14  # in such a row
 _BIAS = struct.Struct("<if")
@@ -60,11 +60,15 @@ def sections(shape: Shape) -> dict[str, tuple[int, tuple[int, ...]]]:
     return placed
 
 
-def most_words(limits: Limits, vocabulary: int, spare_seats: int) -> int:
+def most_words(limits: EngineLimits, vocabulary: int, spare_indices: int) -> int:
     """The size of the largest step."""
-    chunk, seats = limits.prefill_chunk_size, limits.max_num_sequence
-    per_seat = -(-limits.context_window_size // PAGE_TOKENS) + 2 * MAX_SPAN_BIASES + -(-vocabulary // 32)
-    return sections(Shape(chunk, seats, chunk))["tail"][0] + seats * per_seat + spare_seats * -(-vocabulary // 32)
+    chunk, seq_indices = limits.prefill_chunk_size, limits.max_num_sequence
+    per_sequence = -(-limits.context_window_size // PAGE_TOKENS) + 2 * MAX_SPAN_BIASES + -(-vocabulary // 32)
+    return (
+        sections(Shape(chunk, seq_indices, chunk))["tail"][0]
+        + seq_indices * per_sequence
+        + spare_indices * -(-vocabulary // 32)
+    )
 
 
 def _graph_batches(max_num_sequence: int) -> list[int]:
@@ -72,15 +76,15 @@ def _graph_batches(max_num_sequence: int) -> list[int]:
     return [size for size in sizes if size < max_num_sequence] + [max_num_sequence]
 
 
-def graph_shapes(limits: Limits, guesses: int) -> tuple[Shape, ...]:
-    """The steps that get a CUDA graph: those that decode, and those with up to `guesses` more tokens to a sequence."""
+def graph_shapes(limits: EngineLimits, draft_tokens: int) -> tuple[Shape, ...]:
+    """The steps that get a CUDA graph: those that decode, with up to `draft_tokens` more tokens to a sequence."""
     batches = _graph_batches(limits.max_num_sequence)
     shapes = {Shape(size, size, size) for size in batches}
-    for sequences in (size for size in batches if guesses and size <= MAX_GUESSING_SEQUENCES):
+    for sequences in (size for size in batches if draft_tokens and size <= MAX_DRAFTING_SEQUENCES):
         for size in (2, 4, 8, 16, 24, 32, 48, MAX_TREE_TOKENS):
             if sequences < (tokens := min(size, limits.prefill_chunk_size)):
                 shapes.add(Shape(tokens, sequences, tokens))
-            if size >= sequences * (1 + guesses):
+            if size >= sequences * (1 + draft_tokens):
                 break
     return tuple(sorted(shapes))
 
@@ -129,16 +133,16 @@ class PackedStep(NamedTuple):
     shape: Shape
     words: bytes
     top_logprobs: list[int]  # for each real row; -1 if it wants no logprobs
-    spare_seats: dict[int, int]  # by the seat of each span with guesses, that of its first guess
+    spare_indices: dict[int, int]  # by the seat of each span with guesses, that of its first guess
 
 
-def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), spare_seat: int = 0) -> PackedStep:
-    """A step that fits one of `graphs` is padded to it. Guesses draw in the seats from `spare_seat` on."""
-    spare_seats = {}
+def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), first_spare: int = 0) -> PackedStep:
+    """A step that fits one of `graphs` is padded to it. Guesses draw in the seats from `first_spare` on."""
+    spare_indices = {}
     tokens, positions, slots, sequences, rows = array("i"), array("i"), array("i"), array("i"), array("i")
     masks, tail, settings, tops = array("Q"), array("i"), bytearray(), []
     for span in spans:
-        first, count, start, pages, sampler = len(tokens), len(span.tokens), span.start, span.pages, span.sampler
+        first, count, start, pages, sampling = len(tokens), len(span.tokens), span.start, span.pages, span.sampling
         end = start + count
         page_count = -(-end // PAGE_TOKENS)
         if len(pages) < page_count:
@@ -146,7 +150,7 @@ def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), spare_seat:
         sequences.extend((first, count, end, len(tail)))
         tail += pages[:page_count]
         if count == 1:
-            tokens.append(-1 - span.seat if span.tokens[0] == PENDING else span.tokens[0])
+            tokens.append(-1 - span.seq_index if span.tokens[0] == PENDING else span.tokens[0])
             slots.append(pages[start // PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS)
         else:
             tokens.extend(span.tokens)
@@ -159,7 +163,7 @@ def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), spare_seat:
             positions.extend(range(start, end))
             masks.frombytes(bytes(8 * count))
 
-        top = -1 if sampler.top_logprobs is None else sampler.top_logprobs
+        top = -1 if sampling.top_logprobs is None else sampling.top_logprobs
         for index, target in enumerate(span.targets):
             rows.append(first + index)
             tops.append(max(top, 0))
@@ -169,14 +173,14 @@ def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), spare_seat:
             bias = _add_bias(span.bias, tail) if span.bias else (0, 0)
             rows.append(row)
             tops.append(top)
-            own = _sampled_row(span.seat, sampler, positions[row] + 1, top, bias, _add_mask(span.mask, tail))
+            own = _sampled_row(span.seq_index, sampling, positions[row] + 1, top, bias, _add_mask(span.mask, tail))
             settings += own
             if span.parents:
-                spare_seats[span.seat] = spare_seat
+                spare_indices[span.seq_index] = first_spare
                 rows.extend(range(first + 1, first + count))
                 tops += [top] * (count - 1)
-                settings += _guess_rows(own, spare_seat, positions[first + 1 :], span.guess_masks, tail)
-                spare_seat += count - 1
+                settings += _draft_rows(own, first_spare, positions[first + 1 :], span.draft_masks, tail)
+                first_spare += count - 1
 
     real = Shape(len(tokens), len(spans), len(rows))
     if (shape := padded(real, graphs)) != real:
@@ -186,15 +190,17 @@ def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), spare_seat:
         rows.extend([0] * (shape.rows - real.rows))
         settings += _unsampled_row(-1, -1) * (shape.rows - real.rows)
     words = _joined(tokens, positions, slots, masks, sequences, rows, settings) + tail.tobytes()
-    return PackedStep(shape, words, tops, spare_seats)
+    return PackedStep(shape, words, tops, spare_indices)
 
 
-def pack_rows(rows: Sequence[int], wanted: Sequence[tuple[Sampler, int]], top: int, spare_seat: int) -> PackedStep:
+def pack_rows(
+    rows: Sequence[int], wanted: Sequence[tuple[SamplingParams, int]], top: int, first_spare: int
+) -> PackedStep:
     """No tokens, only rows of the last step's hidden states, each with a sampler and a position to draw at."""
     settings = bytearray()
-    for seat, (s, position) in enumerate(wanted, start=spare_seat):
-        unpenalized = Sampler(s.seed, s.choice, s.temperature, s.top_k, s.top_p, s.min_p)
-        settings += _sampled_row(seat, unpenalized, position, top)
+    for seq_index, (s, position) in enumerate(wanted, start=first_spare):
+        unpenalized = SamplingParams(s.seed, s.choice, s.temperature, s.top_k, s.top_p, s.min_p)
+        settings += _sampled_row(seq_index, unpenalized, position, top)
     return PackedStep(Shape(0, 0, len(rows)), _joined(array("i", rows), settings), [top] * len(rows), {})
 
 
@@ -224,10 +230,10 @@ def _add_mask(mask: bytes | None, tail: "array[int]") -> int:
 
 
 def _sampled_row(
-    seat: int, s: Sampler, position: int, top: int, bias: tuple[int, int] = (0, 0), mask_start: int = -1
+    seq_index: int, s: SamplingParams, position: int, top: int, bias: tuple[int, int] = (0, 0), mask_start: int = -1
 ) -> bytes:
     return SAMPLE_ROW.pack(
-        seat, -1, _noise_key(s.seed, s.choice), position,
+        seq_index, -1, _noise_key(s.seed, s.choice), position,
         # Below this, dividing by the temperature could overflow, and the draw is greedy anyway.
         s.temperature if s.temperature > 1e-6 else 0.0, min(s.top_k, 2**31 - 1), s.top_p, s.min_p,
         s.presence_penalty, s.frequency_penalty, s.repetition_penalty,
@@ -235,26 +241,28 @@ def _sampled_row(
     )  # fmt: skip
 
 
-def _guess_rows(
-    row: bytes, first_seat: int, positions: "array[int]", masks: Sequence[bytes], tail: "array[int]"
+def _draft_rows(
+    row: bytes, first_index: int, positions: "array[int]", masks: Sequence[bytes], tail: "array[int]"
 ) -> "array[int]":
     """Like their sequence's own row, but for the seat, the position and the mask."""
     words = array("i", row * len(positions))
     for index, position in enumerate(positions):
-        words[index * SAMPLE_ROW_WORDS] = first_seat + index
+        words[index * SAMPLE_ROW_WORDS] = first_index + index
         words[index * SAMPLE_ROW_WORDS + _POSITION_WORD] = position + 1
     for index, mask in enumerate(masks):
         words[index * SAMPLE_ROW_WORDS + _MASK_WORD] = _add_mask(mask, tail)
     return words
 
 
-def unpack_draws(words: bytes, top_logprobs: Sequence[int]) -> list[Draw]:
-    tokens = memoryview(words).cast("i")[::DRAW_WORDS]
-    draws = []
+def unpack_samples(words: bytes, top_logprobs: Sequence[int]) -> list[SampledToken]:
+    tokens = memoryview(words).cast("i")[::SAMPLED_WORDS]
+    samples = []
     for row, top in enumerate(top_logprobs):
         if top < 0 or tokens[row] < 0:
-            draws.append(Draw(tokens[row]))
+            samples.append(SampledToken(tokens[row]))
         else:
-            logprob, *best = _TOP.unpack_from(words, 4 * (row * DRAW_WORDS + 1))
-            draws.append(Draw(tokens[row], logprob, tuple(zip(best[: 2 * top : 2], best[1::2], strict=False))))
-    return draws
+            logprob, *best = _TOP.unpack_from(words, 4 * (row * SAMPLED_WORDS + 1))
+            samples.append(
+                SampledToken(tokens[row], logprob, tuple(zip(best[: 2 * top : 2], best[1::2], strict=False)))
+            )
+    return samples

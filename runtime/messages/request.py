@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from llmc.errors import LlmcError
-from llmc.runtime.messages.step import PAGE_TOKENS, Draw, Limits, Sampler, Tile
+from llmc.runtime.messages.step import PAGE_TOKENS, EngineLimits, SampledToken, SamplingParams, Tile
 
 Finish = Literal["stop", "length"]
 
@@ -19,13 +19,13 @@ class RequestError(LlmcError):
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class EngineRequest:
     """One sequence to generate. With `output` and `scored` filled in, it resumes where another engine left off."""
 
     id: int
     prompt: Sequence[int]
     max_tokens: int  # `output` included; the context window and the cache may end it sooner
-    sampler: Sampler = field(default_factory=Sampler)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_tokens: frozenset[int] = frozenset()
     min_tokens: int = 0  # stop tokens are banned until there are this many
     bias: Sequence[tuple[int, float]] = ()
@@ -35,7 +35,7 @@ class Order:
     tiles: Sequence[Tile] = ()  # in order. The prompt has each one's `content_ids` in its places.
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     """A grammar's state in one sequence."""
 
     def mask(self) -> bytes:
@@ -44,35 +44,37 @@ class Guide(Protocol):
     def accept(self, token: int) -> bool:
         """Move past `token`, and say whether nothing can follow it. Raises RequestError likewise."""
 
-    def after(self, token: int) -> "Guide | None":
+    def after(self, token: int) -> "GrammarMatcher | None":
         """A copy that has moved past `token`, or None if nothing can follow it. Raises RequestError likewise."""
 
 
-class Report(NamedTuple):
+class StepOutput(NamedTuple):
     """What one step brought, by order id, to be read in the order of these fields."""
 
-    scores: list[tuple[int, list[Draw]]]  # logprobs of the next prompt tokens
-    tokens: list[tuple[int, int, Draw | None]]  # a stop token is reported too; the draw, if logprobs are wanted
+    scores: list[tuple[int, list[SampledToken]]]  # logprobs of the next prompt tokens
+    tokens: list[tuple[int, int, SampledToken | None]]  # a stop token is reported too; the draw, if logprobs are wanted
     finished: list[tuple[int, Finish]]
     failed: list[tuple[int, str]]
 
 
-class Load(NamedTuple):
+class SchedulerStats(NamedTuple):
     running: int = 0
     waiting: int = 0
     pages_held: int = 0
     preemptions: int = 0  # since the engine started, like those below
-    guessed_tokens: int = 0  # that speculation had checked
+    drafted_tokens: int = 0  # that speculation had checked
     accepted_tokens: int = 0
     encoded_tiles: int = 0
 
 
-def longest_sequence(limits: Limits) -> int:
+def longest_sequence(limits: EngineLimits) -> int:
     """The most tokens that a prompt and its output can have together."""
     return min(limits.context_window_size, limits.pages * PAGE_TOKENS)
 
 
-def check_fits(prompt_tokens: int, max_tokens: int, limits: Limits, param: str, *, at_least: bool = False) -> None:
+def check_fits(
+    prompt_tokens: int, max_tokens: int, limits: EngineLimits, param: str, *, at_least: bool = False
+) -> None:
     """Refuse a prompt that leaves no room for an answer. `at_least` says that the count is a lower bound."""
     longest = longest_sequence(limits)
     if prompt_tokens + min(max_tokens, 1) <= longest:

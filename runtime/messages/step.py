@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from llmc.abi import MAX_GUESSING_SEQUENCES as MAX_GUESSING_SEQUENCES
+from llmc.abi import MAX_DRAFTING_SEQUENCES as MAX_DRAFTING_SEQUENCES
 from llmc.abi import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
 from llmc.abi import PAGE_TOKENS as PAGE_TOKENS
 
 MAX_TREE_TOKENS = 64  # in one tree, and in all of a step that has guesses
-ADAPTIVE_GUESSES = 15  # the most for one sequence, unless the user fixes the number
+ADAPTIVE_DRAFT_TOKENS = 15  # the most for one sequence, unless the user fixes the number
 DRAFT_LAG = 4  # so many tokens that a draft model has not read go into the step that makes its first guess
 TILE_SLOTS = 32  # tiles whose embeddings a model that sees keeps on the device
 PENDING = -1  # stands for the token last sampled in this seat, which the device holds and the host has not yet read
@@ -22,7 +22,7 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Sampler:
+class SamplingParams:
     """How one sequence's tokens are drawn. The noise depends on (seed, choice, position, token) and nothing else.
 
     In order: repetition penalty (over prompt and output), presence and frequency penalties (over the output), bias,
@@ -71,11 +71,11 @@ class PlacedTile(NamedTuple):
 class Span:
     """One sequence's share of a step: `tokens` go into the cache at positions `start` and up."""
 
-    seat: int  # below max_num_sequence; names the sequence's state on the device (last token, penalty counts)
+    seq_index: int  # below max_num_sequence; names the sequence's state on the device (last token, penalty counts)
     tokens: Sequence[int]  # real ids, or the single token PENDING
     start: int
     pages: "array[int]"  # typecode "i"; covers at least start + len(tokens) tokens
-    sampler: Sampler
+    sampling: SamplingParams
     sample: bool = False  # draw a token after the last one
     targets: Sequence[int] = ()  # score targets[i] as the token after tokens[i]; shorter than `tokens` if sampling
     bias: Sequence[tuple[int, float]] = ()  # (token, amount), each token once; -inf bans it
@@ -85,15 +85,15 @@ class Span:
     # Makes the tokens after the first a tree of guesses: each token's parent in `tokens`, -1 for the first. A sampling
     # span then draws after every token, as if the text had come that way.
     parents: Sequence[int] = ()
-    guess_masks: Sequence[bytes] = ()  # if there is a `mask`, the one that holds after each guess
+    draft_masks: Sequence[bytes] = ()  # if there is a `mask`, the one that holds after each guess
     tiles: Sequence[PlacedTile] = ()  # those that `tokens` overlap; the ids in their places are not read
 
     @property
-    def draws(self) -> int:
+    def sample_count(self) -> int:
         return len(self.targets) + (self.sample and (len(self.parents) or 1))
 
 
-class Draw(NamedTuple):
+class SampledToken(NamedTuple):
     """A sampled or scored token. Logprobs are the model's own, before penalties, bias and temperature."""
 
     token: int  # -1 if nothing could be drawn: the logits were not finite, or every token was banned
@@ -101,7 +101,7 @@ class Draw(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()  # (token, logprob), the likeliest first
 
 
-class Limits(NamedTuple):
+class EngineLimits(NamedTuple):
     pages: int
     max_num_sequence: int  # spans in a step, and seats
     prefill_chunk_size: int  # tokens in a step, over all its spans; at least max_num_sequence
@@ -112,13 +112,15 @@ class Limits(NamedTuple):
 class Model(Protocol):
     """Runs steps in the order given."""
 
-    limits: Limits
-    lookahead: bool  # whether it pays to submit a step before collecting the one before; never more than one ahead
+    limits: EngineLimits
+    overlap_scheduling: (
+        bool  # whether it pays to submit a step before collecting the one before; never more than one ahead
+    )
 
     def submit(self, spans: Sequence[Span]) -> None:
         """Start a step. The spans are read before this returns."""
 
-    def collect(self) -> list[Draw]:
+    def collect(self) -> list[SampledToken]:
         """Wait for the oldest uncollected step. Span by span, it gives a draw for each target, then its samples."""
 
     def keep(self, span: Span, path: Sequence[int]) -> None:

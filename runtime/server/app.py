@@ -17,9 +17,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llmc.runtime.client.client import Service
+from llmc.runtime.client.client import EngineClient
 from llmc.runtime.client.generation import Generation
-from llmc.runtime.frontend.processor import Job
+from llmc.runtime.frontend.processor import PreparedRequest
 from llmc.runtime.frontend.requests import (
     ChatRequest,
     CompletionRequest,
@@ -109,15 +109,15 @@ class GenerationResponse(Response):
 
 
 class Api:
-    def __init__(self, service: Service, *, model_name: str | None, api_key: str | None) -> None:
+    def __init__(self, client: EngineClient, *, model_name: str | None, api_key: str | None) -> None:
         self.draining = False
-        self._service, self._supervisor, self._jobs = service, service.supervisor, service.jobs
-        self.name, self._check_name = model_name or service.deployment.name, model_name is not None
+        self._client, self._supervisor, self._processor = client, client.supervisor, client.processor
+        self.name, self._check_name = model_name or client.deployment.name, model_name is not None
         self._api_key = api_key.encode() if api_key else None
         self._created = int(time.time())
-        self._metrics = Metrics(service)
+        self._metrics = Metrics(client)
         self._threads = ThreadPoolExecutor(2, "prepare")
-        self._image_threads = ThreadPoolExecutor(2, "images") if service.deployment.config.vision else None
+        self._image_threads = ThreadPoolExecutor(2, "images") if client.deployment.config.vision else None
 
     def app(self, allowed_origins: Sequence[str]) -> ASGIApp:
         routes = [
@@ -167,31 +167,34 @@ class Api:
         return await asyncio.get_running_loop().run_in_executor(threads, lambda: work(parse_body(body)))
 
     async def _chat(self, request: Request) -> Response:
-        def work(value: dict[str, Any]) -> tuple[GenerationRequest, Job]:
+        def work(value: dict[str, Any]) -> tuple[GenerationRequest, PreparedRequest]:
             fields = parse_request(ChatRequest, value)
             self._check_model(fields.model)
-            return fields, self._jobs.chat(fields, self._supervisor.limits)
+            return fields, self._processor.chat(fields, self._supervisor.limits)
 
         return await self._generate(request, work, ChatReply)
 
     async def _completions(self, request: Request) -> Response:
-        def work(value: dict[str, Any]) -> tuple[GenerationRequest, Job]:
+        def work(value: dict[str, Any]) -> tuple[GenerationRequest, PreparedRequest]:
             fields = parse_request(CompletionRequest, value)
             self._check_model(fields.model)
-            return fields, self._jobs.completion(fields, self._supervisor.limits)
+            return fields, self._processor.completion(fields, self._supervisor.limits)
 
         return await self._generate(request, work, CompletionReply)
 
     async def _generate(
-        self, request: Request, work: Callable[[dict[str, Any]], tuple[GenerationRequest, Job]], kind: type[Reply]
+        self,
+        request: Request,
+        work: Callable[[dict[str, Any]], tuple[GenerationRequest, PreparedRequest]],
+        kind: type[Reply],
     ) -> Response:
         self._check_open()
-        self._service.check_room()
-        fields, job = await self._prepare(await read_body(request), work)
+        self._client.check_room()
+        fields, prepared = await self._prepare(await read_body(request), work)
         self._check_open()  # a drain that began meanwhile is not waiting for this request
-        if job.pixel_bytes:
-            self._check_pixel_room(job)
-        generation = self._service.begin(job)
+        if prepared.pixel_bytes:
+            self._check_pixel_room(prepared)
+        generation = self._client.begin(prepared)
         include_usage = bool(fields.stream_options and fields.stream_options.include_usage)
         return GenerationResponse(generation, kind(generation, self.name, include_usage), fields.stream)
 
@@ -199,9 +202,9 @@ class Api:
         if self.draining:
             raise RequestError("The server is shutting down.", status=503)
 
-    def _check_pixel_room(self, job: Job) -> None:
-        held = sum(generation.job.pixel_bytes for generation in self._service.generations)
-        if held and held + job.pixel_bytes > MAX_PIXEL_BYTES:
+    def _check_pixel_room(self, prepared: PreparedRequest) -> None:
+        held = sum(generation.prepared.pixel_bytes for generation in self._client.generations)
+        if held and held + prepared.pixel_bytes > MAX_PIXEL_BYTES:
             message = f"The images in the queue have reached the limit, {MAX_PIXEL_BYTES >> 20} MiB. Retry shortly."
             raise RequestError(message, status=429, code="queue_full")
 
@@ -227,7 +230,7 @@ class Api:
 
     async def _tokenize(self, request: Request) -> Response:
         def work(value: dict[str, Any]) -> Response:
-            tokens = self._jobs.tokenize(parse_request(TokenizeRequest, value), self._supervisor.limits)
+            tokens = self._processor.tokenize(parse_request(TokenizeRequest, value), self._supervisor.limits)
             longest = longest_sequence(self._supervisor.limits)
             return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": longest})
 
@@ -235,7 +238,7 @@ class Api:
 
     async def _detokenize(self, request: Request) -> Response:
         def work(value: dict[str, Any]) -> Response:
-            return json_response({"prompt": self._jobs.detokenize(parse_request(DetokenizeRequest, value).tokens)})
+            return json_response({"prompt": self._processor.detokenize(parse_request(DetokenizeRequest, value).tokens)})
 
         return await self._prepare(await read_body(request, MAX_TOKENIZE_BYTES), work)
 

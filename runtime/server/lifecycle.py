@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from llmc.errors import LlmcError
-from llmc.runtime.client.client import Service
+from llmc.runtime.client.client import EngineClient
 from llmc.runtime.messages.request import RequestError
 from llmc.runtime.server.port import listen
 
@@ -28,26 +28,26 @@ class HttpSettings:
     allowed_origins: Sequence[str] = ()
 
 
-def serve(service: Service, listener: socket.socket, settings: HttpSettings) -> None:
+def serve(client: EngineClient, listener: socket.socket, settings: HttpSettings) -> None:
     """Run until a signal says to stop. Raises LlmcError if the engine cannot start, or fails too often."""
     try:
         from uvloop import new_event_loop
     except ImportError:
         from asyncio import new_event_loop  # type: ignore[assignment]
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        runner.run(Lifecycle(service, listener, settings).run())
+        runner.run(Lifecycle(client, listener, settings).run())
 
 
 class Lifecycle:
     _api: "Api"
     _http: "HttpServer"
 
-    def __init__(self, service: Service, listener: socket.socket, settings: HttpSettings) -> None:
-        self._service, self._listener, self._settings = service, listener, settings
+    def __init__(self, client: EngineClient, listener: socket.socket, settings: HttpSettings) -> None:
+        self._client, self._listener, self._settings = client, listener, settings
         self._hurried = False
 
     async def run(self) -> None:
-        supervisor = self._service.supervisor
+        supervisor = self._client.supervisor
         try:
             if not await self._load():
                 return
@@ -58,7 +58,7 @@ class Lifecycle:
             gc.freeze()
             self._handle_signals(self._on_signal)
             supervisor.ended.add_done_callback(lambda _: self._http.closing.set())
-            self._service.on_end.append(lambda _: self._close_if_drained())
+            self._client.on_end.append(lambda _: self._close_if_drained())
             log.info("Serving %s at %s", self._api.name, listen(self._listener))
             await self._http.serve([self._listener])
             if supervisor.ended.done():
@@ -68,7 +68,7 @@ class Lifecycle:
 
     async def _load(self) -> bool:
         """False if a signal came first."""
-        loading = asyncio.create_task(self._service.open(meanwhile=self._build_app))
+        loading = asyncio.create_task(self._client.open(meanwhile=self._build_app))
         self._handle_signals(loading.cancel)
         await asyncio.wait([loading])
         if loading.cancelled():
@@ -80,7 +80,7 @@ class Lifecycle:
         from llmc.runtime.server.app import Api
         from llmc.runtime.server.http_server import HttpServer
 
-        self._api = Api(self._service, model_name=self._settings.model_name, api_key=self._settings.api_key)
+        self._api = Api(self._client, model_name=self._settings.model_name, api_key=self._settings.api_key)
         self._http = HttpServer(self._api.app(self._settings.allowed_origins))
 
     def _handle_signals(self, handler: Callable[[], object]) -> None:
@@ -88,7 +88,7 @@ class Lifecycle:
             asyncio.get_running_loop().add_signal_handler(number, handler)
 
     def _on_signal(self) -> None:
-        generations = self._service.generations
+        generations = self._client.generations
         if not self._api.draining:
             self._api.draining = True
             log.info("Stopping once %d requests have finished. Signal again to stop at once.", len(generations))
@@ -101,5 +101,5 @@ class Lifecycle:
         self._http.closing.set()
 
     def _close_if_drained(self) -> None:
-        if self._api.draining and not self._service.generations:
+        if self._api.draining and not self._client.generations:
             self._http.closing.set()

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from llmc.runtime.client.client import Service
+from llmc.runtime.client.client import EngineClient
 from llmc.runtime.client.generation import Generation
 
 log = logging.getLogger("llmc")
@@ -22,19 +22,20 @@ TOTALS = {
     "prompt_tokens": "Prompt tokens of the sequences that have started",
     "cached_tokens": "Prompt tokens found in the prefix cache",
     "generated_tokens": "Tokens generated",
-    "guessed_tokens": "Speculative guesses that the model has checked",
-    "accepted_tokens": "Speculative guesses that were right",
+    "drafted_tokens": "Draft tokens that the model has verified",
+    "accepted_tokens": "Draft tokens that were accepted",
     "encoded_tiles": "Tiles of images that went through the vision encoder",
     "preemptions": "Times a sequence gave up its pages to an older one",
     "restarts": "Times the engine was restarted",
 }
+RELEASED_NAMES = {"drafted_tokens": "guessed_tokens"}  # dashboards know the metric by this name
 
 
 class Metrics(Collector):
     """Costs nothing per token: gauges are read when scraped, and times are recorded when a request ends."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -48,8 +49,8 @@ class Metrics(Collector):
         self._per_token = seconds("time_per_output_token", "A choice's mean time between tokens", TOKEN_BUCKETS)
         self._duration = seconds("request_duration", "From a request's arrival to its end", WAIT_BUCKETS)
         self._status_timer: asyncio.TimerHandle | None = None
-        service.on_begin.append(self._on_begin)
-        service.on_end.append(self._on_end)
+        client.on_begin.append(self._on_begin)
+        client.on_end.append(self._on_end)
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
@@ -58,25 +59,25 @@ class Metrics(Collector):
         self._requests.labels("refused").inc()
 
     def collect(self) -> Iterator[Metric]:
-        supervisor = self._service.supervisor
+        supervisor = self._client.supervisor
         for name, text in TOTALS.items():
-            yield CounterMetricFamily(f"llmc_{name}", text, getattr(supervisor.totals, name))
+            yield CounterMetricFamily(f"llmc_{RELEASED_NAMES.get(name, name)}", text, getattr(supervisor.totals, name))
         for name, text, value in (
             ("engine_up", "1 unless the engine is being restarted", supervisor.ready),
-            ("sequences_running", "Sequences in the batch", supervisor.load.running),
+            ("sequences_running", "Sequences in the batch", supervisor.stats.running),
             ("sequences_waiting", "Sequences queued or preempted", self._waiting()),
             ("kv_cache_pages", "Pages in the KV cache", supervisor.limits.pages),
-            ("kv_cache_pages_held", "Pages that running sequences hold", supervisor.load.pages_held),
+            ("kv_cache_pages_held", "Pages that running sequences hold", supervisor.stats.pages_held),
             ("oldest_request_age_seconds", "Age of the oldest request in flight", self._oldest_age()),
         ):
             yield GaugeMetricFamily(f"llmc_{name}", text, value)
 
     def _waiting(self) -> int:
-        supervisor = self._service.supervisor
-        return max(supervisor.orders - supervisor.load.running, 0)
+        supervisor = self._client.supervisor
+        return max(supervisor.requests - supervisor.stats.running, 0)
 
     def _oldest_age(self) -> float:
-        oldest = next(iter(self._service.generations), None)
+        oldest = next(iter(self._client.generations), None)
         return time.monotonic() - oldest.arrived_at if oldest else 0.0
 
     def _on_begin(self, generation: Generation) -> None:
@@ -96,31 +97,31 @@ class Metrics(Collector):
                 self._per_token.observe((choice.last_token_at - choice.first_token_at) / (choice.tokens - 1))
 
     def _schedule_status(self) -> None:
-        before, then = dataclasses.replace(self._service.supervisor.totals), time.monotonic()
+        before, then = dataclasses.replace(self._client.supervisor.totals), time.monotonic()
 
         def write_status() -> None:
-            supervisor, elapsed = self._service.supervisor, time.monotonic() - then
+            supervisor, elapsed = self._client.supervisor, time.monotonic() - then
             totals = supervisor.totals
             prompt = totals.prompt_tokens - before.prompt_tokens
-            guessed, accepted = (
-                totals.guessed_tokens - before.guessed_tokens,
+            drafted, accepted = (
+                totals.drafted_tokens - before.drafted_tokens,
                 totals.accepted_tokens - before.accepted_tokens,
             )
             log.info(
                 "running %d, waiting %d, cache %.0f%%, prefix hits %.0f%%, prompt %.0f tok/s, generated %.0f tok/s, "
                 "preemptions %d, oldest request %.1f s%s",
-                supervisor.load.running,
+                supervisor.stats.running,
                 self._waiting(),
-                100 * supervisor.load.pages_held / supervisor.limits.pages,
+                100 * supervisor.stats.pages_held / supervisor.limits.pages,
                 100 * (totals.cached_tokens - before.cached_tokens) / max(prompt, 1),
                 prompt / elapsed,
                 (totals.generated_tokens - before.generated_tokens) / elapsed,
                 totals.preemptions - before.preemptions,
                 self._oldest_age(),
-                f", accepted {accepted} of {guessed} guesses" if guessed else "",
+                f", accepted {accepted} of {drafted} guesses" if drafted else "",
             )
             self._status_timer = None
-            if self._service.generations:
+            if self._client.generations:
                 self._schedule_status()
 
         self._status_timer = asyncio.get_running_loop().call_later(STATUS_INTERVAL, write_status)

@@ -15,7 +15,7 @@ _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-class Room(NamedTuple):
+class DeviceMemory(NamedTuple):
     """One rank's share of its device, in bytes."""
 
     total: int

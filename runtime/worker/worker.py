@@ -16,9 +16,9 @@ from llmc.runtime.deploy.planner import buffer_sizes, estimated_overhead
 from llmc.runtime.deploy.weight_sources import RandomWeights
 from llmc.runtime.messages import packing
 from llmc.runtime.messages.packing import Shape
-from llmc.runtime.messages.step import Limits
+from llmc.runtime.messages.step import EngineLimits
 from llmc.runtime.system.native import preload_nvidia
-from llmc.runtime.system.resources import MIB, Room, available_host_memory, resident_bytes, usable_cores
+from llmc.runtime.system.resources import MIB, DeviceMemory, available_host_memory, resident_bytes, usable_cores
 from llmc.runtime.worker import profiling
 from llmc.runtime.worker.heads import Heads
 from llmc.runtime.worker.library import Arena, Library, Tensor, host_bytes
@@ -32,18 +32,24 @@ IN_PROMPT = 1 << 31
 def library_digest(deployment: Deployment) -> str:
     """What must be the same on every host."""
     libraries = [part.metadata.model_dump_json() for part in (deployment, deployment.heads) if part]
-    facts = (__version__, libraries, deployment.random_weights, deployment.hosts, deployment.wishes.guesses > 0)
+    facts = (
+        __version__,
+        libraries,
+        deployment.random_weights,
+        deployment.hosts,
+        deployment.engine_config.draft_tokens > 0,
+    )
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-class Lane(NamedTuple):
+class StagingBuffers(NamedTuple):
     """The host's side of one step in flight. Two alternate, so one is filled while the other runs."""
 
     event: int
     inputs: Tensor
-    draws: Tensor
+    samples: Tensor
     input_bytes: memoryview
-    draw_bytes: memoryview
+    sample_bytes: memoryview
 
 
 class Outputs(NamedTuple):
@@ -57,11 +63,11 @@ class Worker:
     def __init__(self, deployment: Deployment, place: int) -> None:
         """`place` counts the ranks of this host."""
         self._deployment, self.metadata = deployment, deployment.metadata
-        self._card = deployment.cards[place] if deployment.cards else None
+        self._gpu = deployment.gpus[place] if deployment.gpus else None
         self.rank, self.ranks = place, self.metadata.size("tensor_parallel_shards")
         self._graphs: dict[Shape, tuple[int, Outputs]] = {}
         self._views: dict[Shape, dict[str, Tensor]] = {}
-        self._in_flight: deque[tuple[Lane, int]] = deque()
+        self._in_flight: deque[tuple[StagingBuffers, int]] = deque()
         self._steps = 0
 
     # ---- Starting, in this order
@@ -75,22 +81,22 @@ class Worker:
                 "--random-weights. Give every host the same files, llmc version, --hosts and --speculative-mode."
             )
         host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{host} {os.environ.get('CUDA_VISIBLE_DEVICES')} {self._card}"
+        return f"{host} {os.environ.get('CUDA_VISIBLE_DEVICES')} {self._gpu}"
 
     def open(self, devices: str) -> None:
         """`devices` has a line for each rank, from `identify`."""
         names = devices.splitlines()
         self._sharers = names.count(names[self.rank])
-        if self._card is None and self._sharers < self.ranks:
+        if self._gpu is None and self._sharers < self.ranks:
             raise LlmcError("CPU shards share memory, so they must be on one host. Shards on several hosts need CUDA.")
-        if self._card is not None and self.ranks > 1:
+        if self._gpu is not None and self.ranks > 1:
             preload_nvidia("nccl")
             if len(set(names)) < len(names):  # NCCL accepts two ranks on a card if it thinks them on two hosts
                 os.environ["NCCL_HOSTID"] = f"llmc-rank-{self.rank}"
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
                 os.environ.setdefault("NCCL_IB_DISABLE", "1")
         self._threads = max(1, usable_cores() // self._sharers)
-        self.library = Library(self._deployment.library, self._card or 0, self._threads)
+        self.library = Library(self._deployment.library, self._gpu or 0, self._threads)
 
     def new_address(self) -> str:
         return str(self.library.new_address()) if self.rank == 0 else ""
@@ -98,31 +104,31 @@ class Worker:
     def connect(self, address: str) -> None:
         self.library.connect(address, self.rank, self.ranks)
 
-    def room(self) -> str:
+    def memory(self) -> str:
         """This rank's Room, in JSON."""
         estimate = estimated_overhead(self.metadata)
-        if self._card is None:
+        if self._gpu is None:
             # Far more than a rank takes must belong to a program that has the engine inside it.
             measured = (held := resident_bytes()) <= estimate + 256 * MIB
             overhead = held if measured else estimate
             share = available_host_memory() // self._sharers + overhead
-            return json.dumps(Room(share, share, overhead, measured))
+            return json.dumps(DeviceMemory(share, share, overhead, measured))
         free, total = (size // self._sharers for size in self.library.memory())
         # The driver does not say whose the used memory is. Far more than a rank takes must be someone else's.
         measured = total - free <= estimate + 256 * MIB
         overhead = total - free if measured else estimate
-        return json.dumps(Room(total, free + overhead, overhead, measured))
+        return json.dumps(DeviceMemory(total, free + overhead, overhead, measured))
 
     def load(self, *sizes: int) -> None:
         """Allocate everything."""
-        library, metadata, limits = self.library, self.metadata, Limits(*sizes)
-        spare_seats = self._deployment.wishes.spare_seats
-        buffers, seats = buffer_sizes(metadata, limits, spare_seats), limits.max_num_sequence + spare_seats
+        library, metadata, limits = self.library, self.metadata, EngineLimits(*sizes)
+        spare_indices = self._deployment.engine_config.spare_indices
+        buffers, seq_indices = buffer_sizes(metadata, limits, spare_indices), limits.max_num_sequence + spare_indices
         arena = Arena(library, library.allocate(sum(buffers), False))
         self._workspace, self._scratch = arena.take((buffers.workspace,)), arena.take((buffers.scratch,))
-        self._inputs, self._draws = arena.take((buffers.inputs,)), arena.take((buffers.draws,))
-        self._counts = arena.take((seats, metadata.logit_stride), "int32")
-        self._last_tokens = arena.take((seats,), "int32")
+        self._inputs, self._samples = arena.take((buffers.inputs,)), arena.take((buffers.samples,))
+        self._counts = arena.take((seq_indices, metadata.logit_stride), "int32")
+        self._last_tokens = arena.take((seq_indices,), "int32")
         self._replacements = library.part(self._inputs, 0, (0, metadata.hidden_size), "float32")
         if limits.tile_slots and (encoder := metadata.encoder):
             self._pixels = arena.take((encoder.tile_size, encoder.tile_size, 3))
@@ -130,10 +136,10 @@ class Worker:
             self._replacements = arena.take((limits.tile_slots * encoder.tile_tokens, metadata.hidden_size), "float32")
         cache = Arena(library, library.allocate(limits.pages * metadata.page_bytes, False))
         self._cache = cache.take((metadata.cache_layers, limits.pages, *metadata.cache_page), metadata.cache_dtype)
-        self._lanes = []
+        self._stagings = []
         for event in range(2):
-            inputs, draws = library.allocate(buffers.inputs, True), library.allocate(buffers.draws, True)
-            self._lanes.append(Lane(event, inputs, draws, host_bytes(inputs), host_bytes(draws)))
+            inputs, samples = library.allocate(buffers.inputs, True), library.allocate(buffers.samples, True)
+            self._stagings.append(StagingBuffers(event, inputs, samples, host_bytes(inputs), host_bytes(samples)))
 
         source = RandomWeights(metadata) if self._deployment.random_weights else StoredWeights(self._deployment.folder)
         self._parameters = ffi.Array(load_parameters(library, metadata, source, self.rank, self._scratch))
@@ -150,12 +156,12 @@ class Worker:
 
     # ---- Steps
 
-    def set_history(self, seat: int, prompt: bytes, output: bytes) -> None:
+    def set_history(self, seq_index: int, prompt: bytes, output: bytes) -> None:
         stride = self.metadata.logit_stride
         counts = np.bincount(np.frombuffer(output, np.int32), minlength=stride).astype(np.uint32)
         prompt_ids = np.frombuffer(prompt, np.int32)
         counts[prompt_ids[prompt_ids < stride]] |= IN_PROMPT
-        self.library.write(counts, self.library.part(self._counts, 4 * seat * stride, (stride,), "int32"))
+        self.library.write(counts, self.library.part(self._counts, 4 * seq_index * stride, (stride,), "int32"))
 
     def edit(self, moves: bytes, recounts: bytes) -> None:
         """Lists of Move and of Recount; see kernels/common/backend.h."""
@@ -174,29 +180,29 @@ class Worker:
 
     def start(self, words: bytes, *sizes: int) -> None:
         """Queue a step. On the CPU that runs it."""
-        shape, lane = Shape(*sizes), self._upload(words)
+        shape, staging = Shape(*sizes), self._upload(words)
         if graph := self._graphs.get(shape):
             self.library.run_graph(graph[0])
         self._outputs = graph[1] if graph else self._forward(shape)
-        self._download(self._draws, shape.rows, lane)
+        self._download(self._samples, shape.rows, staging)
 
     def finish(self) -> bytes:
         """The oldest step's draws. Every rank draws alike, so only the first reports."""
         if self.rank != 0:
             return b""
-        lane, draw_bytes = self._in_flight.popleft()
-        self.library.wait(lane.event)
-        return bytes(lane.draw_bytes[:draw_bytes])
+        staging, sample_bytes = self._in_flight.popleft()
+        self.library.wait(staging.event)
+        return bytes(staging.sample_bytes[:sample_bytes])
 
     def run(self, words: bytes, *sizes: int) -> bytes:
         self.start(words, *sizes)
         return self.finish()
 
-    def guess(self, head: int, words: bytes, *sizes: int) -> bytes:
+    def run_head(self, head: int, words: bytes, *sizes: int) -> bytes:
         """A Medusa head's draws from some rows of the last step."""
-        shape, lane = Shape(*sizes), self._upload(words)
+        shape, staging = Shape(*sizes), self._upload(words)
         logits = self._heads.logits(head, self._features(shape))
-        self._download(self._sample(logits, self._sections(shape)["settings"], shape), shape.rows, lane)
+        self._download(self._sample(logits, self._sections(shape)["settings"], shape), shape.rows, staging)
         return self.finish()
 
     def features(self, words: bytes, *sizes: int) -> np.ndarray:
@@ -206,7 +212,7 @@ class Worker:
 
     def inspect(self, words: bytes, *sizes: int) -> dict[str, np.ndarray] | None:
         """Run a step as `start` would, and return its `logits` and the library's taps."""
-        shape, lane = Shape(*sizes), self._upload(words)
+        shape, staging = Shape(*sizes), self._upload(words)
         kept: dict[str, list[np.ndarray]] = {"logits": [np.empty((0, self.metadata.logit_stride), np.float32)]}
         if shape in self._graphs and shape.rows <= self.metadata.sample_rows:
             graph, outputs = self._graphs[shape]
@@ -214,34 +220,34 @@ class Worker:
             kept["logits"].append(self.library.read(outputs.logits))
         else:
             self._forward(shape, kept)
-        self.library.record(lane.event)
+        self.library.record(staging.event)
         return {name: np.concatenate(blocks) for name, blocks in kept.items()} if self.rank == 0 else None
 
     def profile(self, words: bytes, *sizes: int) -> dict[str, float] | None:
-        lane, clock = self._upload(words), profiling.KernelClock(self.library)
+        staging, clock = self._upload(words), profiling.KernelClock(self.library)
         usual, self._functions = self._functions, self.library.functions(clock)
         self._forward(Shape(*sizes))
         self._functions = usual
-        self.library.record(lane.event)
+        self.library.record(staging.event)
         return dict(clock.seconds.most_common()) if self.rank == 0 else None
 
     def bandwidth(self) -> float:
         return profiling.bandwidth(self.library, self._threads)
 
-    def _upload(self, words: bytes) -> Lane:
-        lane = self._lanes[self._steps % 2]
+    def _upload(self, words: bytes) -> StagingBuffers:
+        staging = self._stagings[self._steps % 2]
         self._steps += 1
-        self.library.wait(lane.event)
-        lane.input_bytes[: len(words)] = words
-        self.library.copy(lane.inputs, self._inputs, len(words))
-        return lane
+        self.library.wait(staging.event)
+        staging.input_bytes[: len(words)] = words
+        self.library.copy(staging.inputs, self._inputs, len(words))
+        return staging
 
-    def _download(self, draws: Tensor, rows: int, lane: Lane) -> None:
-        draw_bytes = 4 * packing.DRAW_WORDS * rows
+    def _download(self, samples: Tensor, rows: int, staging: StagingBuffers) -> None:
+        sample_bytes = 4 * packing.SAMPLED_WORDS * rows
         if self.rank == 0:
-            self.library.copy(draws, lane.draws, draw_bytes)
-            self._in_flight.append((lane, draw_bytes))
-        self.library.record(lane.event)
+            self.library.copy(samples, staging.samples, sample_bytes)
+            self._in_flight.append((staging, sample_bytes))
+        self.library.record(staging.event)
 
     def _features(self, shape: Shape) -> Tensor:
         hidden, rows = self._outputs.hidden, self._sections(shape)["rows"]
@@ -282,9 +288,11 @@ class Worker:
         for first in range(0, shape.rows, self.metadata.sample_rows):
             count = min(self.metadata.sample_rows, shape.rows - first)
             logits = self._functions.logits(self._workspace, block(hidden, first, count, "float32"), *shared)
-            draws = self._sample(logits, block(inputs["settings"], first, count, "int32"), shape)
-            offset, size = 4 * packing.DRAW_WORDS * first, 4 * packing.DRAW_WORDS * count
-            library.copy(draws, library.part(self._draws, offset, (size,), "uint8") if first else self._draws, size)
+            samples = self._sample(logits, block(inputs["settings"], first, count, "int32"), shape)
+            offset, size = 4 * packing.SAMPLED_WORDS * first, 4 * packing.SAMPLED_WORDS * count
+            library.copy(
+                samples, library.part(self._samples, offset, (size,), "uint8") if first else self._samples, size
+            )
             if kept is not None:
                 kept["logits"].append(library.read(logits))
         return Outputs(hidden, logits)

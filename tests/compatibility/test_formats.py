@@ -11,7 +11,7 @@ import pytest
 from llmc import LLM
 from llmc.config import CONFIG_FILE, CONFIG_VERSION
 from llmc.metadata import INTERFACE_VERSION
-from llmc.runtime.messages.step import Sampler, Span
+from llmc.runtime.messages.step import SamplingParams, Span
 from llmc.weights import WEIGHTS_FILE, WEIGHTS_VERSION
 from tests.commands import refused
 from tests.compatibility.make_fixture import TOKENS
@@ -25,7 +25,9 @@ def test_a_stored_model_gives_the_logits_that_transformers_did(build, version):
     folder = HERE / f"format_{version}"
     library, expected = build.library(folder), np.load(folder / "logits.npy")
     with Built(folder, folder, library, "cpu").executor() as executor:
-        logits = executor.logits([Span(0, TOKENS, 0, array("i", [0, 1]), Sampler(), sample=True, targets=TOKENS[1:])])
+        logits = executor.logits(
+            [Span(0, TOKENS, 0, array("i", [0, 1]), SamplingParams(), sample=True, targets=TOKENS[1:])]
+        )
     errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert errors.max() < 0.1 and errors.mean() < 0.04  # the CPU rounds inputs to 8 bits; a wrong order gives over 1
     with LLM(folder, model_lib=library) as llm:

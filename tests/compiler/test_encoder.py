@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 from llmc.config import ModelConfig
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.engine.scheduler import Scheduler
-from llmc.runtime.frontend.processor import Jobs
+from llmc.runtime.frontend.processor import InputProcessor
 from llmc.runtime.frontend.requests import ChatRequest, parse_request
-from llmc.runtime.messages.request import Order
-from llmc.runtime.messages.step import Limits, Sampler
-from tests import parity, seeing, tiny
+from llmc.runtime.messages.request import EngineRequest
+from llmc.runtime.messages.step import EngineLimits, SamplingParams
+from tests import parity, tiny, vision_models
 from tests.commands import llmc, refused
-from tests.seeing import picture, user
+from tests.vision_models import picture, user
 
 IMAGES = [picture(0), picture(1, (90, 100)), picture(2, (150, 420))]
 CHAT = [
@@ -29,19 +29,19 @@ ENDING = "<|im_end|>\n<|im_start|>assistant\n"
 KINDS = ["internvl", "internvl-original", "internvl-6b", "internvl-6b-original", "idefics3"]
 
 
-def chat_order(folder, messages):
-    request = parse_request(ChatRequest, {"messages": messages, "max_tokens": 1})
-    jobs = Jobs(folder, ModelConfig.load(folder))
-    (order,) = jobs.chat(request, Limits(256, 1, 100, 4096)).orders
-    return jobs, dataclasses.replace(order, sampler=Sampler())
+def chat_request(folder, messages):
+    body = parse_request(ChatRequest, {"messages": messages, "max_tokens": 1})
+    processor = InputProcessor(folder, ModelConfig.load(folder))
+    (request,) = processor.chat(body, EngineLimits(256, 1, 100, 4096)).engine_requests
+    return processor, dataclasses.replace(request, sampling=SamplingParams())
 
 
-def prompt_logits(executor, order):
+def prompt_logits(executor, request):
     """Of every token, in chunks that end inside tiles."""
     scheduler = Scheduler(executor.limits._replace(prefill_chunk_size=100))
-    scheduler.add(dataclasses.replace(order, scored=0))
+    scheduler.add(dataclasses.replace(request, scored=0))
     steps = []
-    while sum(map(len, steps)) < len(order.prompt):
+    while sum(map(len, steps)) < len(request.prompt):
         steps.append(executor.logits(scheduler.schedule(100, fresh_tiles=2).spans))
     return np.concatenate(steps)
 
@@ -54,23 +54,27 @@ def relative_errors(ours, theirs):
 @pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize("kind", KINDS)
 def test_float32_logits_match(build, kind, shards, device):
-    model = seeing.built(build, kind, device=device, shards=shards)
-    _, order = chat_order(model.folder, CHAT)
-    expected = seeing.reference_logits(seeing.reference(build, kind), seeing.shown(order), IMAGES)
+    model = vision_models.built(build, kind, device=device, shards=shards)
+    _, request = chat_request(model.folder, CHAT)
+    expected = vision_models.reference_logits(
+        vision_models.reference(build, kind), vision_models.shown(request), IMAGES
+    )
     with model.executor() as executor:
-        assert np.abs(prompt_logits(executor, order) - expected).max() < 1e-3
+        assert np.abs(prompt_logits(executor, request) - expected).max() < 1e-3
 
 
 @pytest.mark.parametrize("device", parity.DEVICES)
 def test_the_engine_gives_the_references_tokens_beside_a_stream(build, device):
-    model = seeing.built(build, device=device)
-    _, order = chat_order(model.folder, CHAT)
-    reference, tokens = seeing.reference(build, "internvl-6b"), seeing.shown(order)
+    model = vision_models.built(build, device=device)
+    _, request = chat_request(model.folder, CHAT)
+    reference, tokens = vision_models.reference(build, "internvl-6b"), vision_models.shown(request)
     for _ in range(8):
-        tokens.append(int(seeing.reference_logits(reference, tokens, IMAGES)[-1, : seeing.IMAGE_TOKEN + 3].argmax()))
+        tokens.append(
+            int(vision_models.reference_logits(reference, tokens, IMAGES)[-1, : vision_models.IMAGE_TOKEN + 3].argmax())
+        )
     with model.executor() as executor:
-        orders = [Order(-1, [5, 6], 40), dataclasses.replace(order, max_tokens=8, stop_tokens=frozenset())]
-        assert Engine(executor).generate(orders)[order.id] == tokens[-8:]
+        requests = [EngineRequest(-1, [5, 6], 40), dataclasses.replace(request, max_tokens=8, stop_tokens=frozenset())]
+        assert Engine(executor).generate(requests)[request.id] == tokens[-8:]
 
 
 @pytest.mark.parametrize(
@@ -84,13 +88,13 @@ def test_the_engine_gives_the_references_tokens_beside_a_stream(build, device):
 )
 def test_a_quantized_encoder_is_as_close_as_rounding_allows(build, kind, shards, device):
     """On four ranks, one has no head at all."""
-    model = seeing.built(build, kind, "q8f16_1", device, shards)
-    _, order = chat_order(model.folder, CHAT)
-    reference = seeing.reference(build, kind)
-    exact = seeing.reference_logits(reference, seeing.shown(order), IMAGES)
-    rounded = seeing.rounded_logits(reference, seeing.shown(order), IMAGES, int8_inputs=device == "cpu")
+    model = vision_models.built(build, kind, "q8f16_1", device, shards)
+    _, request = chat_request(model.folder, CHAT)
+    reference = vision_models.reference(build, kind)
+    exact = vision_models.reference_logits(reference, vision_models.shown(request), IMAGES)
+    rounded = vision_models.rounded_logits(reference, vision_models.shown(request), IMAGES, int8_inputs=device == "cpu")
     with model.executor() as executor:
-        errors, yardstick = relative_errors(prompt_logits(executor, order), exact), relative_errors(rounded, exact)
+        errors, yardstick = relative_errors(prompt_logits(executor, request), exact), relative_errors(rounded, exact)
     assert errors.mean() < 2 * yardstick.mean() and errors.max() < 2 * yardstick.max()
 
 
@@ -103,16 +107,18 @@ def test_a_quantized_encoder_is_as_close_as_rounding_allows(build, kind, shards,
     ],
 )
 def test_each_kind_of_template_takes_images_and_text(build, kind, expected):
-    folder = seeing.built(build, kind).folder
-    jobs, order = chat_order(folder, [user(picture(0, (300, 150)), "Hi")])
-    text = jobs.detokenize(seeing.shown(order)).replace("<fake_token_around_image>", "*")
-    assert text.replace(jobs.detokenize([seeing.IMAGE_TOKEN]) * seeing.TILE_TOKENS, "#").endswith(expected + ENDING)
-    jobs, order = chat_order(folder, [{"role": "user", "content": "Hi"}])
-    assert jobs.detokenize(order.prompt).endswith("user\nHi" + ENDING)
+    folder = vision_models.built(build, kind).folder
+    processor, request = chat_request(folder, [user(picture(0, (300, 150)), "Hi")])
+    text = processor.detokenize(vision_models.shown(request)).replace("<fake_token_around_image>", "*")
+    assert text.replace(processor.detokenize([vision_models.IMAGE_TOKEN]) * vision_models.TILE_TOKENS, "#").endswith(
+        expected + ENDING
+    )
+    processor, request = chat_request(folder, [{"role": "user", "content": "Hi"}])
+    assert processor.detokenize(request.prompt).endswith("user\nHi" + ENDING)
 
 
 def test_layers_after_the_chosen_one_are_left_out(build, tmp_path):
-    source = shutil.copytree(seeing.checkpoint(build, "internvl"), tmp_path / "source")
+    source = shutil.copytree(vision_models.checkpoint(build, "internvl"), tmp_path / "source")
     tiny.edit_json(source / "config.json", vision_feature_layer=-2)
     llmc(f"convert_weight {source} --quantization q0f32 -o {tmp_path}/out")
     layers = {name.split(".")[2] for name in load_file(tmp_path / "out/weights.safetensors") if "vision.layers" in name}
@@ -132,14 +138,14 @@ def test_layers_after_the_chosen_one_are_left_out(build, tmp_path):
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(build, tmp_path, outer, inner, words):
-    source = shutil.copytree(seeing.checkpoint(build, "internvl-original"), tmp_path / "source")
+    source = shutil.copytree(vision_models.checkpoint(build, "internvl-original"), tmp_path / "source")
     vision = json.loads((source / "config.json").read_text())["vision_config"] | inner
     tiny.edit_json(source / "config.json", vision_config=vision, **outer)
     refused(f"convert_weight {source} --quantization q0f32 -o {tmp_path}/out", *words)
 
 
 def test_a_damaged_encoder_is_refused(build, tmp_path):
-    source = shutil.copytree(seeing.checkpoint(build, "internvl-original"), tmp_path / "source")
+    source = shutil.copytree(vision_models.checkpoint(build, "internvl-original"), tmp_path / "source")
     tensors = load_file(source / "model.safetensors")
     tensors["mlp1.1.weight"][3, 4] = float("nan")
     save_file(tensors, source / "model.safetensors")
@@ -147,13 +153,13 @@ def test_a_damaged_encoder_is_refused(build, tmp_path):
 
 
 def test_the_plan_counts_the_encoder(build):
-    model = seeing.built(build)
+    model = vision_models.built(build)
     plan = json.loads(llmc(f"plan {model.folder} --device cpu --json").stdout)
     lines = {line["name"]: line["bytes"] for line in plan["lines"]}
     stored = sum(t.nbytes for name, t in load_file(model.folder / "weights.safetensors").items() if "vision." in name)
     assert stored <= lines["encoder weights"] < 1.3 * stored  # so small a model has much padding
     assert lines["encoder workspace"] > 4 * 145 * (96 + 3 * 96 + 2 * 96)  # the residual, qkv, and the cache
-    assert lines["image embeddings"] == 32 * seeing.TILE_TOKENS * 128 * 4
+    assert lines["image embeddings"] == 32 * vision_models.TILE_TOKENS * 128 * 4
 
 
 def test_a_text_model_stores_no_word_of_vision(build):

@@ -8,8 +8,8 @@ import pytest
 from llmc import LLM
 from llmc.config import ModelConfig
 from llmc.runtime.engine.engine import Engine
-from llmc.runtime.messages.request import Order
-from llmc.runtime.messages.step import Sampler, Span
+from llmc.runtime.messages.request import EngineRequest
+from llmc.runtime.messages.step import SamplingParams, Span
 from tests import parity, tiny
 
 on_each_device = pytest.mark.parametrize("device", parity.DEVICES)
@@ -32,7 +32,7 @@ def test_float32_greedy_text_matches_in_a_batch_with_chunked_prompts(build, devi
     reference, random = tiny.reference(built.checkpoint), np.random.default_rng(1)
     prompts = [random.integers(512, size=length).tolist() for length in (1, 16, 45, 130, 7)]
     with built.executor(overrides="prefill_chunk_size=32") as executor:
-        outputs = Engine(executor).generate(Order(number, prompt, 20) for number, prompt in enumerate(prompts))
+        outputs = Engine(executor).generate(EngineRequest(number, prompt, 20) for number, prompt in enumerate(prompts))
     assert list(outputs.values()) == [parity.greedy(reference, prompt, 20) for prompt in prompts]
 
 
@@ -57,8 +57,8 @@ def test_each_token_of_a_tree_sees_its_ancestors_alone(build, device):
 
     pages = array("i", [3, 1, 2])
     with built.executor() as executor:
-        executor.logits([Span(0, prompt, 0, pages, Sampler())])
-        logits = executor.logits([Span(0, tree, len(prompt), pages, Sampler(), targets=tree, parents=parents)])
+        executor.logits([Span(0, prompt, 0, pages, SamplingParams())])
+        logits = executor.logits([Span(0, tree, len(prompt), pages, SamplingParams(), targets=tree, parents=parents)])
     expected = [tiny.reference_logits(reference, path(node))[-1] for node in range(len(tree))]
     np.testing.assert_allclose(logits, expected, atol=1e-3)
 

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from llmc.runtime.engine.engine import Engine
-from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.request import EngineRequest
 from tests import parity, tiny
 from tests.conftest import Built
 
@@ -42,5 +42,5 @@ def test_float32_logits_and_greedy_text_match(build, folder, expected, shards):
     reference, texts, answers = expected
     with Built(None, folder, build.library(folder, tensor_parallel_shards=shards), "cpu").executor() as executor:
         assert parity.largest_error(executor, reference, texts=texts) < 1e-3
-        orders = [Order(number, prompt, len(answer)) for number, (prompt, answer) in enumerate(answers)]
-        assert list(Engine(executor).generate(orders).values()) == [answer for _, answer in answers]
+        requests = [EngineRequest(number, prompt, len(answer)) for number, (prompt, answer) in enumerate(answers)]
+        assert list(Engine(executor).generate(requests).values()) == [answer for _, answer in answers]

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from llmc.runtime.engine.engine import Engine
-from llmc.runtime.messages.request import Order
-from llmc.runtime.messages.step import Sampler, Span
+from llmc.runtime.messages.request import EngineRequest
+from llmc.runtime.messages.step import SamplingParams, Span
 from tests import parity, tiny
 
 pytestmark = pytest.mark.gpu
@@ -38,7 +38,7 @@ def test_four_bits_match_their_dequantized_weights_with_graphs_on(build, referen
     with built.executor(mode="server", overrides="max_total_seq_length=8192") as executor:
         parity.assert_as_close_as_rounding_allows(executor, reference, "float16", schedule=SCHEDULE)
         prompt = list(range(1000, 1030))
-        output = Engine(executor).generate([Order(0, prompt, 24)])[0]
+        output = Engine(executor).generate([EngineRequest(0, prompt, 24)])[0]
     # Only ids that the tokenizer has are drawn. Each is the reference's choice, or ties with it within rounding.
     logits = tiny.reference_logits(reference, prompt + output)[len(prompt) - 1 : -1, :512]
     assert (logits.max(axis=1) - logits[range(len(output)), output]).max() < 0.02
@@ -48,19 +48,19 @@ def test_four_bits_match_their_dequantized_weights_with_graphs_on(build, referen
 def test_a_tree_has_the_logits_of_plain_decoding(build, reference_of, shards):
     """After each of its tokens, and after the one that follows a side branch once that is kept."""
     built = build("q4f16_1", device="cuda", shards=shards, **WIDTHS)
-    prompt, guesses, pages = list(range(1000, 1140)), list(range(20, 28)), array("i", range(10))
-    texts = [[guesses[index] for index in path] for path in PATHS]
+    prompt, draft_tokens, pages = list(range(1000, 1140)), list(range(20, 28)), array("i", range(10))
+    texts = [[draft_tokens[index] for index in path] for path in PATHS]
     texts[-1].append(99)
     sizes = "max_total_seq_length=1024;spec_draft_length=7"
     with built.executor(overrides=sizes, speculative_mode="ngram") as executor:
 
         def span(tokens, offset, parents=()):
-            return Span(0, tokens, len(prompt) + offset, pages, Sampler(), sample=True, parents=parents)
+            return Span(0, tokens, len(prompt) + offset, pages, SamplingParams(), sample=True, parents=parents)
 
         executor.logits([span(prompt, -len(prompt))])
-        of_tree = executor.logits([tree := span(guesses, 0, TREE)])
+        of_tree = executor.logits([tree := span(draft_tokens, 0, TREE)])
         executor.keep(tree, PATHS[-1])
-        guessed = np.concatenate([*(of_tree[path] for path in PATHS), executor.logits([span([99], len(PATHS[-1]))])])
+        drafted = np.concatenate([*(of_tree[path] for path in PATHS), executor.logits([span([99], len(PATHS[-1]))])])
         plain = np.concatenate([executor.logits([span([t], at)]) for text in texts for at, t in enumerate(text)])
 
     reference = reference_of(built.checkpoint, built.folder)
@@ -71,5 +71,5 @@ def test_a_tree_has_the_logits_of_plain_decoding(build, reference_of, shards):
     exact = expected()
     with parity.rounding(reference, torch.float16, int8_inputs=False):
         allowed = 2 * parity.token_errors(expected(), exact).max() + 1e-4
-    assert parity.token_errors(guessed, plain).max() < allowed
-    assert parity.token_errors(guessed, exact).max() < allowed
+    assert parity.token_errors(drafted, plain).max() < allowed
+    assert parity.token_errors(drafted, exact).max() < allowed

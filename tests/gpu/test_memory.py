@@ -26,11 +26,11 @@ TWENTY_BILLION |= {"num_attention_heads": 48, "vocab_size": 92544}
 @contextlib.contextmanager
 def growth():
     """Gives a list that holds the most MiB that the card's use has grown by."""
-    nvml, card, memory = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p(), (ctypes.c_uint64 * 3)()
-    assert not nvml.nvmlInit_v2() and not nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(card))
+    nvml, gpu, memory = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p(), (ctypes.c_uint64 * 3)()
+    assert not nvml.nvmlInit_v2() and not nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(gpu))
 
     def used():
-        assert not nvml.nvmlDeviceGetMemoryInfo(card, memory)
+        assert not nvml.nvmlDeviceGetMemoryInfo(gpu, memory)
         return memory[2] / MIB
 
     def watch():
@@ -78,11 +78,11 @@ def test_the_peak_is_near_the_plan_and_within_the_budget(build, tmp_path, scheme
     flags = ["--device", "cuda", "--overrides", f"gpu_memory_utilization={utilization}"]
     with growth() as peak, Server(model, *flags, rigged=False) as server:
         total, budget = planned(server, "total +N MiB"), planned(server, "budget +N MiB")
-        tokens, seats = int(planned(server, "N tokens at")), int(planned(server, "max_num_sequence N, "))
+        tokens, seq_indices = int(planned(server, "N tokens at")), int(planned(server, "max_num_sequence N, "))
         # The prefix cache keeps what these write, so afterwards every page is in use.
         for _ in range(0, tokens, 8 * 2048):
             send_at_once(server, 8, 2048, 1)
-        send_at_once(server, seats, 40, 100)
+        send_at_once(server, seq_indices, 40, 100)
         send_at_once(server, 2, 4096, 4)
     print(f"{scheme} at {utilization}: peak {peak[0]:.0f}, plan {total:.0f}, budget {budget:.0f} MiB")
     assert total - 256 <= peak[0] <= min(budget, total + 256)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import llmc
-from llmc.runtime.llm import ServiceThread
+from llmc.runtime.llm import ClientThread
 
 HELLO = {"role": "user", "content": "Hello"}
 
@@ -22,7 +22,7 @@ def llm():
         detokenize=list,
     )
     llm = object.__new__(llmc.LLM)
-    llm._service, llm._run = SimpleNamespace(jobs=jobs, supervisor=SimpleNamespace(limits=None)), list
+    llm._client, llm._run = SimpleNamespace(jobs=jobs, supervisor=SimpleNamespace(limits=None)), list
     return llm
 
 
@@ -43,8 +43,8 @@ def test_arrays_and_iterators_do_for_lists(llm):
 
 @pytest.mark.parametrize("moment", ["before it is queued", "once the loop has stopped"])
 def test_a_call_that_races_close_raises(monkeypatch, moment):
-    monkeypatch.setattr(ServiceThread, "_open", lambda *_: asyncio.sleep(0))
-    thread, queue, errors = ServiceThread(None, None), asyncio.run_coroutine_threadsafe, []
+    monkeypatch.setattr(ClientThread, "_open", lambda *_: asyncio.sleep(0))
+    thread, queue, errors = ClientThread(None, None), asyncio.run_coroutine_threadsafe, []
 
     def overtaken(work, loop):
         monkeypatch.undo()

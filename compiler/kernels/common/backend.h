@@ -208,7 +208,7 @@ void wide_norm(const WideNorm& op);
 // ---- Sampling (runtime/messages/step.py gives the order of the filters)
 
 struct SampleRow {
-  int32_t seat;      // if not negative, draw a token for this seat
+  int32_t seq_index;      // if not negative, draw a token for this seq_index
   int32_t target;    // else if not negative, score this token; else the row is padding
   uint32_t key[2];   // for noise.h: stands for (seed, choice)
   int32_t position;  // of the token to be drawn
@@ -223,7 +223,7 @@ struct SampleRow {
   int32_t top_logprobs;  // -1: leave `logprob` and `top` unwritten
 };
 
-struct Draw {
+struct SampledToken {
   int32_t token;  // -1 if a logit is NaN or +inf, if no token is left, or if the target is not in the vocabulary
   float logprob;  // of the logits as they came (soft-capped), as are those in `top`
   struct {
@@ -235,7 +235,7 @@ struct Draw {
 constexpr uint32_t kInPrompt = 1u << 31;
 
 // A draw is the argmax of logit / temperature + gumbel() over the tokens that pass the filters. It is also written
-// to last_tokens[seat] (0 in place of -1) and, if the row has a penalty, counted in counts[seat].
+// to last_tokens[seq_index] (0 in place of -1) and, if the row has a penalty, counted in counts[seq_index].
 struct Sample {
   const float* logits;  // [rows, stride]
   int rows;
@@ -247,7 +247,7 @@ struct Sample {
   const int32_t* extras;
   uint32_t* counts;  // [seats, stride]: times in the output, plus kInPrompt
   int32_t* last_tokens;
-  Draw* out;
+  SampledToken* out;
 };
 void sample(const Sample& op, Scratch scratch);
 

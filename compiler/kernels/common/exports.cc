@@ -117,9 +117,9 @@ void WideNormOp(Tensor qkv, Tensor squares, int whole_width, Tensor query_weight
 // `rows` is int32 [rows, 16] and `out` int32 [rows, 42].
 void SampleOp(Tensor logits, int vocab, int usable, double softcap, Tensor rows, Tensor extras, Tensor counts,
               Tensor last_tokens, Tensor scratch, Tensor out) {
-  static_assert(sizeof(SampleRow) == 16 * 4 && sizeof(Draw) == 42 * 4);
+  static_assert(sizeof(SampleRow) == 16 * 4 && sizeof(SampledToken) == 42 * 4);
   sample({data<float>(logits), size(logits, 0), size(logits, 1), vocab, usable, float(softcap), data<SampleRow>(rows),
-          data<int32_t>(extras), data<uint32_t>(counts), data<int32_t>(last_tokens), data<Draw>(out)},
+          data<int32_t>(extras), data<uint32_t>(counts), data<int32_t>(last_tokens), data<SampledToken>(out)},
          scratch_of(scratch));
 }
 

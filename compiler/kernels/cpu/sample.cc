@@ -116,7 +116,7 @@ bool penalized(const SampleRow& row) {
 
 // Applies the penalties, the bias and the mask. `out` may be the logits' own memory.
 void adjust(const Sample& op, const SampleRow& row, Logits logits, float* out) {
-  const uint32_t* counts = penalized(row) ? op.counts + int64_t(row.seat) * op.stride : nullptr;
+  const uint32_t* counts = penalized(row) ? op.counts + int64_t(row.seq_index) * op.stride : nullptr;
   logits.each([&](int first, Floats x) {
     if (const Words seen = counts ? load<Words>(counts + first) : Words{}; any(seen != 0)) {
       const Floats times = to_floats(Ints(seen & ~kInPrompt));
@@ -136,7 +136,7 @@ void adjust(const Sample& op, const SampleRow& row, Logits logits, float* out) {
   }
 }
 
-void list_likeliest(Logits logits, int wanted, Draw& out) {
+void list_likeliest(Logits logits, int wanted, SampledToken& out) {
   int listed = 0;
   logits.each([&](int first, Floats x) {
     if (listed == wanted && !any(x > out.top[wanted - 1].logprob)) return;
@@ -152,7 +152,7 @@ void list_likeliest(Logits logits, int wanted, Draw& out) {
 }
 
 // `work` has room for a row of logits.
-void sample_row(const Sample& op, const SampleRow& row, const float* raw, float* work, Draw& out) {
+void sample_row(const Sample& op, const SampleRow& row, const float* raw, float* work, SampledToken& out) {
   out.token = -1;
   Logits logits{raw, op.vocab};
   const int usable = smaller(op.usable, op.vocab), wanted = smaller(row.top_logprobs, kMaxTopLogprobs);
@@ -169,7 +169,7 @@ void sample_row(const Sample& op, const SampleRow& row, const float* raw, float*
   if (wanted > 0) list_likeliest(logits, wanted, out);
   for (int i = 0; i < wanted; ++i) out.top[i].logprob = out.top[i].logprob - top - log_mass;
 
-  if (row.seat < 0) {
+  if (row.seq_index < 0) {
     out.token = row.target < op.vocab ? row.target : -1;
   } else if (penalized(row) || row.bias_count > 0 || row.mask_start >= 0) {
     adjust(op, row, logits, work);
@@ -188,14 +188,14 @@ void sample(const Sample& op, Scratch scratch) {
   parallel_for(op.rows, [&](int index) {
     const SampleRow& row = op.row[index];
     const int64_t start = int64_t(index) * op.stride;
-    if (row.seat >= 0 || row.target >= 0) sample_row(op, row, op.logits + start, work + start, op.out[index]);
+    if (row.seq_index >= 0 || row.target >= 0) sample_row(op, row, op.logits + start, work + start, op.out[index]);
   });
   for (int index = 0; index < op.rows; ++index) {
     const SampleRow& row = op.row[index];
-    if (row.seat < 0) continue;
+    if (row.seq_index < 0) continue;
     const int token = op.out[index].token;
-    op.last_tokens[row.seat] = larger(token, 0);
-    if (token >= 0 && penalized(row)) ++op.counts[int64_t(row.seat) * op.stride + token];
+    op.last_tokens[row.seq_index] = larger(token, 0);
+    if (token >= 0 && penalized(row)) ++op.counts[int64_t(row.seq_index) * op.stride + token];
   }
 }
 

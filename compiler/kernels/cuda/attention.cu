@@ -7,11 +7,11 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void append(const __grid_constant__ Attention op) {
-  let_next_start();
+  pdl_launch_dependents();
   const int slot = op.batch.slots[blockIdx.x], i = blockIdx.y * kThreads + threadIdx.x;
   const int kv_head = i / (2 * kParts), part = i % kParts;
   const bool key = i / kParts % 2 == 0;
-  await_inputs();
+  pdl_wait();
   if (slot < 0 || kv_head >= op.kv_heads) return;
   write_cache(op, slot, kv_head, key, part, head_part(op, blockIdx.x, cached_head(op, kv_head, key), part));
 }
@@ -22,10 +22,10 @@ void attention(const Attention& op, Scratch scratch) {
   const int group = op.heads / op.kv_heads;
   // Alone, or with one token each, no sequence needs another's new keys, so the blocks that attend can write them.
   const int each = op.batch.tokens == op.batch.sequences ? 1 : op.batch.tokens;
-  if ((each == 1 || op.batch.sequences == 1) && each * group <= kShortRows) return attend_short(op, true, scratch);
+  if ((each == 1 || op.batch.sequences == 1) && each * group <= kDecodeRows) return attention_decode(op, true, scratch);
   launch<append>(dim3(op.batch.tokens, ceil_div(op.kv_heads * 2 * kParts, kThreads)), kThreads, 0, op);
-  attend_short(op, false, scratch);
-  if (op.batch.tokens * group > kShortRows) attend_long(op);
+  attention_decode(op, false, scratch);
+  if (op.batch.tokens * group > kDecodeRows) attention_prefill(op);
 }
 
 }  // namespace llmc::LLMC_STACK

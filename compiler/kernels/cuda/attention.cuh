@@ -14,10 +14,10 @@ constexpr int kChunks = kCachedDim / 32;
 constexpr int kFragments = kCachedDim / 16;
 constexpr int kParts = kCachedDim / 8;            // Eights in a head
 constexpr int kPageEights = 2 * kFragments * 32;  // one KV head's share of a page
-constexpr int kShortRows = 64;                    // a sequence with no more rows goes to the split kernel
+constexpr int kDecodeRows = 64;                    // a sequence with no more rows goes to the split kernel
 
-void attend_short(const Attention& op, bool own_write, Scratch scratch);
-void attend_long(const Attention& op);
+void attention_decode(const Attention& op, bool own_write, Scratch scratch);
+void attention_prefill(const Attention& op);
 
 __device__ __forceinline__ Eight* cached_page(const Attention& op, int page, int kv_head) {
   return static_cast<Eight*>(op.cache) + (int64_t(page) * op.kv_heads + kv_head) * kPageEights;

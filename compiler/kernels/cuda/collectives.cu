@@ -29,8 +29,8 @@ void nccl(const char* name, Arguments... arguments) {
 
 // [ranks, rows, width] to [rows, ranks, width]
 __global__ void interleave(const uint4* x, int width, uint4* out) {
-  let_next_start();
-  await_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   const uint4* from = x + (int64_t(blockIdx.y) * gridDim.x + blockIdx.x) * width;
   uint4* to = out + (int64_t(blockIdx.x) * gridDim.y + blockIdx.y) * width;
   for (int i = threadIdx.x; i < width; i += blockDim.x) to[i] = from[i];

@@ -13,7 +13,7 @@ std::vector<cudaGraphExec_t> graphs;
 
 const int kDeviceType = 2;
 cudaStream_t stream;
-int multiprocessors;
+int sm_count;
 
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
@@ -28,7 +28,7 @@ void check(cudaError_t status, const char* doing) {
 void open_device(int index, int) {
   check(cudaSetDevice(index), "opening the GPU");
   if (stream) return;
-  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index), "opening the GPU");
+  check(cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, index), "opening the GPU");
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "opening the GPU");
   for (cudaEvent_t& event : events) check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "opening the GPU");
   open_cublas();

@@ -13,20 +13,20 @@
 namespace llmc {
 
 extern cudaStream_t stream;
-extern int multiprocessors;
+extern int sm_count;
 
 void check(cudaError_t status, const char* doing);
 
 // From sm_90 on, a kernel starts while the ones before it still run, and spends that time fetching weights. It calls
-// await_inputs() before it reads what they wrote or writes anything. Weights and the step's integers are safe earlier.
+// pdl_wait() before it reads what they wrote or writes anything. Weights and the step's integers are safe earlier.
 // At least one block of every kernel must await, or the next kernel could overtake the one before.
-__device__ __forceinline__ void let_next_start() {
+__device__ __forceinline__ void pdl_launch_dependents() {
 #if LLMC_SM >= 90
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-__device__ __forceinline__ void await_inputs() {
+__device__ __forceinline__ void pdl_wait() {
 #if LLMC_SM >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

@@ -14,9 +14,9 @@ constexpr Order kWideOrder = kWarpgroups ? Order::kWarpgroups : Order::kRows;
 
 template <Order Into>
 __global__ void prepare_rows(Linear op, Real* out) {
-  let_next_start();
+  pdl_launch_dependents();
   const Floats gains = first_gains(op.norm, op.width);
-  await_inputs();
+  pdl_wait();
   prepare_input<Into>(op, blockIdx.x, gains, out);
 }
 
@@ -26,15 +26,15 @@ template <Order Into = Order::kRows>
 const Real* prepared(const Linear& op, Scratch& scratch) {
   if (Into == Order::kRows && ready_as_rows(op)) return static_cast<const Real*>(op.x);
   Real* x = scratch.take<Real>(int64_t(op.tokens) * op.weight.columns);
-  launch<prepare_rows<Into>>(op.tokens, op.tokens > multiprocessors ? kThreads / 2 : kThreads, 0, op, x);
+  launch<prepare_rows<Into>>(op.tokens, op.tokens > sm_count ? kThreads / 2 : kThreads, 0, op, x);
   return x;
 }
 
 // A thread has eight outputs of token blockIdx.x.
 template <class Sum>
 __global__ void finish_rows(Linear op, const Sum* sums, int parts) {
-  let_next_start();
-  await_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   const int output = 8 * (blockIdx.y * blockDim.x + threadIdx.x), row = row_of(op, output);
   if (output >= op.outputs) return;
   Floats value{}, other{};

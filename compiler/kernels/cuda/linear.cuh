@@ -3,7 +3,7 @@
 
 #include "matrix.cuh"
 #include "norm.cuh"
-#include "warpgroup.cuh"
+#include "wgmma.cuh"
 
 namespace llmc {
 

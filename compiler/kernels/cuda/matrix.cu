@@ -15,7 +15,7 @@ dim3 tile_grid(int bands, const Matrix& matrix) { return dim3(bands, ceil_div(ma
 template <class Tile>
 __global__ void pack_tiles(Matrix into, const uint8_t* codes, const Real* scales, const Real* zeros) {
   constexpr int kBits = Tile::kBits;
-  await_inputs();
+  pdl_wait();
   const int tile = own_tile(), lane = threadIdx.x % 32;
   const typename Tile::Reader place(into, blockIdx.x);
   if (tile >= place.tiles) return;
@@ -44,10 +44,10 @@ __global__ void pack_tiles(Matrix into, const uint8_t* codes, const Real* scales
 
 template <class Tile>
 __global__ void expand_tiles(Matrix matrix, Real* out) {
-  let_next_start();
+  pdl_launch_dependents();
   const int tile = min(own_tile(), matrix.columns / kColumnTile - 1), lane = threadIdx.x % 32;
   const Tile weights = typename Tile::Reader(matrix, blockIdx.x)[tile];
-  await_inputs();
+  pdl_wait();
   // A lane's values pass through shared memory, so that each store of the warp fills whole sectors.
   __shared__ Eight staged[kWarps][kBandRows][9];
   auto& mine = staged[threadIdx.x / 32];
@@ -69,8 +69,8 @@ __global__ void expand_tiles(Matrix matrix, Real* out) {
 // Here blockIdx.x is a token, and the four lanes that hold its row write it.
 template <class Tile>
 __global__ void embed_rows(Embed op) {
-  let_next_start();
-  await_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   const int tile = own_tile(), lane = threadIdx.x % 32;
   int id = op.ids[blockIdx.x];
   if (id < 0) id = op.last_tokens[-1 - id];

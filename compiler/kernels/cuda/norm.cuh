@@ -5,7 +5,7 @@
 
 namespace llmc {
 
-// The norm's weights for a thread's first eight columns; L2 is asked for the rest. Worth doing before await_inputs().
+// The norm's weights for a thread's first eight columns; L2 is asked for the rest. Worth doing before pdl_wait().
 __device__ __forceinline__ Floats first_gains(const Norm& norm, int width) {
   if (!norm.weight || 8 * threadIdx.x >= width) return {};
   for (int column = 8 * (threadIdx.x + blockDim.x); column < width; column += 8 * blockDim.x) {

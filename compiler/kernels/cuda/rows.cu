@@ -7,9 +7,9 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void normalize_rows(const float* x, int width, Norm norm, const float* residual, float* out) {
-  let_next_start();
+  pdl_launch_dependents();
   const Floats gains = first_gains(norm, width);
-  await_inputs();
+  pdl_wait();
   const int64_t first = int64_t(blockIdx.x) * width;
   const RowNorm row(x + first, width, norm, gains);
   for (int column = 8 * threadIdx.x; column < width; column += 8 * kThreads) {
@@ -22,15 +22,15 @@ __global__ void normalize_rows(const float* x, int width, Norm norm, const float
 }
 
 __global__ void pick_rows(const float4* x, int width, const int32_t* rows, float4* out) {
-  let_next_start();
-  await_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   const float4* from = x + int64_t(rows[blockIdx.x]) * width;
   for (int i = threadIdx.x; i < width; i += kThreads) out[int64_t(blockIdx.x) * width + i] = from[i];
 }
 
 __global__ void rope_rows(const int32_t* positions, const float* frequencies, int pairs, float magnitude, float* out) {
-  let_next_start();
-  await_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   float* row = out + int64_t(blockIdx.x) * 2 * pairs;
   for (int i = threadIdx.x; i < pairs; i += blockDim.x) {
     float sine, cosine;

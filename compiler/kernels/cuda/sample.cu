@@ -130,14 +130,14 @@ __device__ void adjust(const Sample& op, const SampleRow& row, const uint32_t* c
 }
 
 __global__ void __launch_bounds__(kThreads) sample_rows(Sample op, float* spare) {
-  let_next_start();
+  pdl_launch_dependents();
   const SampleRow row = op.row[blockIdx.x];
-  await_inputs();
-  if (row.seat < 0 && row.target < 0) return;
+  pdl_wait();
+  if (row.seq_index < 0 && row.target < 0) return;
   const float* logits = op.logits + int64_t(blockIdx.x) * op.stride;
   float* const capped = spare + int64_t(2 * blockIdx.x) * op.stride;
   float* const adjusted = capped + op.stride;
-  Draw& out = op.out[blockIdx.x];
+  SampledToken& out = op.out[blockIdx.x];
   const Best first = likeliest(logits, op.vocab);
   const bool sound = first.token >= 0 && first.score < INFINITY;
   Best top = first;
@@ -148,16 +148,16 @@ __global__ void __launch_bounds__(kThreads) sample_rows(Sample op, float* spare)
   }
 
   int token = sound && row.target < op.vocab ? row.target : -1;
-  if (row.seat >= 0) {
+  if (row.seq_index >= 0) {
     const bool penalized = row.presence_penalty || row.frequency_penalty || row.repetition_penalty != 1;
-    uint32_t* counts = penalized ? op.counts + int64_t(row.seat) * op.stride : nullptr;
+    uint32_t* counts = penalized ? op.counts + int64_t(row.seq_index) * op.stride : nullptr;
     const bool changed = penalized || row.bias_count || row.mask_start >= 0;
     if (changed) adjust(op, row, counts, logits, adjusted);
     const float* final = changed ? adjusted : logits;
     const Best best = changed || top.token >= op.usable ? likeliest(final, op.usable) : top;
     token = sound && best.token >= 0 && best.score < INFINITY ? draw(row, final, op.usable, best) : -1;
     if (threadIdx.x == 0) {
-      op.last_tokens[row.seat] = max(token, 0);
+      op.last_tokens[row.seq_index] = max(token, 0);
       if (counts && token >= 0) ++counts[token];
     }
   }

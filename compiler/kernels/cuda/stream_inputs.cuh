@@ -1,12 +1,12 @@
 // The ways in which a warp of the streamed product comes by the inputs to its runs.
 //
-// Each is made before await_inputs(), and has shared_bytes() of shared memory. For each run, start() sets the inputs
+// Each is made before pdl_wait(), and has shared_bytes() of shared memory. For each run, start() sets the inputs
 // on their way to the product. With kRounds, finish() follows, and is told the warp's next run, or -1 after the last.
 //
 // Every block reads all the inputs, and that takes time by the request to L2, whether for half a line or a whole one.
 #pragma once
 
-#include "bulk.cuh"
+#include "tma.cuh"
 #include "linear.cuh"
 #include "run_product.cuh"
 

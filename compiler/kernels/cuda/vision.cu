@@ -8,8 +8,8 @@ constexpr int kThreads = 256;
 
 // blockIdx.x is a row.
 __global__ void patch_rows(const __grid_constant__ Patches op) {
-  let_next_start();
-  await_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   const int across = op.side / op.patch, area = op.patch * op.patch, index = int(blockIdx.x) - op.blank_rows;
   Real* out = static_cast<Real*>(op.out) + int64_t(blockIdx.x) * op.width;
   for (int i = threadIdx.x; i < op.width; i += kThreads) {
@@ -25,8 +25,8 @@ __global__ void patch_rows(const __grid_constant__ Patches op) {
 
 // Here and below, blockIdx is (token, queries or keys or values).
 __global__ void square_rows(const Real* qkv, int width, float* out) {
-  let_next_start();
-  await_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   const Real* x = qkv + (int64_t(blockIdx.x) * 3 + blockIdx.y) * width;
   float sum = 0;
   for (int column = 8 * threadIdx.x; column < width; column += 8 * kThreads) {
@@ -39,8 +39,8 @@ __global__ void square_rows(const Real* qkv, int width, float* out) {
 }
 
 __global__ void scale_rows(const __grid_constant__ WideNorm op) {
-  let_next_start();
-  await_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   const int64_t first = (int64_t(blockIdx.x) * 3 + blockIdx.y) * op.width;
   const bool normed = blockIdx.y < 2;
   const float* weight = blockIdx.y ? op.key_weight : op.query_weight;

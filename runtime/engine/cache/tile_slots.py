@@ -4,7 +4,7 @@ import bisect
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
-from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.request import EngineRequest
 from llmc.runtime.messages.step import PlacedTile, Tile
 
 
@@ -24,20 +24,20 @@ class TileSlots:
         self._in_step.clear()
         self._budget = budget
 
-    def reach(self, order: Order, start: int, end: int) -> int:
+    def reach(self, request: EngineRequest, start: int, end: int) -> int:
         """How far towards `end` this step can take the order's tokens. It may be no further than `start`."""
         used, missing = set(self._in_step), set()
-        for tile in _between(order.tiles, start, end):
-            used.add(key := self._key(order, tile))
+        for tile in _between(request.tiles, start, end):
+            used.add(key := self._key(request, tile))
             if key not in self._held:
                 missing.add(key)
             if len(missing) > self._budget or len(used) > self._size:
                 return max(start, tile.start)
         return end
 
-    def place(self, order: Order, start: int, end: int) -> list[PlacedTile]:
+    def place(self, request: EngineRequest, start: int, end: int) -> list[PlacedTile]:
         """Slots for the tiles among those tokens, which are within `reach` and sure to run."""
-        tiles = [(tile, self._key(order, tile)) for tile in _between(order.tiles, start, end)]
+        tiles = [(tile, self._key(request, tile)) for tile in _between(request.tiles, start, end)]
         self._in_step.update(key for _, key in tiles)
         placed = []
         for tile, key in tiles:
@@ -49,8 +49,8 @@ class TileSlots:
             placed.append(PlacedTile(tile, slot, fresh))
         return placed
 
-    def _key(self, order: Order, tile: Tile) -> Hashable:
-        return tile.digest if self._shared else (order.id, tile.start)
+    def _key(self, request: EngineRequest, tile: Tile) -> Hashable:
+        return tile.digest if self._shared else (request.id, tile.start)
 
     def _vacate(self) -> int:
         if len(self._held) < self._size:

@@ -6,13 +6,15 @@ from typing import Protocol
 
 from llmc.runtime.engine.sequence import Sequence
 from llmc.runtime.engine.speculation.proposer import Candidate, Level, Proposer
-from llmc.runtime.messages.step import Draw, Sampler
+from llmc.runtime.messages.step import SampledToken, SamplingParams
 
 BY_RANK = (0.5, 0.12, 0.06, 0.04, 0.03, 0.02, 0.015, 0.01)  # how often a head's likeliest are right, until measured
 
 
 class HeadedModel(Protocol):
-    def guess(self, head: int, wanted: Mapping[int, tuple[Sampler, int]], top: int) -> dict[int, Draw]:
+    def run_head(
+        self, head: int, wanted: Mapping[int, tuple[SamplingParams, int]], top: int
+    ) -> dict[int, SampledToken]:
         """For each seat that drew in the last step, what the head draws with this sampler at this position."""
 
 
@@ -22,12 +24,14 @@ class Medusa(Proposer):
         self.outlook = (BY_RANK,) * heads
 
     def deepen(self, sequences: list[Sequence], depth: int) -> list[Level]:
-        wanted = {sequence.seat: (sequence.order.sampler, len(sequence.tokens) + depth) for sequence in sequences}
-        draws = self._model.guess(depth, wanted, len(BY_RANK))
-        return [_level(draws.get(sequence.seat, Draw(-1))) for sequence in sequences]
+        wanted = {
+            sequence.seq_index: (sequence.request.sampling, len(sequence.tokens) + depth) for sequence in sequences
+        }
+        samples = self._model.run_head(depth, wanted, len(BY_RANK))
+        return [_level(samples.get(sequence.seq_index, SampledToken(-1))) for sequence in sequences]
 
 
-def _level(draw: Draw) -> Level:
+def _level(sampled: SampledToken) -> Level:
     """The head's own draw comes first: it was made with the noise that the model will use."""
-    logprobs = list(({draw.token: draw.logprob} | dict(draw.top)).items())[: len(BY_RANK)]
+    logprobs = list(({sampled.token: sampled.logprob} | dict(sampled.top)).items())[: len(BY_RANK)]
     return [Candidate(token, math.exp(logprob)) for token, logprob in logprobs if token >= 0]

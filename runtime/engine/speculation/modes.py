@@ -17,14 +17,14 @@ def make_proposer(executor: Executor) -> Proposer | None:
         return Medusa(executor, deployment.heads.metadata.heads)
     if executor.draft:
         return SmallDraft(executor.draft, vocabulary)
-    return Ngram(vocabulary) if deployment.wishes.speculative_mode == "ngram" else None
+    return Ngram(vocabulary) if deployment.engine_config.speculative_mode == "ngram" else None
 
 
 def make_speculator(executor: Executor, clock: Callable[[], float] = time.perf_counter) -> Speculator | None:
     """For one engine on `executor`. None if the deployment does not speculate."""
     if not (proposer := make_proposer(executor)):
         return None
-    length, device = executor.deployment.wishes.spec_draft_length, executor.deployment.metadata.target.device
+    length, device = executor.deployment.engine_config.spec_draft_length, executor.deployment.metadata.target.device
     return Speculator(
         proposer, executor.limits, draft_length=length, device=device, graphs=executor.graphs, clock=clock
     )

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from llmc.runtime.engine.sequence import Sequence
 from llmc.runtime.engine.speculation.proposer import Candidate, Level, Proposer
-from llmc.runtime.messages.step import DRAFT_LAG, MAX_TREE_TOKENS, PAGE_TOKENS, Model, Sampler, Span, pages_for
+from llmc.runtime.messages.step import DRAFT_LAG, MAX_TREE_TOKENS, PAGE_TOKENS, Model, SamplingParams, Span, pages_for
 
 
 @dataclasses.dataclass
@@ -20,13 +20,13 @@ class Reading:
 
     pages: "array[int]"  # a preempted sequence comes back with others
     known: int = 0  # tokens of the text
-    guesses: list[int] = dataclasses.field(default_factory=list)  # made after those; all but the last are cached
+    draft_tokens: list[int] = dataclasses.field(default_factory=list)  # made after those; all but the last are cached
 
 
 @functools.lru_cache(maxsize=1024)
-def _for_drafting(sampler: Sampler) -> Sampler:
+def _for_drafting(sampling: SamplingParams) -> SamplingParams:
     """Without penalties a seat holds no state, so any will do."""
-    return dataclasses.replace(sampler, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, top_logprobs=0)
+    return dataclasses.replace(sampling, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, top_logprobs=0)
 
 
 class SmallDraft(Proposer):
@@ -59,20 +59,20 @@ class SmallDraft(Proposer):
             if length + depth >= limits.context_window_size or len(spans) == limits.max_num_sequence:
                 continue
             if depth:
-                span = self._span(sequence, self._readings[sequence].guesses[-1:], length + depth - 1)
+                span = self._span(sequence, self._readings[sequence].draft_tokens[-1:], length + depth - 1)
             elif length - (reading := self._reading(sequence)).known <= budget:
                 span = self._read(sequence, reading, length)
                 budget -= len(span.tokens)
             else:
                 continue
-            span.seat, span.sample, span.bias = len(spans), True, sequence.order.bias
+            span.seq_index, span.sample, span.bias = len(spans), True, sequence.request.bias
             spans[sequence] = span
         levels: dict[Sequence, Level] = {}
         if spans:
             self._model.submit(list(spans.values()))
-            for sequence, draw in zip(spans, self._model.collect(), strict=True):
-                self._readings[sequence].guesses.append(draw.token)
-                levels[sequence] = [Candidate(draw.token, math.exp(draw.logprob))] if draw.token >= 0 else []
+            for sequence, sampled in zip(spans, self._model.collect(), strict=True):
+                self._readings[sequence].draft_tokens.append(sampled.token)
+                levels[sequence] = [Candidate(sampled.token, math.exp(sampled.logprob))] if sampled.token >= 0 else []
         return [levels.get(sequence, []) for sequence in sequences]
 
     def _reading(self, sequence: Sequence) -> Reading:
@@ -80,11 +80,11 @@ class SmallDraft(Proposer):
         reading, tokens, digests = self._readings.get(sequence), sequence.tokens, sequence.digests
         if reading is None or reading.pages is not sequence.pages:
             reading = self._readings[sequence] = Reading(sequence.pages)
-        for guess, token in zip(reading.guesses[:-1], tokens[reading.known :], strict=False):
-            if guess != token:
+        for draft_token, token in zip(reading.draft_tokens[:-1], tokens[reading.known :], strict=False):
+            if draft_token != token:
                 break
             reading.known += 1
-        reading.guesses.clear()
+        reading.draft_tokens.clear()
         while (page := reading.known // PAGE_TOKENS) < len(digests):
             if self._digests.get(sequence.pages[page]) != digests[page]:
                 break
@@ -104,4 +104,4 @@ class SmallDraft(Proposer):
     def _span(self, sequence: Sequence, tokens: list[int], start: int) -> Span:
         for page in sequence.pages[start // PAGE_TOKENS : pages_for(start + len(tokens))]:
             self._digests.pop(page, None)
-        return Span(0, tokens, start, sequence.pages, _for_drafting(sequence.order.sampler))
+        return Span(0, tokens, start, sequence.pages, _for_drafting(sequence.request.sampling))

@@ -13,7 +13,7 @@ from llmc.runtime.engine.speculation import tree
 from llmc.runtime.engine.speculation.estimates import GROWTH, Duration, Odds, StepCosts
 from llmc.runtime.engine.speculation.proposer import Level, Proposer
 from llmc.runtime.messages.packing import Shape, padded
-from llmc.runtime.messages.step import ADAPTIVE_GUESSES, MAX_GUESSING_SEQUENCES, MAX_TREE_TOKENS, Limits
+from llmc.runtime.messages.step import ADAPTIVE_DRAFT_TOKENS, MAX_DRAFTING_SEQUENCES, MAX_TREE_TOKENS, EngineLimits
 
 LEAST_CHANCE = 0.02
 LEAST_GAIN = 1.05  # a smaller one is within the estimates' errors
@@ -35,7 +35,7 @@ class Draft:
 
     @property
     def sampled(self) -> bool:
-        return self.sequence.order.sampler.temperature > 0
+        return self.sequence.request.sampling.temperature > 0
 
 
 class Choice(NamedTuple):
@@ -64,15 +64,15 @@ def _place_kind(sampled: bool, depth: int, rank: int) -> abc.Hashable:
     return sampled, min(depth, 4), rank, "place"
 
 
-def _padded_tokens(graphs: tuple[Shape, ...], size: int, guesses: int) -> int:
-    return padded(Shape(size + guesses, size, size + guesses), graphs).tokens
+def _padded_tokens(graphs: tuple[Shape, ...], size: int, draft_tokens: int) -> int:
+    return padded(Shape(size + draft_tokens, size, size + draft_tokens), graphs).tokens
 
 
 class Speculator:
     def __init__(
         self,
         proposer: Proposer,
-        limits: Limits,
+        limits: EngineLimits,
         *,
         draft_length: int = 0,
         device: str = "cpu",
@@ -82,7 +82,7 @@ class Speculator:
         """A `draft_length` fixes the guesses for each sequence. Steps are padded to `graphs`."""
         self.proposer, self._fixed, self._clock = proposer, bool(draft_length), clock
         self._padded = functools.cache(functools.partial(_padded_tokens, graphs))
-        self._most = draft_length or ADAPTIVE_GUESSES
+        self._most = draft_length or ADAPTIVE_DRAFT_TOKENS
         self._step_tokens = min(MAX_TREE_TOKENS, limits.prefill_chunk_size)
         self._pipelined = device == "cuda"
         self._odds, self._reading = Odds(), Duration(trials=2)  # the latter is for a token of catching up
@@ -96,13 +96,13 @@ class Speculator:
 
     def worthwhile(self, sequences: abc.Collection[Sequence]) -> bool:
         """Whether to let the step in flight end, so that the next can guess. Their texts are a token behind."""
-        drafts, choice = self._look(sequences, lambda sequence: min(self._most, sequence.room_for_guesses))
+        drafts, choice = self._look(sequences, lambda sequence: min(self._most, sequence.room_for_drafts))
         if not choice.nodes:
             return False
         ready = any(not self.proposer.lag(draft.sequence) for draft in drafts)
         return ready or self._laggard(drafts, len(sequences), choice.gain) is not None
 
-    def guess(self, scheduler: Scheduler, batch: Batch) -> None:
+    def propose(self, scheduler: Scheduler, batch: Batch) -> None:
         """Add guesses to a batch that is about to run with no other in flight."""
         self._waited_for, size = batch, len(batch.spans)
         if batch.prefill_tokens or self._rest:
@@ -113,8 +113,8 @@ class Speculator:
             self._catch_up(drafts, size, choice.gain)
             choice = self._deepen(drafts, size)
         for index in {node.tree for node in choice.nodes}:
-            scheduler.add_guesses(
-                batch, drafts[index].sequence, tree.guesses(choice.nodes, index, drafts[index].levels)
+            scheduler.add_draft_tokens(
+                batch, drafts[index].sequence, tree.draft_tokens(choice.nodes, index, drafts[index].levels)
             )
 
     def learn(self, batch: Batch) -> None:
@@ -124,29 +124,29 @@ class Speculator:
             self._judge(draft)
         self._odds.end_step()
         self._rest = max(self._rest - 1, 0)
-        measured = not (self._rest or batch.prefill_tokens) and size <= MAX_GUESSING_SEQUENCES
+        measured = not (self._rest or batch.prefill_tokens) and size <= MAX_DRAFTING_SEQUENCES
         if measured:
             self._measure(batch, max(now - self._began, 1e-6))
         self._drafts, self._began, self._last_size = [], now, size if measured else 0
 
     def _judge(self, draft: Draft) -> None:
         """Every candidate whose place the text has now reached, whether or not it was in the tree."""
-        odds, outlook, drawn = self._odds, self.proposer.outlook, draft.sequence.tokens[draft.length :]
-        for depth, (level, token) in enumerate(zip(draft.levels, drawn, strict=False)):
-            for rank, (guess, confidence) in enumerate(level):
-                odds.count(_confidence_kind(draft.sampled, depth, confidence), confidence, guess == token)
-                odds.count(draft.sampled, confidence, guess == token)
+        odds, outlook, generated = self._odds, self.proposer.outlook, draft.sequence.tokens[draft.length :]
+        for depth, (level, token) in enumerate(zip(draft.levels, generated, strict=False)):
+            for rank, (draft_token, confidence) in enumerate(level):
+                odds.count(_confidence_kind(draft.sampled, depth, confidence), confidence, draft_token == token)
+                odds.count(draft.sampled, confidence, draft_token == token)
                 if outlook:
-                    odds.count(_place_kind(draft.sampled, depth, rank), outlook[depth][rank], guess == token)
+                    odds.count(_place_kind(draft.sampled, depth, rank), outlook[depth][rank], draft_token == token)
 
     def _measure(self, batch: Batch, seconds: float) -> None:
         size, steps = len(batch.spans), self._odds.step - self._measured_at
         pace, self._measured_at = self._paces[size.bit_length()], self._odds.step
-        tokens = self._padded(size, batch.guesses)
+        tokens = self._padded(size, batch.draft_tokens)
         pace.steps.measure(tokens, batch is self._waited_for, seconds, follows=size == self._last_size)
         for estimate in (pace.steps, pace.level, self._reading):
             estimate.drift(steps)
-        pace.streak = max(pace.streak, 0) + 1 if batch.guesses else min(pace.streak + 1, 0)
+        pace.streak = max(pace.streak, 0) + 1 if batch.draft_tokens else min(pace.streak + 1, 0)
         if pace.streak >= pace.patience:
             pace.streak, pace.patience = -1, min(2 * pace.patience, MOST_PATIENCE)
 
@@ -155,7 +155,7 @@ class Speculator:
     ) -> tuple[list[Draft], Choice]:
         """The drafts that cost next to nothing, and what may be hoped of them."""
         size = len(sequences)
-        if self._rest or not 0 < size <= min(MAX_GUESSING_SEQUENCES, self._step_tokens - 1):
+        if self._rest or not 0 < size <= min(MAX_DRAFTING_SEQUENCES, self._step_tokens - 1):
             return [], Choice([], 1.0)
         began, pace = self._clock(), self._paces[size.bit_length()]
         rooms = [(sequence, room(sequence)) for sequence in sequences]

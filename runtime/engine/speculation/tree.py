@@ -40,6 +40,6 @@ def likeliest(chances: Callable[[int, int], Sequence[float]], sizes: Sequence[in
             branch(-negated, tree, depth + 1)
 
 
-def guesses(nodes: Iterable[Node], tree: int, levels: Sequence[Level]) -> list[tuple[int, int]]:
+def draft_tokens(nodes: Iterable[Node], tree: int, levels: Sequence[Level]) -> list[tuple[int, int]]:
     """One tree's (token, parent), in the order of `nodes`."""
     return [(levels[node.depth][node.rank].token, node.parent) for node in nodes if node.tree == tree]

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from llmc.runtime.grammar.grammar import json_rule
 
-Spelling = Literal["hermes", "llama3"]
+ToolFormat = Literal["hermes", "llama3"]
 OPEN, CLOSE, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
 HEADER = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 
@@ -26,19 +26,21 @@ class CallDelta(NamedTuple):
     name: str | None = None
 
 
-def call_rules(schemas: Mapping[str, dict[str, Any]], spelling: Spelling, added: Mapping[str, int], many: bool) -> str:
+def call_rules(
+    schemas: Mapping[str, dict[str, Any]], tool_format: ToolFormat, added: Mapping[str, int], many: bool
+) -> str:
     """Lark rules in which `calls` matches a call of one of the named functions or, if `many`, several calls."""
 
     def marker(text: str) -> str:
         return f"<[{added[text]}]>" if text in added else json.dumps(text)
 
-    key = "arguments" if spelling == "hermes" else "parameters"
+    key = "arguments" if tool_format == "hermes" else "parameters"
     # In JSON's own pieces: the lexer never goes back, so one long piece would shut out a format that starts alike.
     pieces = [("{", '"name"', ": ", f'"{name}"', ", ", f'"{key}"', ": ") for name in schemas]
     heads = [" ".join(map(json.dumps, head)) for head in pieces]
     rules = ["body: " + " | ".join(f'{head} arguments_{index} "}}"' for index, head in enumerate(heads))]
     rules += [f"arguments_{index}: {json_rule(schema)}" for index, schema in enumerate(schemas.values())]
-    if spelling == "hermes":
+    if tool_format == "hermes":
         rules += [rf'call: {marker(OPEN)} "\n" body "\n" {marker(CLOSE)}', "calls: call" + r' ("\n" call)*' * many]
     else:
         rules.append("calls: body" + ' ("; " body)*' * many)

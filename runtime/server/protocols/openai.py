@@ -38,7 +38,7 @@ class Reply:
     def __init__(self, generation: Generation, model: str, include_usage: bool) -> None:
         self._generation = generation
         self._piece = generation.tokenizer.piece
-        self._with_logprobs = generation.job.orders[0].sampler.top_logprobs is not None
+        self._with_logprobs = generation.prepared.engine_requests[0].sampling.top_logprobs is not None
         self._include_usage = include_usage
         self._head: Json = {"id": generation.id, "object": self.chunk_kind, "created": int(time.time()), "model": model}
         self._before = f'data: {dumps(self._head)[:-1]},"choices":['

@@ -9,7 +9,7 @@ from llmc.compiler.families.registry import FAMILIES
 from llmc.compiler.gen_config.config import gen_config
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.frontend.tokenizer import load_tokenizer
-from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.request import EngineRequest
 from tests import foreign, parity, tiny
 from tests.conftest import Built
 
@@ -97,5 +97,7 @@ def test_real_weights_match(build, tmp_path, name):
     assert load_tokenizer(tmp_path).encode(tiny.TEXT, add_special_tokens=True) == tokens
     with Built(None, tmp_path, build.library(tmp_path), "cpu").executor() as executor:
         assert parity.largest_error(executor, reference, texts=[tokens[start:] for start in (0, 9, 40, 60)]) < 1e-3
-        assert Engine(executor).generate([Order(0, tokens[:12], 6)])[0] == parity.greedy(reference, tokens[:12], 6)
+        assert Engine(executor).generate([EngineRequest(0, tokens[:12], 6)])[0] == parity.greedy(
+            reference, tokens[:12], 6
+        )
     (tmp_path / "weights.safetensors").unlink()

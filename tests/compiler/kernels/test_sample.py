@@ -12,12 +12,12 @@ from tests.compiler.kernels.harness import Build, Device, builds, device_for
 BUILDS = builds(("float16",))
 IN_PROMPT = 1 << 31
 UNWRITTEN = -1
-DRAW = np.dtype([("token", "i4"), ("logprob", "f4"), ("top", [("token", "i4"), ("logprob", "f4")], 20)])
+SAMPLED = np.dtype([("token", "i4"), ("logprob", "f4"), ("top", [("token", "i4"), ("logprob", "f4")], 20)])
 
 
 @dataclass(frozen=True)
 class Row:
-    draws: bool = True  # in the seat of its own number
+    samples: bool = True  # in the seat of its own number
     target: int = -1
     key: tuple[int, int] = (1, 2)
     position: int = 0
@@ -34,7 +34,7 @@ class Row:
 
 
 class Result(NamedTuple):
-    draws: np.ndarray
+    samples: np.ndarray
     counts: np.ndarray
     last_tokens: np.ndarray
 
@@ -51,23 +51,23 @@ def run(
     stride = -(-vocab // 32) * 32
     padding = ((0, 0), (0, stride - vocab))
     words, extras = np.zeros((len(rows), 16), np.int32), [0]
-    for seat, row in enumerate(rows):
+    for seq_index, row in enumerate(rows):
         bias_start = len(extras)
         extras += [word for token, amount in row.bias for word in (token, np.float32(amount).view(np.int32))]
         mask_start = -1 if row.allowed is None else len(extras)
         if row.allowed is not None:
             extras += list(np.packbits(np.isin(np.arange(stride), row.allowed), bitorder="little").view(np.int32))
-        words[seat, :7] = (seat if row.draws else -1, row.target, *row.key, row.position, 0, row.top_k)
+        words[seq_index, :7] = (seq_index if row.samples else -1, row.target, *row.key, row.position, 0, row.top_k)
         floats = (row.temperature, row.top_p, row.min_p, row.presence, row.frequency, row.repetition)
-        words.view(np.float32)[seat, [5, 7, 8, 9, 10, 11]] = floats
-        words[seat, 12:] = (bias_start, len(row.bias), mask_start, row.top_logprobs)
+        words.view(np.float32)[seq_index, [5, 7, 8, 9, 10, 11]] = floats
+        words[seq_index, 12:] = (bias_start, len(row.bias), mask_start, row.top_logprobs)
     seen = device.put(np.pad(np.zeros(logits.shape, np.uint32) if counts is None else counts, padding))
     last_tokens, out = device.empty((len(rows),), np.int32), device.empty((len(rows), 42), np.int32)
     scratch = device.empty((device.backend.sample_scratch(SampleSize(len(rows), stride)),), np.uint8)
     padded = np.pad(logits.astype(np.float32), padding, constant_values=np.nan)
     device.sample(padded, vocab, usable or vocab, softcap, words, np.int32(extras), seen, last_tokens, scratch, out)
     device.get(scratch)
-    return Result(device.get(out).view(DRAW)[:, 0], device.get(seen)[:, :vocab], device.get(last_tokens))
+    return Result(device.get(out).view(SAMPLED)[:, 0], device.get(seen)[:, :vocab], device.get(last_tokens))
 
 
 def mix(x: np.ndarray) -> np.ndarray:
@@ -117,8 +117,8 @@ def test_greedy_takes_the_first_of_the_largest_usable_logits(build: Build) -> No
         logits[::2, usable:] = 50
         logits[1, usable - 1] = 9
         result = run(device_for(build), logits, [Row()] * 17, usable)
-        assert result.draws["token"].tolist() == result.last_tokens.tolist() == logits[:, :usable].argmax(1).tolist()
-        assert (result.draws.view(np.int32).reshape(17, 42)[:, 1:] == UNWRITTEN).all()
+        assert result.samples["token"].tolist() == result.last_tokens.tolist() == logits[:, :usable].argmax(1).tolist()
+        assert (result.samples.view(np.int32).reshape(17, 42)[:, 1:] == UNWRITTEN).all()
         assert not result.counts.any()
 
 
@@ -149,7 +149,7 @@ def test_filters(build: Build, row: Row) -> None:
         logits[::2] = logits[::2].round()  # many ties
         logits[:, 5::11] = -np.inf
         rows = varied(row, count)
-        tokens = run(device_for(build), logits, rows, usable).draws["token"]
+        tokens = run(device_for(build), logits, rows, usable).samples["token"]
         assert tokens.tolist() == [reference(x[:usable], row) for x, row in zip(logits, rows, strict=True)]
 
 
@@ -157,7 +157,7 @@ def test_filters(build: Build, row: Row) -> None:
 def test_draws_follow_the_distribution(build: Build) -> None:
     shares, count = np.array([0.02, 0.5, 0.08, 0.25, 0.15]), 8000
     rows = varied(Row(temperature=1, top_p=0.91), count)
-    tokens = run(device_for(build), np.log(np.tile(shares, (count, 1))), rows).draws["token"]
+    tokens = run(device_for(build), np.log(np.tile(shares, (count, 1))), rows).samples["token"]
     expected = count * np.array([0, 0.5, 0.08, 0.25, 0.15]) / 0.98
     assert (np.abs(np.bincount(tokens, minlength=5) - expected) <= 4 * np.sqrt(expected)).all()
 
@@ -181,9 +181,9 @@ def test_penalties_bias_and_mask(build: Build, temperature: float) -> None:
     counts = rng.choice(np.uint32([0, 0, 1, 3, IN_PROMPT, IN_PROMPT + 2]), logits.shape)
     result = run(device_for(build), logits, rows, counts=counts)
     expected = [reference(*case) for case in zip(logits, rows, counts, strict=True)]
-    assert result.draws["token"].tolist() == expected
-    for seat, row in enumerate(rows):
-        counts[seat, expected[seat]] += bool(row.presence or row.frequency or row.repetition != 1)
+    assert result.samples["token"].tolist() == expected
+    for seq_index, row in enumerate(rows):
+        counts[seq_index, expected[seq_index]] += bool(row.presence or row.frequency or row.repetition != 1)
     np.testing.assert_array_equal(result.counts, counts)
 
 
@@ -195,22 +195,22 @@ def test_logprobs_are_the_models_own(build: Build, softcap: float) -> None:
         Row(top_logprobs=0),
         Row(top_logprobs=20, temperature=2, bias=((77, 100),)),
         Row(top_logprobs=5, temperature=0.7, top_k=3, repetition=2),
-        Row(draws=False, target=20005, top_logprobs=1),
-        Row(draws=False, target=0, top_logprobs=20),
-        Row(draws=False, top_logprobs=3),
+        Row(samples=False, target=20005, top_logprobs=1),
+        Row(samples=False, target=0, top_logprobs=20),
+        Row(samples=False, top_logprobs=3),
     ]
     logits = (rng.normal(0, 3, (len(rows), vocab)) * 2).round() / 2
     logits[:, -1] = 15
     capped = softcap * np.tanh(logits / softcap) if softcap else logits
     logprobs = capped - np.log(np.exp(capped).sum(1, keepdims=True))
     result = run(device_for(build), logits, rows, usable, softcap)
-    for row, draw, x, expected in zip(rows[:-1], result.draws, capped, logprobs, strict=False):
-        assert draw["token"] == (reference(x[:usable], row) if row.draws else row.target)
-        assert draw["logprob"] == pytest.approx(expected[draw["token"]], abs=1e-5)
+    for row, sampled, x, expected in zip(rows[:-1], result.samples, capped, logprobs, strict=False):
+        assert sampled["token"] == (reference(x[:usable], row) if row.samples else row.target)
+        assert sampled["logprob"] == pytest.approx(expected[sampled["token"]], abs=1e-5)
         likeliest = np.argsort(-expected[:usable], kind="stable")[: row.top_logprobs]
-        assert draw["top"]["token"][: row.top_logprobs].tolist() == likeliest.tolist()
-        np.testing.assert_allclose(draw["top"]["logprob"][: row.top_logprobs], expected[likeliest], atol=1e-5)
-    assert result.last_tokens.tolist() == [*result.draws["token"][:3], UNWRITTEN, UNWRITTEN, UNWRITTEN]
+        assert sampled["top"]["token"][: row.top_logprobs].tolist() == likeliest.tolist()
+        np.testing.assert_allclose(sampled["top"]["logprob"][: row.top_logprobs], expected[likeliest], atol=1e-5)
+    assert result.last_tokens.tolist() == [*result.samples["token"][:3], UNWRITTEN, UNWRITTEN, UNWRITTEN]
 
 
 @pytest.mark.parametrize("row", [Row(), Row(temperature=1, top_k=5, top_p=0.5, presence=1, top_logprobs=3)])
@@ -221,7 +221,7 @@ def test_nothing_is_drawn_from_unsound_or_banned_logits(build: Build, row: Row) 
     rows = [row] * 4 + [replace(row, allowed=()), replace(row, allowed=(4,), bias=((4, -np.inf),)), row]
     result = run(device_for(build), logits, rows)
     sound = reference(logits[6], row)
-    assert result.draws["token"].tolist() == [-1] * 6 + [sound]
+    assert result.samples["token"].tolist() == [-1] * 6 + [sound]
     assert result.last_tokens.tolist() == [0] * 6 + [sound]
     assert not result.counts[:6].any()
 
@@ -229,5 +229,5 @@ def test_nothing_is_drawn_from_unsound_or_banned_logits(build: Build, row: Row) 
 @pytest.mark.parametrize("build", BUILDS)
 def test_a_target_beyond_the_vocabulary_is_not_looked_up(build: Build) -> None:
     """The ids that stand for an image's content are such targets."""
-    rows = [Row(draws=False, target=target, top_logprobs=0) for target in (99, 100, 2**31 - 1)]
-    assert run(device_for(build), np.zeros((3, 100), np.float32), rows).draws["token"].tolist() == [99, -1, -1]
+    rows = [Row(samples=False, target=target, top_logprobs=0) for target in (99, 100, 2**31 - 1)]
+    assert run(device_for(build), np.zeros((3, 100), np.float32), rows).samples["token"].tolist() == [99, -1, -1]

@@ -35,10 +35,10 @@ def test_another_device_and_instruction_set_are_named_with_both_values(build, mo
     ],
 )
 def test_each_shard_gets_a_card_that_runs_the_library(build, monkeypatch, present, chosen, shards, result):
-    monkeypatch.setattr(library_checks, "cuda_cards", lambda: [targets.Card(arch, 0) for arch in present])
+    monkeypatch.setattr(library_checks, "cuda_gpus", lambda: [targets.Gpu(arch, 0) for arch in present])
     arguments = build().library, built_for(build, "cuda", "sm_86"), chosen, shards
     if isinstance(result, str):
         with pytest.raises(LlmcError, match=result):
-            library_checks.choose_cards(*arguments)
+            library_checks.choose_gpus(*arguments)
     else:
-        assert library_checks.choose_cards(*arguments) == result
+        assert library_checks.choose_gpus(*arguments) == result

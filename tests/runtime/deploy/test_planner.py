@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from llmc.cli import main
 from llmc.compiler.gen_config.config import read_config
 from llmc.errors import LlmcError
-from llmc.runtime.deploy.planner import Wishes, make_plan
+from llmc.runtime.deploy.planner import EngineConfig, make_plan
 from llmc.runtime.system import resources
-from llmc.runtime.system.resources import MIB, Room, parse_size
+from llmc.runtime.system.resources import MIB, DeviceMemory, parse_size
 from llmc.runtime.worker.library import Library
 from llmc.targets import choose_target
 
@@ -82,26 +82,26 @@ def metadata(tmp_path_factory):
     tokens=st.none() | st.integers(1, 500_000),
 )
 def test_a_plan_fits_or_is_refused_with_settings_that_do(metadata, total, taken, share, mode, tokens):
-    room = Room(total * MIB, int(total * MIB * (1 - taken)), 600 * MIB, measured=True)
-    wishes = Wishes(mode=mode, gpu_memory_utilization=share, max_total_seq_length=tokens)
+    memory = DeviceMemory(total * MIB, int(total * MIB * (1 - taken)), 600 * MIB, measured=True)
+    engine_config = EngineConfig(mode=mode, gpu_memory_utilization=share, max_total_seq_length=tokens)
     try:
-        made = make_plan(metadata, wishes, room)
+        made = make_plan(metadata, engine_config, memory)
     except LlmcError as error:
         assert "KV cache" in str(error) and "Try " in str(error)
         for key, value in re.findall(r"(max_\w+|gpu_memory_utilization)=([\d.]+)", str(error)):
-            make_plan(metadata, Wishes(**wishes.model_dump() | {key: json.loads(value)}), room)
+            make_plan(metadata, EngineConfig(**engine_config.model_dump() | {key: json.loads(value)}), memory)
     else:
-        assert made.total <= min(share * room.total, room.free)
+        assert made.total <= min(share * memory.total, memory.free)
         assert made.limits.pages * 16 >= (tokens or 1)
 
 
 def test_a_batch_that_leaves_no_room_for_a_cache_is_named(metadata):
-    roomy = make_plan(metadata, Wishes(mode="server"), Room(80 << 30, 80 << 30, 0, measured=True))
+    roomy = make_plan(metadata, EngineConfig(mode="server"), DeviceMemory(80 << 30, 80 << 30, 0, measured=True))
     size = sum(line.nbytes for line in roomy.fixed)
-    room, wishes = Room(size, size, 0, measured=True), {"mode": "server", "gpu_memory_utilization": 1}
+    memory, engine_config = DeviceMemory(size, size, 0, measured=True), {"mode": "server", "gpu_memory_utilization": 1}
     with pytest.raises(LlmcError, match="Try max_num_sequence=64"):
-        make_plan(metadata, Wishes(**wishes), room)
-    assert make_plan(metadata, Wishes(**wishes, max_num_sequence=64), room).limits.pages * 16 >= 1024
+        make_plan(metadata, EngineConfig(**engine_config), memory)
+    assert make_plan(metadata, EngineConfig(**engine_config, max_num_sequence=64), memory).limits.pages * 16 >= 1024
 
 
 def test_a_cache_that_cannot_fit_is_refused_before_weights_load(build, monkeypatch):

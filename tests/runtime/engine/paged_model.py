@@ -4,8 +4,8 @@ import zlib
 from collections import deque
 from collections.abc import Sequence
 
-from llmc.runtime.messages.request import Order, longest_sequence
-from llmc.runtime.messages.step import PAGE_TOKENS, PENDING, Draw, Limits, Sampler, Span
+from llmc.runtime.messages.request import EngineRequest, longest_sequence
+from llmc.runtime.messages.step import PAGE_TOKENS, PENDING, EngineLimits, SampledToken, SamplingParams, Span
 
 VOCABULARY = 32
 
@@ -15,16 +15,16 @@ def fold(state: int, token: int) -> int:
     return zlib.crc32(bytes([token]), state + 1)
 
 
-def choose(state: int, sampler: Sampler, output: Sequence[int], allowed: Sequence[int]) -> int:
-    noise = (state, sampler.seed, sampler.choice, sorted(output) if sampler.penalized else None)
+def choose(state: int, sampling: SamplingParams, output: Sequence[int], allowed: Sequence[int]) -> int:
+    noise = (state, sampling.seed, sampling.choice, sorted(output) if sampling.penalized else None)
     return allowed[zlib.crc32(repr(noise).encode()) % len(allowed)] if allowed else -1
 
 
-def score(state: int, target: int) -> Draw:
-    return Draw(target, -float(fold(state, target)))
+def score(state: int, target: int) -> SampledToken:
+    return SampledToken(target, -float(fold(state, target)))
 
 
-class ParityGuide:
+class ParityMatcher:
     """A grammar under which even and odd tokens alternate."""
 
     def __init__(self) -> None:
@@ -37,52 +37,52 @@ class ParityGuide:
         self.last = token
         return False
 
-    def after(self, token: int) -> "ParityGuide":
-        further = ParityGuide()
+    def after(self, token: int) -> "ParityMatcher":
+        further = ParityMatcher()
         further.accept(token)
         return further
 
 
-def expected(order: Order, limits: Limits) -> tuple[list[int], list[Draw]]:
+def expected(request: EngineRequest, limits: EngineLimits) -> tuple[list[int], list[SampledToken]]:
     """An order's tokens and prompt scores, worked out with no pages and no scheduler."""
     state, scores, output = 0, [], []
-    for index, token in enumerate(order.prompt):
-        if index and order.scored is not None:
+    for index, token in enumerate(request.prompt):
+        if index and request.scored is not None:
             scores.append(score(state, token))
         state = fold(state, token)
-    while len(output) < min(order.max_tokens, longest_sequence(limits) - len(order.prompt)):
-        allowed = range(len(output) % 2, VOCABULARY, 2) if order.grammar else range(VOCABULARY)
-        banned = order.stop_tokens if len(output) < order.min_tokens else ()
-        output.append(choose(state, order.sampler, output, [token for token in allowed if token not in banned]))
+    while len(output) < min(request.max_tokens, longest_sequence(limits) - len(request.prompt)):
+        allowed = range(len(output) % 2, VOCABULARY, 2) if request.grammar else range(VOCABULARY)
+        banned = request.stop_tokens if len(output) < request.min_tokens else ()
+        output.append(choose(state, request.sampling, output, [token for token in allowed if token not in banned]))
         state = fold(state, output[-1])
-        if output[-1] in order.stop_tokens:
+        if output[-1] in request.stop_tokens:
             break
     return output, scores
 
 
 class PagedModel:
-    def __init__(self, limits: Limits, *, lookahead: bool = False) -> None:
-        self.limits, self.lookahead = limits, lookahead
+    def __init__(self, limits: EngineLimits, *, overlap_scheduling: bool = False) -> None:
+        self.limits, self.overlap_scheduling = limits, overlap_scheduling
         self.steps: list[list[tuple[int, int]]] = []  # (start, tokens) of each span
         self.overlapped = 0  # steps submitted before the one before was collected
         self._cache: dict[tuple[int, int], tuple[int, int]] = {}  # (page, offset): (token, state)
         self._last: dict[int, int] = {}
         self._outputs: dict[int, list[int]] = {}
-        self._results: deque[list[Draw]] = deque()
+        self._results: deque[list[SampledToken]] = deque()
         self._tree_outputs: dict[int, list[list[int]]] = {}  # by seat, the output after each token of its tree
 
     def submit(self, spans: Sequence[Span]) -> None:
         limits = self.limits
-        assert len(self._results) <= self.lookahead
+        assert len(self._results) <= self.overlap_scheduling
         assert 0 < sum(len(span.tokens) for span in spans) <= limits.prefill_chunk_size
-        assert len({span.seat for span in spans} & set(range(limits.max_num_sequence))) == len(spans)
+        assert len({span.seq_index for span in spans} & set(range(limits.max_num_sequence))) == len(spans)
         self.overlapped += len(self._results)
         self.steps.append([(span.start, len(span.tokens)) for span in spans])
         written: dict[tuple[int, int], tuple[int, int]] = {}  # unseen by the step's other spans
-        self._results.append([draw for span in spans for draw in self._run(span, written)])
+        self._results.append([sampled for span in spans for sampled in self._run(span, written)])
         self._cache |= written
 
-    def collect(self) -> list[Draw]:
+    def collect(self) -> list[SampledToken]:
         return self._results.popleft()
 
     def keep(self, span: Span, path: Sequence[int]) -> None:
@@ -90,49 +90,49 @@ class PagedModel:
         slots = [(span.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(span.start + len(span.tokens))]
         for depth, index in enumerate(path):
             self._cache[slots[span.start + depth]] = self._cache[slots[span.start + index]]
-        self._outputs[span.seat] = self._tree_outputs.pop(span.seat)[path[-1]]
+        self._outputs[span.seq_index] = self._tree_outputs.pop(span.seq_index)[path[-1]]
 
-    def _run(self, span: Span, written: dict[tuple[int, int], tuple[int, int]]) -> list[Draw]:
+    def _run(self, span: Span, written: dict[tuple[int, int], tuple[int, int]]) -> list[SampledToken]:
         assert span.tokens and span.start + len(span.tokens) <= self.limits.context_window_size
         assert len(span.targets) <= len(span.tokens) - span.sample
         assert all(0 <= page < self.limits.pages for page in span.pages)
         slots = [(span.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(span.start + len(span.tokens))]
-        state, draws = 0, []
+        state, samples = 0, []
         for slot in slots[: span.start]:
             token, stored = self._cache[slot]
             state = fold(state, token)
             assert stored == state, "a page holds another text's keys"
         states: list[int] = []
         for index, token in enumerate(span.tokens):
-            token = self._last[span.seat] if token == PENDING else token
+            token = self._last[span.seq_index] if token == PENDING else token
             state = fold(states[span.parents[index]] if span.parents and index else state, token)
             states.append(state)
             assert slots[span.start + index] not in written, "two spans write to one slot"
             written[slots[span.start + index]] = token, state
             if index < len(span.targets):
-                draws.append(score(state, span.targets[index]))
+                samples.append(score(state, span.targets[index]))
         if span.sample:
             if span.history:
-                self._outputs[span.seat] = list(span.history[1])
-            output = self._outputs.setdefault(span.seat, [])
+                self._outputs[span.seq_index] = list(span.history[1])
+            output = self._outputs.setdefault(span.seq_index, [])
             if span.parents:
-                return draws + self._draw_tree(span, states, output)
-            output.append(choose(state, span.sampler, output, _allowed(span, span.mask)))
-            self._last[span.seat] = max(output[-1], 0)
-            draws.append(Draw(output[-1]))
-        return draws
+                return samples + self._sample_tree(span, states, output)
+            output.append(choose(state, span.sampling, output, _allowed(span, span.mask)))
+            self._last[span.seq_index] = max(output[-1], 0)
+            samples.append(SampledToken(output[-1]))
+        return samples
 
-    def _draw_tree(self, span: Span, states: list[int], output: list[int]) -> list[Draw]:
+    def _sample_tree(self, span: Span, states: list[int], output: list[int]) -> list[SampledToken]:
         before = [output]
         for token, parent in zip(span.tokens[1:], span.parents[1:], strict=True):
             before.append([*before[parent], token])
-        masks = [span.mask, *span.guess_masks] if span.mask else [None] * len(states)
-        self._tree_outputs[span.seat] = outputs = [
-            [*text, choose(state, span.sampler, text, _allowed(span, mask))]
+        masks = [span.mask, *span.draft_masks] if span.mask else [None] * len(states)
+        self._tree_outputs[span.seq_index] = outputs = [
+            [*text, choose(state, span.sampling, text, _allowed(span, mask))]
             for text, state, mask in zip(before, states, masks, strict=True)
         ]
-        self._last.pop(span.seat, None)  # after a tree, the device does not know which token came last
-        return [Draw(text[-1]) for text in outputs]
+        self._last.pop(span.seq_index, None)  # after a tree, the device does not know which token came last
+        return [SampledToken(text[-1]) for text in outputs]
 
 
 def _allowed(span: Span, mask: bytes | None) -> list[int]:

@@ -11,12 +11,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.engine.scheduler import Scheduler
-from llmc.runtime.messages.request import Order, RequestError, longest_sequence
-from llmc.runtime.messages.step import Draw, Limits, Sampler
-from tests.runtime.engine.paged_model import VOCABULARY, PagedModel, ParityGuide, expected
+from llmc.runtime.messages.request import EngineRequest, RequestError, longest_sequence
+from llmc.runtime.messages.step import EngineLimits, SampledToken, SamplingParams
+from tests.runtime.engine.paged_model import VOCABULARY, PagedModel, ParityMatcher, expected
 
-ROOMY = Limits(pages=256, max_num_sequence=8, prefill_chunk_size=1024, context_window_size=2048)
-both_loops = pytest.mark.parametrize("lookahead", [False, True])
+ROOMY = EngineLimits(pages=256, max_num_sequence=8, prefill_chunk_size=1024, context_window_size=2048)
+both_loops = pytest.mark.parametrize("overlap_scheduling", [False, True])
 
 
 def text(length: int, salt: int = 0) -> list[int]:
@@ -28,15 +28,15 @@ class Traffic(RuleBasedStateMachine):
 
     @initialize(
         limits=st.builds(
-            Limits, st.integers(1, 10), st.integers(1, 5), st.sampled_from([5, 16, 23, 200]), st.just(120)
+            EngineLimits, st.integers(1, 10), st.integers(1, 5), st.sampled_from([5, 16, 23, 200]), st.just(120)
         ),
-        lookahead=st.booleans(),
+        overlap_scheduling=st.booleans(),
         prefix_cache=st.booleans(),
     )
-    def start(self, limits: Limits, lookahead: bool, prefix_cache: bool) -> None:
+    def start(self, limits: EngineLimits, overlap_scheduling: bool, prefix_cache: bool) -> None:
         self.limits = limits
-        self.engine = Engine(PagedModel(limits, lookahead=lookahead), prefix_cache=prefix_cache)
-        self.live: dict[int, tuple[Order, list[int], list[Draw]]] = {}
+        self.engine = Engine(PagedModel(limits, overlap_scheduling=overlap_scheduling), prefix_cache=prefix_cache)
+        self.live: dict[int, tuple[EngineRequest, list[int], list[SampledToken]]] = {}
         self.deadlines: dict[int, int] = {}
         self.arrivals = self.steps = 0
 
@@ -56,44 +56,46 @@ class Traffic(RuleBasedStateMachine):
         prompt = [token for length, salt in pieces for token in text(length, salt)]
         for choice in range(copies):
             self.arrivals += 1
-            sampler = Sampler(choice=choice, presence_penalty=penalty)
-            order = Order(self.arrivals, prompt, max_tokens, sampler, stops, min_tokens, (), grammar, (), scored)
+            sampling = SamplingParams(choice=choice, presence_penalty=penalty)
+            request = EngineRequest(
+                self.arrivals, prompt, max_tokens, sampling, stops, min_tokens, (), grammar, (), scored
+            )
             if len(prompt) + min(max_tokens, 1) > longest_sequence(self.limits):
                 with pytest.raises(RequestError, match=f"{len(prompt)} tokens.* {longest_sequence(self.limits)}"):
-                    self.engine.add(order)
+                    self.engine.add(request)
                 continue
-            self.engine.add(order, ParityGuide() if grammar else None)
-            self.live[order.id] = order, [], []
+            self.engine.add(request, ParityMatcher() if grammar else None)
+            self.live[request.id] = request, [], []
             # The oldest order always advances, by a token in two steps at worst. So an order ends within the work of
             # those that were there before it, whatever arrives later.
             ahead = (len(one.prompt) + len(expected(one, self.limits)[0]) + 1 for one, _, _ in self.live.values())
-            self.deadlines[order.id] = self.steps + 2 * sum(ahead)
+            self.deadlines[request.id] = self.steps + 2 * sum(ahead)
 
     @precondition(lambda self: self.live)
     @rule(which=st.integers(0, 100))
     def cancel(self, which: int) -> None:
-        order_id = list(self.live)[which % len(self.live)]
-        self.engine.cancel(order_id)
-        del self.live[order_id]
+        request_id = list(self.live)[which % len(self.live)]
+        self.engine.cancel(request_id)
+        del self.live[request_id]
 
     @rule(count=st.sampled_from([1, 1, 2, 7, 20]))
     def run(self, count: int) -> None:
         for _ in range(count):
-            report = self.engine.step()
+            step_output = self.engine.step()
             self.steps += 1
-            assert not report.failed
-            for order_id, draws in report.scores:
-                self.live[order_id][2].extend(draws)
-            for order_id, token, _ in report.tokens:
-                self.live[order_id][1].append(token)
-            for order_id, reason in report.finished:
-                order, tokens, scores = self.live.pop(order_id)
-                assert (tokens, scores) == expected(order, self.limits)
-                assert reason == ("stop" if set(tokens[-1:]) & order.stop_tokens else "length")
-            assert all(self.steps <= self.deadlines[order_id] for order_id in self.live)
+            assert not step_output.failed
+            for request_id, samples in step_output.scores:
+                self.live[request_id][2].extend(samples)
+            for request_id, token, _ in step_output.tokens:
+                self.live[request_id][1].append(token)
+            for request_id, reason in step_output.finished:
+                request, tokens, scores = self.live.pop(request_id)
+                assert (tokens, scores) == expected(request, self.limits)
+                assert reason == ("stop" if set(tokens[-1:]) & request.stop_tokens else "length")
+            assert all(self.steps <= self.deadlines[request_id] for request_id in self.live)
 
     @invariant()
-    def pages_and_seats_are_conserved(self) -> None:
+    def pages_and_indices_are_conserved(self) -> None:
         self.engine.scheduler.audit()
 
     def teardown(self) -> None:
@@ -110,25 +112,25 @@ TestTraffic.settings = settings(max_examples=150, stateful_step_count=25, deadli
 
 
 @both_loops
-def test_preempted_sequences_are_recomputed(lookahead: bool) -> None:
+def test_preempted_sequences_are_recomputed(overlap_scheduling: bool) -> None:
     limits = ROOMY._replace(pages=8)
-    orders = [Order(n, text(20, n), 60, Sampler(seed=n, frequency_penalty=1)) for n in range(6)]
-    engine = Engine(PagedModel(limits, lookahead=lookahead))
-    assert engine.generate(orders) == {order.id: expected(order, limits)[0] for order in orders}
-    assert engine.scheduler.load.preemptions > 0
+    requests = [EngineRequest(n, text(20, n), 60, SamplingParams(seed=n, frequency_penalty=1)) for n in range(6)]
+    engine = Engine(PagedModel(limits, overlap_scheduling=overlap_scheduling))
+    assert engine.generate(requests) == {request.id: expected(request, limits)[0] for request in requests}
+    assert engine.scheduler.stats.preemptions > 0
 
 
-def test_lookahead_overlaps_every_step_and_wastes_none() -> None:
-    model = PagedModel(ROOMY, lookahead=True)
-    Engine(model).generate([Order(0, text(5), 30), Order(1, text(9), 30)])
+def test_overlap_scheduling_overlaps_every_step_and_wastes_none() -> None:
+    model = PagedModel(ROOMY, overlap_scheduling=True)
+    Engine(model).generate([EngineRequest(0, text(5), 30), EngineRequest(1, text(9), 30)])
     assert (len(model.steps), model.overlapped) == (30, 29)
 
 
 def test_a_grammar_does_not_stall_the_pipeline_for_others() -> None:
-    model = PagedModel(ROOMY, lookahead=True)
+    model = PagedModel(ROOMY, overlap_scheduling=True)
     engine = Engine(model)
-    engine.add(Order(0, text(5), 40))
-    engine.add(Order(1, text(5), 40, grammar="parity"), ParityGuide())
+    engine.add(EngineRequest(0, text(5), 40))
+    engine.add(EngineRequest(1, text(5), 40, grammar="parity"), ParityMatcher())
     for _ in range(40):
         engine.step()
     assert (len(model.steps), model.overlapped) == (40, 39)
@@ -136,29 +138,31 @@ def test_a_grammar_does_not_stall_the_pipeline_for_others() -> None:
 
 def test_a_long_prompt_is_chunked_beside_running_streams() -> None:
     scheduler = Scheduler(ROOMY)
-    scheduler.add(Order(0, text(4), 100))
-    scheduler.record(scheduler.schedule(64), [Draw(1)])
-    scheduler.add(Order(1, text(640), 1))
+    scheduler.add(EngineRequest(0, text(4), 100))
+    scheduler.record(scheduler.schedule(64), [SampledToken(1)])
+    scheduler.add(EngineRequest(1, text(640), 1))
     for _ in range(10):
         batch = scheduler.schedule(64)
         assert [len(span.tokens) for span in batch.spans] == [1, 64]
-        scheduler.record(batch, [Draw(1)] * sum(span.sample for span in batch.spans))
-    assert scheduler.take_report().finished == [(1, "length")]
+        scheduler.record(batch, [SampledToken(1)] * sum(span.sample for span in batch.spans))
+    assert scheduler.take_output().finished == [(1, "length")]
 
 
 def test_choices_compute_their_prompt_once() -> None:
     model, started = PagedModel(ROOMY), []
-    Engine(model, on_start=started.extend).generate(Order(n, text(100), 1, Sampler(choice=n)) for n in range(4))
+    Engine(model, on_start=started.extend).generate(
+        EngineRequest(n, text(100), 1, SamplingParams(choice=n)) for n in range(4)
+    )
     assert started == [(0, 0), (1, 96), (2, 96), (3, 96)]
     assert model.steps == [[(0, 100)], [(96, 4)] * 3]
 
 
 @both_loops
-def test_an_answer_is_cached_for_the_next_turn(lookahead: bool) -> None:
+def test_an_answer_is_cached_for_the_next_turn(overlap_scheduling: bool) -> None:
     started = []
-    engine = Engine(PagedModel(ROOMY, lookahead=lookahead), on_start=started.extend)
-    answer = engine.generate([Order(0, text(10), 39)])[0]
-    engine.generate([Order(1, text(10) + answer + text(3), 1)])
+    engine = Engine(PagedModel(ROOMY, overlap_scheduling=overlap_scheduling), on_start=started.extend)
+    answer = engine.generate([EngineRequest(0, text(10), 39)])[0]
+    engine.generate([EngineRequest(1, text(10) + answer + text(3), 1)])
     assert started[1] == (1, 48)
 
 
@@ -166,27 +170,27 @@ def test_eviction_takes_the_least_recently_used_from_its_end() -> None:
     started = []
     engine = Engine(PagedModel(ROOMY._replace(pages=8)), on_start=started.extend)
     for number, salt in enumerate([1, 2, 1, 3, 1, 2]):  # each leaves three pages, and needs a fourth while it runs
-        engine.generate([Order(number, text(49, salt), 1)])
+        engine.generate([EngineRequest(number, text(49, salt), 1)])
     assert [cached for _, cached in started] == [0, 0, 48, 0, 48, 16]
 
 
 @both_loops
-def test_an_order_resumes_from_its_output_and_scores(lookahead: bool) -> None:
-    order = Order(0, text(40), 30, Sampler(presence_penalty=1), scored=0)
-    tokens, scores = expected(order, ROOMY)
-    engine = Engine(PagedModel(ROOMY, lookahead=lookahead))
-    assert engine.generate([dataclasses.replace(order, output=tokens[:11], scored=39)]) == {0: tokens[11:]}
-    engine.add(dataclasses.replace(order, scored=21))
-    assert [draw for _ in range(4) for _, draws in engine.step().scores for draw in draws] == scores[21:]
+def test_an_order_resumes_from_its_output_and_scores(overlap_scheduling: bool) -> None:
+    request = EngineRequest(0, text(40), 30, SamplingParams(presence_penalty=1), scored=0)
+    tokens, scores = expected(request, ROOMY)
+    engine = Engine(PagedModel(ROOMY, overlap_scheduling=overlap_scheduling))
+    assert engine.generate([dataclasses.replace(request, output=tokens[:11], scored=39)]) == {0: tokens[11:]}
+    engine.add(dataclasses.replace(request, scored=21))
+    assert [sampled for _ in range(4) for _, samples in engine.step().scores for sampled in samples] == scores[21:]
 
 
 def test_a_draw_of_nothing_fails_only_its_own_order() -> None:
     engine = Engine(PagedModel(ROOMY))
-    engine.add(Order(0, text(3), 5, stop_tokens=frozenset(range(VOCABULARY)), min_tokens=1))
-    engine.add(Order(1, text(3), 1))
-    report = engine.step()
-    assert [order_id for order_id, _ in report.failed] == [0] and report.finished == [(1, "length")]
-    assert engine.scheduler.load.pages_held == 0
+    engine.add(EngineRequest(0, text(3), 5, stop_tokens=frozenset(range(VOCABULARY)), min_tokens=1))
+    engine.add(EngineRequest(1, text(3), 1))
+    step_output = engine.step()
+    assert [request_id for request_id, _ in step_output.failed] == [0] and step_output.finished == [(1, "length")]
+    assert engine.scheduler.stats.pages_held == 0
 
 
 def lines_run(work: Callable[[], None]) -> int:
@@ -209,12 +213,12 @@ def lines_run(work: Callable[[], None]) -> int:
 
 def test_a_step_costs_in_proportion_to_the_batch_and_not_the_queue() -> None:
     def cost(running: int, waiting: int) -> int:
-        scheduler = Scheduler(Limits(4096, running, 2048, 2048))
+        scheduler = Scheduler(EngineLimits(4096, running, 2048, 2048))
         for number in range(running + waiting):
-            scheduler.add(Order(number, text(4), 100))
+            scheduler.add(EngineRequest(number, text(4), 100))
 
         def step() -> None:
-            scheduler.record(scheduler.schedule(64), [Draw(1)] * running)
+            scheduler.record(scheduler.schedule(64), [SampledToken(1)] * running)
 
         step()
         return lines_run(step)

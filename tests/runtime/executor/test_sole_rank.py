@@ -7,7 +7,7 @@ from llmc.runtime.engine.engine import Engine
 from llmc.runtime.executor import executor as executor_module
 from llmc.runtime.executor.host import WorkerError
 from llmc.runtime.executor.sole_rank import SoleRank
-from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.request import EngineRequest
 from llmc.runtime.worker.worker import Worker
 from tests import parity, tiny
 
@@ -20,11 +20,11 @@ def built(build, monkeypatch):
     return build()
 
 
-@pytest.mark.parametrize("lookahead", [False, True])
-def test_it_decodes_as_transformers_does(built, lookahead):
+@pytest.mark.parametrize("overlap_scheduling", [False, True])
+def test_it_decodes_as_transformers_does(built, overlap_scheduling):
     with built.executor() as executor:
-        executor.lookahead = lookahead
-        output = Engine(executor).generate([Order(0, PROMPT, 20)])
+        executor.overlap_scheduling = overlap_scheduling
+        output = Engine(executor).generate([EngineRequest(0, PROMPT, 20)])
     assert output[0] == parity.greedy(tiny.reference(built.checkpoint), PROMPT, 20)
     with pytest.raises(WorkerError, match="shut down"):
         executor.bandwidth()
@@ -41,6 +41,6 @@ def test_a_fault_names_its_cause_then_and_at_every_later_call(built, monkeypatch
     with built.executor() as executor:
         monkeypatch.setattr(Worker, "start", start)
         with pytest.raises(LlmcError, match=said):
-            Engine(executor).generate([Order(0, PROMPT, 20)])
+            Engine(executor).generate([EngineRequest(0, PROMPT, 20)])
         with pytest.raises(LlmcError, match=said):
             executor.bandwidth()

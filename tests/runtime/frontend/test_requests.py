@@ -10,9 +10,9 @@ from llmc.runtime.client.generation import Choice
 from llmc.runtime.frontend.parsers.tool_calls import call_rules
 from llmc.runtime.frontend.requests import ChatRequest, parse_request
 from llmc.runtime.frontend.tokenizer import Tokenizer
-from llmc.runtime.grammar.grammar import MatcherGuide, check_grammar, json_rule
+from llmc.runtime.grammar.grammar import LlguidanceMatcher, check_grammar, json_rule
 from llmc.runtime.grammar.schema_limits import MAX_OPTIONAL
-from llmc.runtime.messages.request import Order, RequestError
+from llmc.runtime.messages.request import EngineRequest, RequestError
 
 HELLO = {"role": "user", "content": "Hello"}
 SELF = {"$ref": "#"}
@@ -28,8 +28,8 @@ def grammar_of(schema):
 
 def follow(schema, text):
     """Whether `text` is a whole value of the schema, for llguidance itself."""
-    guide = MatcherGuide(LLMatcher(LLTokenizer("byte"), grammar_of(schema), log_level=0), (), 32)
-    return [guide.mask() and guide.accept(byte) for byte in text.encode()][-1]
+    matcher = LlguidanceMatcher(LLMatcher(LLTokenizer("byte"), grammar_of(schema), log_level=0), (), 32)
+    return [matcher.mask() and matcher.accept(byte) for byte in text.encode()][-1]
 
 
 def holding(inner, required=True):
@@ -116,11 +116,11 @@ def test_a_schema_that_fails_in_the_engine_is_still_the_clients_fault():
         follow({"anyOf": [wide(400), wide(401)]}, "{}")
 
     class Generation:
-        job = SimpleNamespace(silent=(), stops=(), chat=False, tool_names=(), echoes=[])
+        prepared = SimpleNamespace(silent=(), stops=(), chat=False, tool_names=(), echoes=[])
         tokenizer, reads, errors = Tokenizer(), 0, list[RequestError]()
         abort = errors.append
 
     generation = Generation()
     for cause in (str(caught.value), "No token could be drawn."):
-        Choice(generation, 0, Order(0, [1], 1)).on_failure(RequestError(cause, status=500))
+        Choice(generation, 0, EngineRequest(0, [1], 1)).on_failure(RequestError(cause, status=500))
     assert [(error.status, error.param) for error in generation.errors] == [(400, "response_format"), (500, None)]

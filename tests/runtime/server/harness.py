@@ -108,14 +108,14 @@ class Server(Command):
         *flags: str,
         device: str = "cpu",
         rigged: bool = True,
-        lookahead: bool = False,
+        overlap_scheduling: bool = False,
         wait: bool = True,
         environment: dict[str, str] | None = None,
     ) -> None:
-        """`lookahead` pipelines steps on the CPU as on a GPU. `rigged` runs rigged_engine.py as the engine."""
+        """`overlap_scheduling` pipelines steps on the CPU as on a GPU. `rigged` runs rigged_engine.py as the engine."""
         self._seeds = itertools.count(1_000_000)
         program = ["-c", RIGGED_LLMC] if rigged else ["-m", "llmc"]
-        environment = {"LLMC_TEST_LOOKAHEAD": "1" * lookahead} | (environment or {})
+        environment = {"LLMC_TEST_OVERLAP": "1" * overlap_scheduling} | (environment or {})
         super().__init__(*program, "serve", *model, "--device", device, "--port", "0", *flags, environment=environment)
         if wait:
             try:

@@ -30,8 +30,8 @@ class RiggedModel:
     def __init__(self, loaded: main.Loaded) -> None:
         self._model, self._pids = loaded.model, [os.getpid(), *loaded.worker_pids]
         self._folder = Path(os.environ["LLMC_TEST_RIG"])
-        self._model.lookahead |= bool(os.environ.get("LLMC_TEST_LOOKAHEAD"))
-        self._first_draws: dict[int, int] = {}  # seed: position
+        self._model.overlap_scheduling |= bool(os.environ.get("LLMC_TEST_OVERLAP"))
+        self._first_samples: dict[int, int] = {}  # seed: position
         for path in self._folder.glob("*.json"):
             with contextlib.suppress(FileNotFoundError, KeyError, ValueError):
                 self.limits = self._model.limits._replace(pages=json.loads(path.read_text())["pages"])
@@ -42,7 +42,7 @@ class RiggedModel:
     def submit(self, spans: Sequence[Span]) -> None:
         delay = 0.0
         for span in spans:
-            path = self._folder / f"{span.sampler.seed}.json"
+            path = self._folder / f"{span.sampling.seed}.json"
             with contextlib.suppress(FileNotFoundError):
                 rig = json.loads(path.read_text())
                 delay = max(delay, rig.get("delay", 0), rig.get("alone", 0) * (len(spans) == 1))
@@ -54,11 +54,11 @@ class RiggedModel:
 
     def _obey(self, rig: dict, span: Span, path: Path) -> None:
         end = span.start + len(span.tokens)
-        drawn = end - self._first_draws.setdefault(span.sampler.seed, end) if span.sample else -1
-        if 0 <= drawn < len(rig.get("script", ())):
-            token = rig["script"][drawn]
+        generated = end - self._first_samples.setdefault(span.sampling.seed, end) if span.sample else -1
+        if 0 <= generated < len(rig.get("script", ())):
+            token = rig["script"][generated]
             span.bias = tuple(({token: 1e4} | dict(span.bias)).items())
-        if rig.get("at") == ("prefill" if span.start and not span.sample else "decode" if drawn >= 5 else ""):
+        if rig.get("at") == ("prefill" if span.start and not span.sample else "decode" if generated >= 5 else ""):
             if rig.get("once"):
                 path.unlink()
             if isinstance(rig["fault"], str):

@@ -14,7 +14,7 @@ import pytest
 
 from tests.runtime.server.harness import Server, alive, wait_for
 
-ONE_SEAT = "--overrides", "max_num_sequence=1"
+ONE_SEQUENCE = "--overrides", "max_num_sequence=1"
 
 
 def read_all(connection: socket.socket) -> bytes:
@@ -64,7 +64,7 @@ def test_health_answers_during_a_long_step(server: Server) -> None:
 
 
 def test_the_request_timeout_ends_running_and_queued_requests(tiny_model) -> None:
-    with Server(tiny_model(), *ONE_SEAT, "--request-timeout", "0.5") as server:
+    with Server(tiny_model(), *ONE_SEQUENCE, "--request-timeout", "0.5") as server:
         seed = server.rig(delay=0.02)
         with server.open(seed=seed, stream=True) as running, server.open(seed=seed) as queued:
             assert re.search(rb'data: {"error":{"message":"[^"]*limit, 0.5 s', read_all(running))
@@ -74,7 +74,7 @@ def test_the_request_timeout_ends_running_and_queued_requests(tiny_model) -> Non
 
 
 def test_a_full_queue_refuses_and_sigterm_drains_it(tiny_model) -> None:
-    with Server(tiny_model(), *ONE_SEAT, "--max-queued-requests", "1") as server, ThreadPoolExecutor(2) as pool:
+    with Server(tiny_model(), *ONE_SEQUENCE, "--max-queued-requests", "1") as server, ThreadPoolExecutor(2) as pool:
         ranks, fields = server.ranks, {"seed": server.rig(delay=0.2), "max_tokens": 300, "ignore_eos": True}
         replies = [pool.submit(method, **fields) for method in (server.streamed, server.whole)]
         server.wait_until(sequences_running=1, sequences_waiting=1)
@@ -130,7 +130,7 @@ def test_an_idle_server_never_wakes(server: Server) -> None:
 
 
 def test_the_queue_is_not_cut_short_by_the_soft_limit_on_open_files(tiny_model) -> None:
-    with Server(tiny_model(), *ONE_SEAT, wait=False) as server, contextlib.ExitStack() as stack:
+    with Server(tiny_model(), *ONE_SEQUENCE, wait=False) as server, contextlib.ExitStack() as stack:
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (64, 256))
         server.wait_until_serving()
         seed = server.rig(delay=0.1)

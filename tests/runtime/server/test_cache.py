@@ -22,10 +22,12 @@ def test_a_cache_of_64_tokens(tiny_model) -> None:
         assert server.chat(max_tokens=None, ignore_eos=True).usage.total_tokens == 64
 
 
-@pytest.mark.parametrize("lookahead", [False, True])
-def test_preempted_requests_equal_their_solo_runs(tiny_model, lookahead: bool) -> None:
+@pytest.mark.parametrize("overlap_scheduling", [False, True])
+def test_preempted_requests_equal_their_solo_runs(tiny_model, overlap_scheduling: bool) -> None:
     penalties = {"presence_penalty": 0.7, "frequency_penalty": 0.5, "repetition_penalty": 1.3}
-    with Server(tiny_model(), "--overrides", "max_total_seq_length=128", lookahead=lookahead) as server:
+    with Server(
+        tiny_model(), "--overrides", "max_total_seq_length=128", overlap_scheduling=overlap_scheduling
+    ) as server:
         requests = [
             {"prompt": ids(20, number), "seed": server.rig(delay=0.002), "n": n, "max_tokens": 60, "temperature": 1}
             for number, n in enumerate([1, 1, 3, 1])

@@ -138,7 +138,7 @@ def test_nothing_outlives_a_killed_server(tiny_model) -> None:
 
 
 def test_grammars_and_prompt_scores_survive_a_restart(tiny_model) -> None:
-    with Server(tiny_model(), "--overrides", "prefill_chunk_size=128", lookahead=True) as server:
+    with Server(tiny_model(), "--overrides", "prefill_chunk_size=128", overlap_scheduling=True) as server:
         for at, fields in {
             "decode": {"response_format": FORMAT, "max_tokens": 99, "temperature": 1},
             "prefill": LONG | {"echo": True, "logprobs": 1},
@@ -149,7 +149,7 @@ def test_grammars_and_prompt_scores_survive_a_restart(tiny_model) -> None:
 
 
 def test_a_request_that_brings_the_engine_down_twice_is_dropped_alone(tiny_model) -> None:
-    with Server(tiny_model(), lookahead=True) as server, ThreadPoolExecutor(2) as pool:
+    with Server(tiny_model(), overlap_scheduling=True) as server, ThreadPoolExecutor(2) as pool:
         innocent = {"max_tokens": 200, "ignore_eos": True, "temperature": 1, "seed": server.rig(alone=0.2)}
         older = pool.submit(server.streamed, **innocent)
         server.wait_until(sequences_running=1)

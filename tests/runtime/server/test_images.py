@@ -15,24 +15,24 @@ from PIL import Image
 
 import llmc
 from llmc.runtime.messages.request import RequestError
-from tests import seeing
+from tests import vision_models
 from tests.runtime.server import harness
 from tests.runtime.server.harness import ROOT, Server
-from tests.seeing import picture, saved, user
+from tests.vision_models import picture, saved, user
 
 QUESTION = "What is this?"
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 
 
 def arguments(build, shards):
-    built = seeing.built(build, shards=shards)
+    built = vision_models.built(build, shards=shards)
     return [built.folder, "--model-lib", built.library]
 
 
 @pytest.fixture(scope="module")
 def seer(build):
     with Server(
-        arguments(build, 2), "--overrides", "max_num_sequence=8;max_total_seq_length=1024", lookahead=True
+        arguments(build, 2), "--overrides", "max_num_sequence=8;max_total_seq_length=1024", overlap_scheduling=True
     ) as s:
         yield s
 
@@ -55,13 +55,13 @@ def tokens_of(server, *messages):
 def test_images_over_several_turns_give_the_references_tokens(build, seer):
     images = [picture(0), picture(1, (60, 60)), picture(2, (100, 200))]
     messages = [user(images[0], QUESTION), {"role": "assistant", "content": "A fox."}, user(*images[1:], "And these?")]
-    tokens, reference = tokens_of(seer, *messages), seeing.reference(build, "internvl-6b")
+    tokens, reference = tokens_of(seer, *messages), vision_models.reference(build, "internvl-6b")
     reply = chat(seer, *messages, n=2)
     assert reply.usage.prompt_tokens == len(tokens)
     for _ in range(GREEDY["max_tokens"]):
-        logits = seeing.reference_logits(reference, tokens, images)[-1, : seeing.IMAGE_TOKEN + 3]
+        logits = vision_models.reference_logits(reference, tokens, images)[-1, : vision_models.IMAGE_TOKEN + 3]
         tokens.append(int(logits.argmax()))
-    plain = [token for token in tokens[reply.usage.prompt_tokens :] if 2 < token < seeing.IMAGE_TOKEN]
+    plain = [token for token in tokens[reply.usage.prompt_tokens :] if 2 < token < vision_models.IMAGE_TOKEN]
     expected = seer.request("/detokenize", {"tokens": plain}).json()["prompt"]
     assert [choice.message.content for choice in reply.choices] == [expected] * 2
 
@@ -98,7 +98,11 @@ def test_a_request_keeps_its_images_across_a_crash(seer):
 
 def test_typed_image_tokens_stay_text(seer):
     tokens = tokens_of(seer, user("<IMG_CONTEXT> <img>", picture(0, (50, 50)), "<IMG_", "CONTEXT></img>"))
-    assert [tokens.count(seeing.IMAGE_TOKEN + offset) for offset in range(3)] == [seeing.TILE_TOKENS, 1, 1]
+    assert [tokens.count(vision_models.IMAGE_TOKEN + offset) for offset in range(3)] == [
+        vision_models.TILE_TOKENS,
+        1,
+        1,
+    ]
 
 
 def test_images_go_with_tools_and_grammars(seer):
@@ -166,7 +170,7 @@ def test_serving_images_loads_no_torch(seer):
 
 
 def test_python_takes_paths_and_pil_images(build, seer, tmp_path):
-    built, image, path = seeing.built(build), picture(50), tmp_path / "a.png"
+    built, image, path = vision_models.built(build), picture(50), tmp_path / "a.png"
     image.save(path)
     parts = [{"type": "image", "image": source} for source in (image, path, str(path))]
     parts += [{"type": "image_url", "image_url": {"url": str(path)}}, image]

@@ -41,7 +41,7 @@ def p_value(counts: torch.Tensor, probabilities: torch.Tensor) -> float:
     return torch.special.gammaincc(torch.tensor((len(seen) - 1) / 2).double(), statistic / 2).item()
 
 
-def draw(server: Server, options: dict) -> torch.Tensor:
+def sampled(server: Server, options: dict) -> torch.Tensor:
     """How often each token came in 4,096 draws."""
     tokens = server.complete(list(range(512)), echo=True, logprobs=0, max_tokens=0).choices[0].logprobs.tokens
     counts: Counter[str] = Counter()
@@ -67,7 +67,7 @@ def draw(server: Server, options: dict) -> torch.Tensor:
     ids=json.dumps,
 )
 def test_draws_follow_the_distribution(server: Server, reference, options: dict) -> None:
-    counts, wanted = draw(server, options), distribution(reference, options)
+    counts, wanted = sampled(server, options), distribution(reference, options)
     assert counts[wanted == 0].sum() == 0
     assert p_value(counts, wanted) > 0.001
     # The test has the power to tell: the same tokens at a temperature a third lower are rejected.

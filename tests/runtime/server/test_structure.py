@@ -66,7 +66,7 @@ def speaker(request: pytest.FixtureRequest, tiny_model, tmp_path_factory) -> Ite
                 tokenizer["added_tokens"][0] | {"id": token, "content": tag, "special": special}
             )
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with Server([folder, *library], lookahead=request.param == "llama3") as server:
+    with Server([folder, *library], overlap_scheduling=request.param == "llama3") as server:
         yield server, request.param
 
 

@@ -7,11 +7,11 @@ import pytest
 from safetensors.torch import load_file
 
 from llmc.compiler.convert.heads.fit import vocabulary_rows
-from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.request import EngineRequest
 from llmc.weights import StoredWeights
-from tests import guessable, tiny
+from tests import predictable, tiny
 from tests.commands import llmc, refused
-from tests.guessable import Run, following
+from tests.predictable import Run, following
 
 
 def train(built, output):
@@ -19,19 +19,19 @@ def train(built, output):
 
 
 def test_trained_heads_have_the_published_layout_and_guess_right(build, tmp_path):
-    built, raw, heads = guessable.model(build), tmp_path / "raw", tmp_path / "heads"
+    built, raw, heads = predictable.model(build), tmp_path / "raw", tmp_path / "heads"
     llmc(f"{train(built, raw)} --heads 2 --layers 2 --tokens 3000 --epochs 30")
     shapes = {name: tensor.shape for name, tensor in load_file(raw / "medusa_lm_head.safetensors").items()}
-    assert shapes == {name: tensor.shape for name, tensor in guessable.head_tensors("random", 2, 2).items()}
+    assert shapes == {name: tensor.shape for name, tensor in predictable.head_tensors("random", 2, 2).items()}
     assert json.loads((raw / "config.json").read_text()).items() >= {("medusa_num_heads", 2), ("medusa_num_layers", 2)}
 
     llmc(f"convert_weight {raw} --quantization q0f32 -o {heads}")
     last = tiny.Tokenizer.from_file(str(built.folder / "tokenizer.json")).encode("\n").ids[-1]
     options = {"speculative_mode": "medusa", "additional_models": f"{heads},{build.library(heads)}"}
     with built.executor(overrides="spec_draft_length=2", **options) as executor:
-        run = Run(executor, [Order(0, [400, 300, last], 61)])  # its chat prompts end with that token too
+        run = Run(executor, [EngineRequest(0, [400, 300, last], 61)])  # its chat prompts end with that token too
     assert run.tokens[0] == following(last, 61)
-    assert run.load.accepted_tokens >= 36  # of 40
+    assert run.stats.accepted_tokens >= 36  # of 40
 
 
 @pytest.mark.parametrize("scheme", ["q0f32", "q4f16_1"])
@@ -45,7 +45,7 @@ def test_heads_start_from_the_models_own_projection(tmp_path, scheme, tied):
 
 
 def test_bad_input_is_refused_before_the_work(build, tmp_path):
-    built, prompts = guessable.model(build), tmp_path / "prompts.txt"
+    built, prompts = predictable.model(build), tmp_path / "prompts.txt"
     refused(train(built, built.checkpoint), "holds a model")
     refused(train(built, built.folder), "holds a model")
     refused(f"{train(built, tmp_path)} --tokens {10**12}", "do not fit in memory", "--tokens")

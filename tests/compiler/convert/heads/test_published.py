@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from llmc.heads import HeadsConfig
 from llmc.runtime.deploy import build_cache
-from llmc.runtime.messages.request import Order
-from llmc.runtime.messages.step import Sampler
-from tests import guessable, tiny
+from llmc.runtime.messages.request import EngineRequest
+from llmc.runtime.messages.step import SamplingParams
+from tests import predictable, tiny
 from tests.commands import llmc, refused
-from tests.guessable import Run, following, head_tensors
+from tests.predictable import Run, following, head_tensors
 
 
 def convert(source, output, flags="--quantization q0f32"):
@@ -45,7 +45,7 @@ def test_sizes_come_from_the_tensors(tmp_path, file, prefix, claimed):
 
 @pytest.mark.parametrize("inside", ["its folder", "its tensors"])
 def test_heads_may_lie_inside_the_checkpoint(build, tmp_path, inside):
-    folder = shutil.copytree(guessable.model(build).checkpoint, tmp_path / "both")
+    folder = shutil.copytree(predictable.model(build).checkpoint, tmp_path / "both")
     if inside == "its folder":
         torch.save(head_tensors("right", 2), folder / "medusa_lm_head.pt")
     else:
@@ -61,7 +61,7 @@ def test_heads_may_lie_inside_the_checkpoint(build, tmp_path, inside):
 @pytest.mark.parametrize("holder", ["checkpoint", "folder"])
 def test_a_model_that_holds_its_heads_needs_no_path_to_them(build, tmp_path, monkeypatch, holder):
     monkeypatch.setenv("LLMC_HOME", str(tmp_path / "cache"))
-    built, library = guessable.model(build), Path(guessable.heads(build, "right").split(",")[1])
+    built, library = predictable.model(build), Path(predictable.heads(build, "right").split(",")[1])
     monkeypatch.setattr(build_cache, "library", lambda *_: library)  # spares compiling them again
     folder = shutil.copytree(getattr(built, holder), tmp_path / "both")
     if holder == "folder":
@@ -69,8 +69,8 @@ def test_a_model_that_holds_its_heads_needs_no_path_to_them(build, tmp_path, mon
     torch.save(head_tensors("right"), folder / "medusa_lm_head.pt")
     options = {"speculative_mode": "medusa", "quantization": "q0f32", "overrides": "spec_draft_length=5"}
     with built._replace(folder=folder).executor(**options) as executor:
-        run = Run(executor, [Order(0, [70], 13)])
-    assert run.tokens[0] == following(70, 13) and run.load.accepted_tokens == 10
+        run = Run(executor, [EngineRequest(0, [70], 13)])
+    assert run.tokens[0] == following(70, 13) and run.stats.accepted_tokens == 10
 
 
 @pytest.mark.parametrize(
@@ -78,30 +78,30 @@ def test_a_model_that_holds_its_heads_needs_no_path_to_them(build, tmp_path, mon
 )
 def test_a_head_computes_what_medusa_defines(build, tmp_path, scheme, shards, tolerance):
     """In float64, from transformers' last hidden state and the heads' weights as they were stored."""
-    built, prompt, heads = guessable.model(build, scheme, shards=shards), following(70, 9), tmp_path / "heads"
-    convert(guessable.save_heads(tmp_path, "random", heads=2, layers=2), heads, f"--quantization {scheme}")
+    built, prompt, heads = predictable.model(build, scheme, shards=shards), following(70, 9), tmp_path / "heads"
+    convert(predictable.save_heads(tmp_path, "random", heads=2, layers=2), heads, f"--quantization {scheme}")
     llmc(f"compile {heads} --device cpu --overrides tensor_parallel_shards={shards} -o {heads}/lib.so")
     with built.executor(speculative_mode="medusa", additional_models=f"{heads},{heads}/lib.so") as executor:
-        Run(executor, [Order(0, prompt, 1)])
-        draws = [executor.guess(head, {0: (Sampler(), 0)}, 8)[0] for head in range(2)]
+        Run(executor, [EngineRequest(0, prompt, 1)])
+        samples = [executor.run_head(head, {0: (SamplingParams(), 0)}, 8)[0] for head in range(2)]
     weights = {name: torch.from_numpy(array).double() for name, array in tiny.stored_weights(heads).items()}
     with torch.no_grad():
         state = tiny.reference(built.checkpoint, built.folder).model(torch.tensor([prompt]))[0][0, -1].double()
-    for head, draw in enumerate(draws):
+    for head, sampled in enumerate(samples):
         x = state
         for block in (f"heads.{head}.blocks.{layer}" for layer in range(2)):
             x = x + torch.nn.functional.silu(weights[f"{block}.weight"] @ x + weights[f"{block}.bias"])
         expected = (weights[f"heads.{head}.projection.weight"] @ x).log_softmax(0)
-        tokens, logprobs = zip(*draw.top, strict=True)
+        tokens, logprobs = zip(*sampled.top, strict=True)
         assert logprobs == pytest.approx(expected[list(tokens)].tolist(), abs=tolerance)
         assert logprobs == pytest.approx(expected.topk(8).values.tolist(), abs=tolerance)
 
 
 def test_a_tree_deeper_than_the_heads_is_fitted_to_them(build, tmp_path):
-    convert(guessable.save_heads(tmp_path, "right", heads=2), heads := tmp_path / "heads")
+    convert(predictable.save_heads(tmp_path, "right", heads=2), heads := tmp_path / "heads")
     options = {"speculative_mode": "medusa", "additional_models": f"{heads},{build.library(heads)}"}
-    with guessable.model(build).executor(overrides="spec_draft_length=63", **options) as executor:
-        run = Run(executor, [Order(0, [70], 100)])
+    with predictable.model(build).executor(overrides="spec_draft_length=63", **options) as executor:
+        run = Run(executor, [EngineRequest(0, [70], 100)])
     assert run.tokens[0] == following(70, 100)
     assert {len(path) for path in run.paths} == {3}
 
@@ -123,7 +123,7 @@ def test_a_damaged_file_is_named_and_leaves_no_output(tmp_path, change, words):
 
 
 def test_what_cannot_work_is_an_error_at_start_up(build, tmp_path):
-    built, heads = guessable.model(build), guessable.heads(build, "right")
+    built, heads = predictable.model(build), predictable.heads(build, "right")
     torch.save({"0.0.weight": torch.zeros(512, 64)}, tmp_path / "medusa_lm_head.pt")
     convert(tmp_path, narrow := tmp_path / "narrow")
     other = shutil.copytree(built.folder, tmp_path / "other")
@@ -133,8 +133,8 @@ def test_what_cannot_work_is_an_error_at_start_up(build, tmp_path):
         f"small_draft --additional-models {tmp_path}/typo": ["typo", "does not exist"],
         f"medusa --additional-models {narrow}": ["hidden size of 64", "128"],
         f"medusa --additional-models {heads.split(',')[0]},{tmp_path}/typo.so": ["typo.so"],
-        f"medusa --additional-models {guessable.heads(build, 'right', shards=2)}": ["not built for", "1 shard"],
-        f"medusa --additional-models {guessable.heads(build, 'right', 'q4f16_1')}": ["float16", "q0f32"],
+        f"medusa --additional-models {predictable.heads(build, 'right', shards=2)}": ["not built for", "1 shard"],
+        f"medusa --additional-models {predictable.heads(build, 'right', 'q4f16_1')}": ["float16", "q0f32"],
         "medusa": ["not Medusa heads", "--additional-models"],
         "small_draft": ["--additional-models"],
         f"small_draft --additional-models {heads}": ["Medusa heads", "--speculative-mode medusa"],

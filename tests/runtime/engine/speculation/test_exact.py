@@ -5,22 +5,24 @@ import functools
 
 import pytest
 
-from llmc.runtime.messages.request import Order
-from llmc.runtime.messages.step import Sampler
-from tests import guessable, parity, tiny
-from tests.guessable import CYCLE, Run, following
+from llmc.runtime.messages.request import EngineRequest
+from llmc.runtime.messages.step import SamplingParams
+from tests import parity, predictable, tiny
+from tests.predictable import CYCLE, Run, following
 
 CONTEXT = 96
-SAMPLERS = {
-    "greedy": Sampler(top_logprobs=0),
-    "seeded": Sampler(seed=5, temperature=1.0, top_p=0.98, top_logprobs=0),
-    "penalized": Sampler(seed=6, temperature=0.8, frequency_penalty=0.5, repetition_penalty=1.1, top_logprobs=0),
+SAMPLINGS = {
+    "greedy": SamplingParams(top_logprobs=0),
+    "seeded": SamplingParams(seed=5, temperature=1.0, top_p=0.98, top_logprobs=0),
+    "penalized": SamplingParams(seed=6, temperature=0.8, frequency_penalty=0.5, repetition_penalty=1.1, top_logprobs=0),
 }
 
 
-def orders(count, sampler, max_tokens=50, **fields):
+def requests(count, sampling, max_tokens=50, **fields):
     """Each prompt has been once round its cycle."""
-    return [Order(n, following(40 * n + 35, CYCLE + 3 + n), max_tokens, sampler, **fields) for n in range(count)]
+    return [
+        EngineRequest(n, following(40 * n + 35, CYCLE + 3 + n), max_tokens, sampling, **fields) for n in range(count)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +36,12 @@ def speculating(build):
             if proposer == "ngram":
                 options = {"speculative_mode": "ngram"}
             elif proposer == "small_draft":
-                draft = guessable.model(build, seed=1)
+                draft = predictable.model(build, seed=1)
                 options = {"speculative_mode": "small_draft", "additional_models": f"{draft.folder},{draft.library}"}
             else:
-                heads = guessable.heads(build, proposer, shards=shards)
+                heads = predictable.heads(build, proposer, shards=shards)
                 options = {"speculative_mode": "medusa", "additional_models": heads}
-            return stack.enter_context(guessable.model(build, shards=shards).executor(overrides=sizes, **options))
+            return stack.enter_context(predictable.model(build, shards=shards).executor(overrides=sizes, **options))
 
         yield start
 
@@ -50,37 +52,37 @@ def both(executor, work, **options):
     return run
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("batch", [1, 4])
 @pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize("proposer", ["right", "second", "random", "ngram", "small_draft"])
-def test_output_is_plain_up_to_the_context_limit(speculating, proposer, shards, batch, sampler):
-    work = orders(batch, SAMPLERS[sampler], max_tokens=1000)
+def test_output_is_plain_up_to_the_context_limit(speculating, proposer, shards, batch, sampling):
+    work = requests(batch, SAMPLINGS[sampling], max_tokens=1000)
     run = both(speculating(proposer, shards), work)
-    assert [len(order.prompt) + len(run.tokens[order.id]) for order in work] == [CONTEXT] * batch
-    assert run.load.guessed_tokens > 0
+    assert [len(request.prompt) + len(run.tokens[request.id]) for request in work] == [CONTEXT] * batch
+    assert run.stats.drafted_tokens > 0
     if proposer == "random":
-        assert run.load.accepted_tokens < run.load.guessed_tokens / 10
+        assert run.stats.accepted_tokens < run.stats.drafted_tokens / 10
     else:
-        assert run.load.accepted_tokens >= (20 if sampler == "greedy" else 3) * batch
+        assert run.stats.accepted_tokens >= (20 if sampling == "greedy" else 3) * batch
     assert run.side_branches > 0 or proposer != "second"
 
 
 def test_greedy_output_is_that_of_transformers(build, speculating):
-    (order,) = orders(1, Sampler(), max_tokens=20)
-    reference = tiny.reference(guessable.model(build).checkpoint)
-    assert Run(speculating("second"), [order]).tokens[0] == parity.greedy(reference, order.prompt, 20)
+    (request,) = requests(1, SamplingParams(), max_tokens=20)
+    reference = tiny.reference(predictable.model(build).checkpoint)
+    assert Run(speculating("second"), [request]).tokens[0] == parity.greedy(reference, request.prompt, 20)
 
 
 def test_right_heads_are_accepted_to_their_full_depth_and_no_deeper(speculating):
-    run = both(speculating("right"), orders(1, SAMPLERS["greedy"], max_tokens=1 + 6 * 6))
-    assert [len(path) for path in run.paths] == [guessable.HEADS + 1] * 6
+    run = both(speculating("right"), requests(1, SAMPLINGS["greedy"], max_tokens=1 + 6 * 6))
+    assert [len(path) for path in run.paths] == [predictable.HEADS + 1] * 6
 
 
 @pytest.mark.parametrize("proposer", ["second", "ngram", "small_draft"])
 def test_preempted_sequences_go_on_guessing(speculating, proposer):
-    run = both(speculating(proposer, cache=208), orders(4, SAMPLERS["penalized"]))
-    assert run.load.preemptions > 0 and run.load.accepted_tokens > 0
+    run = both(speculating(proposer, cache=208), requests(4, SAMPLINGS["penalized"]))
+    assert run.stats.preemptions > 0 and run.stats.accepted_tokens > 0
 
 
 @pytest.mark.parametrize("length", [0, 8])
@@ -88,12 +90,12 @@ def test_preempted_sequences_go_on_guessing(speculating, proposer):
 def test_pipelined_steps_with_adaptive_and_fixed_drafts(speculating, proposer, length, monkeypatch):
     """Whether adaptive drafts are made at all depends on the clock."""
     executor = speculating(proposer, length=length)
-    monkeypatch.setattr(executor, "lookahead", True)
-    for sampler in SAMPLERS.values():
-        assert both(executor, orders(3, sampler)).load.accepted_tokens > 0 or not length
+    monkeypatch.setattr(executor, "overlap_scheduling", True)
+    for sampling in SAMPLINGS.values():
+        assert both(executor, requests(3, sampling)).stats.accepted_tokens > 0 or not length
 
 
 def test_a_stop_token_is_not_accepted_before_min_tokens(speculating):
     stop = following(35, CYCLE + 3 + 4)[-1]
-    run = both(speculating("right"), orders(1, SAMPLERS["greedy"], stop_tokens=frozenset({stop}), min_tokens=9))
-    assert stop not in run.tokens[0][:9] and run.load.accepted_tokens > 0
+    run = both(speculating("right"), requests(1, SAMPLINGS["greedy"], stop_tokens=frozenset({stop}), min_tokens=9))
+    assert stop not in run.tokens[0][:9] and run.stats.accepted_tokens > 0

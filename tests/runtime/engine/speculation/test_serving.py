@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import llmc as package
-from llmc.runtime.messages.request import Order
+from llmc.runtime.messages.request import EngineRequest
 from llmc.runtime.worker.library import Library
-from tests import guessable, parity, tiny
+from tests import parity, predictable, tiny
 from tests.commands import llmc, refused
-from tests.guessable import CYCLE, Run, following
+from tests.predictable import CYCLE, Run, following
 from tests.runtime.server.harness import Server, wait_for
 
 PROMPT = following(70, 5)
@@ -27,15 +27,15 @@ def serve(built, *flags):
 
 @pytest.fixture(scope="module")
 def plain(build):
-    with serve(guessable.model(build)) as server:
+    with serve(predictable.model(build)) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def medusa(build):
     """Five heads that are always right, so a step gives six tokens."""
-    flags = "--speculative-mode", "medusa", "--additional-models", guessable.heads(build, "right", shards=2)
-    with serve(guessable.model(build, shards=2), *flags, "--overrides", "spec_draft_length=5") as server:
+    flags = "--speculative-mode", "medusa", "--additional-models", predictable.heads(build, "right", shards=2)
+    with serve(predictable.model(build, shards=2), *flags, "--overrides", "spec_draft_length=5") as server:
         yield server
 
 
@@ -47,8 +47,8 @@ def accepted_during(server, work):
 
 
 def test_two_published_heads_on_two_shards_answer_a_chinese_prompt(build, tmp_path):
-    built, question = guessable.model(build, shards=2), "请介绍一下北京的历史。"
-    heads = guessable.save_heads(tmp_path / "medusa-tiny", "right", heads=2, layers=1)
+    built, question = predictable.model(build, shards=2), "请介绍一下北京的历史。"
+    heads = predictable.save_heads(tmp_path / "medusa-tiny", "right", heads=2, layers=1)
     flags = "--speculative-mode", "medusa", "--additional-models", str(heads)
     with serve(built, *flags) as server:
         reply = server.chat(question, temperature=0.0, top_p=0.1, max_tokens=60, ignore_eos=True)
@@ -120,19 +120,19 @@ def test_the_status_line_shows_acceptance(medusa):
 
 
 def test_the_python_api_takes_a_draft_model(build, plain):
-    built, draft = guessable.model(build), guessable.model(build, seed=1)
+    built, draft = predictable.model(build), predictable.model(build, seed=1)
     options = {"speculative_mode": "small_draft", "additional_models": f"{draft.folder},{draft.library}"}
     with package.LLM(
         built.folder, model_lib=built.library, device="cpu", overrides="spec_draft_length=3", **options
     ) as llm:
         (output,) = llm.generate(PROMPT, max_tokens=30, temperature=1, seed=9)
-        assert llm._service.supervisor.totals.accepted_tokens > 0
+        assert llm._client.supervisor.totals.accepted_tokens > 0
     assert output.text == plain.complete(PROMPT, max_tokens=30, temperature=1, seed=9).choices[0].text
 
 
 def test_bench_counts_every_token_of_a_step(build):
-    built = guessable.model(build)
-    flags = f"--speculative-mode medusa --additional-models {guessable.heads(build, 'right')}"
+    built = predictable.model(build)
+    flags = f"--speculative-mode medusa --additional-models {predictable.heads(build, 'right')}"
     sizes = "--overrides spec_draft_length=5 --batch-sizes 1 --prompt-tokens 8 --new-tokens 25 --rounds 1"
     printed = llmc(f"bench {built.folder} --model-lib {built.library} --device cpu {flags} {sizes} --json").stdout
     assert json.loads(printed)["results"][0]["tokens_per_step"] == 6
@@ -140,9 +140,9 @@ def test_bench_counts_every_token_of_a_step(build):
 
 @pytest.mark.parametrize("mode", ["ngram", "small_draft", "medusa"])
 def test_the_plan_counts_all_that_speculation_allocates(build, monkeypatch, mode):
-    built, allocated = guessable.model(build), []
+    built, allocated = predictable.model(build), []
     draft = f"{built.folder},{built.library}"
-    additional = {"ngram": None, "small_draft": draft, "medusa": guessable.heads(build, "right")}[mode]
+    additional = {"ngram": None, "small_draft": draft, "medusa": predictable.heads(build, "right")}[mode]
 
     def allocate(library, size, host):
         allocated.append(size)
@@ -152,7 +152,7 @@ def test_the_plan_counts_all_that_speculation_allocates(build, monkeypatch, mode
     sizes = "max_total_seq_length=4096;spec_draft_length=4"
     with built.executor(overrides=sizes, speculative_mode=mode, additional_models=additional) as executor:
         at_start, plan = sum(allocated), executor.plan
-        assert Run(executor, [Order(0, following(70, 2 * CYCLE), 30)]).load.accepted_tokens > 0
+        assert Run(executor, [EngineRequest(0, following(70, 2 * CYCLE), 30)]).stats.accepted_tokens > 0
     counted = sum(line.nbytes for line in plan.lines if line.name not in ("process", "alignment"))
     alignment = {"ngram": 0, "small_draft": 6 << 20, "medusa": 4 << 20}[mode]
     assert sum(allocated) == at_start == counted - alignment
@@ -166,14 +166,14 @@ def test_the_plan_counts_all_that_speculation_allocates(build, monkeypatch, mode
 
 @pytest.mark.parametrize(("mode", "line"), [("small_draft", "draft model"), ("medusa", "Medusa heads")])
 def test_the_plan_takes_what_is_not_converted_yet(build, tmp_path, mode, line):
-    built = guessable.model(build)
-    raw = guessable.save_heads(tmp_path, "right") if mode == "medusa" else built.checkpoint
+    built = predictable.model(build)
+    raw = predictable.save_heads(tmp_path, "right") if mode == "medusa" else built.checkpoint
     flags = f"--device-memory 8G --speculative-mode {mode} --additional-models {raw}"
     assert line in llmc(f"plan {built.folder} {flags}").stdout
 
 
 def test_the_plan_checks_a_drafts_vocabulary_as_far_as_it_is_known(build, tmp_path, caplog):
-    built = guessable.model(build)
+    built = predictable.model(build)
     plan = f"plan {built.folder} --device-memory 8G --speculative-mode small_draft --additional-models"
     draft = shutil.copytree(built.folder, tmp_path / "draft")
     config = json.loads((draft / "llmc-config.json").read_text())

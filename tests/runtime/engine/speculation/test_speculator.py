@@ -13,8 +13,8 @@ from llmc.runtime.engine.speculation import tree
 from llmc.runtime.engine.speculation.ngram import LONGEST_MATCH, SHORTEST_MATCH, longest_match
 from llmc.runtime.engine.speculation.proposer import Candidate, Proposer
 from llmc.runtime.engine.speculation.speculator import Speculator
-from llmc.runtime.messages.request import Order
-from llmc.runtime.messages.step import Limits
+from llmc.runtime.messages.request import EngineRequest
+from llmc.runtime.messages.step import EngineLimits
 from tests.runtime.engine import test_scheduler
 from tests.runtime.engine.paged_model import VOCABULARY, PagedModel, expected
 from tests.runtime.engine.test_scheduler import ROOMY, both_loops, text
@@ -25,7 +25,7 @@ class Oracle(Proposer):
 
     def __init__(self, limits, chance, ranks=1):
         self.chance, self.outlook = chance, ((0.7, 0.2)[:ranks],) * 6
-        self._answer = functools.cache(lambda sequence: expected(sequence.order, limits)[0])
+        self._answer = functools.cache(lambda sequence: expected(sequence.request, limits)[0])
         self._random, self.spend = random.Random(0), lambda: None
 
     def deepen(self, sequences, depth):
@@ -40,57 +40,59 @@ class Oracle(Proposer):
         return list(map(Candidate, tokens, self.outlook[0]))
 
 
-class GuessingTraffic(test_scheduler.Traffic):
+class SpeculativeTraffic(test_scheduler.Traffic):
     @initialize(
-        limits=st.builds(Limits, st.integers(1, 10), st.integers(1, 5), st.sampled_from([5, 23, 200]), st.just(120)),
-        lookahead=st.booleans(),
+        limits=st.builds(
+            EngineLimits, st.integers(1, 10), st.integers(1, 5), st.sampled_from([5, 23, 200]), st.just(120)
+        ),
+        overlap_scheduling=st.booleans(),
         prefix_cache=st.booleans(),
         length=st.sampled_from([0, 1, 7, 30]),
     )
-    def start(self, limits, lookahead, prefix_cache, length):
-        super().start(limits, lookahead, prefix_cache)
+    def start(self, limits, overlap_scheduling, prefix_cache, length):
+        super().start(limits, overlap_scheduling, prefix_cache)
         clock = functools.partial(next, iter(range(1, 10**9)))
         speculator = Speculator(Oracle(limits, 0.8, ranks=2), limits, draft_length=length, clock=clock)
         self.engine = Engine(self.engine.model, prefix_cache=prefix_cache, speculator=speculator)
 
 
-TestGuessingTraffic = GuessingTraffic.TestCase
-TestGuessingTraffic.settings = settings(max_examples=100, stateful_step_count=25, deadline=None, derandomize=True)
+TestSpeculativeTraffic = SpeculativeTraffic.TestCase
+TestSpeculativeTraffic.settings = settings(max_examples=100, stateful_step_count=25, deadline=None, derandomize=True)
 
 
 class Timed(PagedModel):
     """Bound by memory up to `free` tokens a step, and by arithmetic beyond. A level of guesses costs `level`."""
 
-    def __init__(self, chance, free=4, level=0.1, lookahead=False, draft_length=0):
-        super().__init__(ROOMY, lookahead=lookahead)
+    def __init__(self, chance, free=4, level=0.1, overlap_scheduling=False, draft_length=0):
+        super().__init__(ROOMY, overlap_scheduling=overlap_scheduling)
         self.now, self.free, self.oracle = 0.0, free, Oracle(ROOMY, chance)
         self.oracle.spend = lambda: setattr(self, "now", self.now + level)
-        device = "cuda" if lookahead else "cpu"
+        device = "cuda" if overlap_scheduling else "cpu"
         self.speculator = Speculator(
             self.oracle, ROOMY, draft_length=draft_length, device=device, clock=lambda: self.now
         )
 
     def collect(self):
-        draws = super().collect()
-        self.now += max(1, len(draws) / self.free)
-        return draws
+        samples = super().collect()
+        self.now += max(1, len(samples) / self.free)
+        return samples
 
     def speed_up(self, streams=1, tokens=400):
-        began, orders = self.now, [Order(n, text(5, n), tokens) for n in range(streams)]
+        began, requests = self.now, [EngineRequest(n, text(5, n), tokens) for n in range(streams)]
         self.steps.clear()
-        output = Engine(self, speculator=self.speculator).generate(orders)
-        assert output == {order.id: expected(order, ROOMY)[0] for order in orders}
+        output = Engine(self, speculator=self.speculator).generate(requests)
+        assert output == {request.id: expected(request, ROOMY)[0] for request in requests}
         return tokens * max(1, streams / self.free) / (self.now - began)
 
 
 @both_loops
-def test_good_guesses_are_used(lookahead):
-    assert Timed(0.85, lookahead=lookahead).speed_up() > 2
+def test_good_guesses_are_used(overlap_scheduling):
+    assert Timed(0.85, overlap_scheduling=overlap_scheduling).speed_up() > 2
 
 
 @both_loops
-def test_bad_guesses_are_given_up_and_tried_again(lookahead):
-    model = Timed(0.0, lookahead=lookahead)
+def test_bad_guesses_are_given_up_and_tried_again(overlap_scheduling):
+    model = Timed(0.0, overlap_scheduling=overlap_scheduling)
     assert model.speed_up() > 0.96
     model.oracle.chance = 0.85
     assert model.speed_up() > 1.5

@@ -16,7 +16,7 @@ from llmc.runtime.frontend.images.decoding import MAX_BYTES, Opened
 from llmc.runtime.frontend.images.tiling import Tiler
 from llmc.runtime.messages.request import RequestError
 from llmc.vision import EncoderArchitecture, Tiling, Vision
-from tests.seeing import picture, saved, url
+from tests.vision_models import picture, saved, url
 
 SIDE = 28
 RAW = {"do_rescale": False, "do_normalize": False}

@@ -35,8 +35,8 @@ __device__ int place_in_page(int cached_dim, bool key, int token, int dim) {
 
 // blockIdx is (layer, KV head), and a thread has one dim of the key or of the value.
 __global__ void move_elements(Cache cache, const __grid_constant__ List<Move> list) {
-  let_next_start();
-  await_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   const auto element = [&](int slot) {
     const int64_t page = (int64_t(blockIdx.x) * cache.pages + slot / kPageTokens) * cache.kv_heads + blockIdx.y;
     const int place = place_in_page(cache.cached_dim, threadIdx.x < cache.cached_dim, slot % kPageTokens,
@@ -47,8 +47,8 @@ __global__ void move_elements(Cache cache, const __grid_constant__ List<Move> li
 }
 
 __global__ void recount_tokens(uint32_t* counts, int stride, const __grid_constant__ List<Recount> list) {
-  let_next_start();
-  await_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   const int token = blockIdx.x * kThreads + threadIdx.x;
   for (int i = 0; token < stride && i < list.count; ++i) {
     const Recount entry = list.entries[i];
@@ -58,8 +58,8 @@ __global__ void recount_tokens(uint32_t* counts, int stride, const __grid_consta
 
 template <class First>
 __global__ void add_elements(const First* x, const Real* y, int64_t count, Real* out) {
-  let_next_start();
-  await_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
   const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (i < count) out[i] = Real(fmaxf(-kLargest, fminf(float(x[i]) + (y ? float(y[i]) : 0.f), kLargest)));
 }

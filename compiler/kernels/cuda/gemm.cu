@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kSplitTokens = 512 * 64;  // the most blocks that write partial sums, times the tokens of each
-// Neighbouring tokens must use other banks: through padding, or as warpgroup.cuh says.
+// Neighbouring tokens must use other banks: through padding, or as wgmma.cuh says.
 constexpr int kStagedRow = kColumnTile + (kWarpgroups ? 0 : 16 / sizeof(Real));
 constexpr int kTurnedRow = kStripRows + 4;
 constexpr int kStageAlignment = kWarpgroups ? 1024 : 16;
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, 
   const int strips = op.weight.rows / kStripRows, strip = blockIdx.y * kWarps + threadIdx.x / 32;
   const int first_token = blockIdx.x * kTokens;
   const int begin = blockIdx.z * tiles_per_part, end = min(begin + tiles_per_part, columns / kColumnTile);
-  let_next_start();
+  pdl_launch_dependents();
 
   const int band = 2 * min(strip, strips - 1);  // a warp without a strip still helps to copy
   typename Tile::Feed feed(op.weight, band, begin);
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, 
     next_input += kColumnTile;
   };
   for (int i = 0; i < kStages - 1 && begin + i < end; ++i) request_weights(i * Shared::kStageBytes);
-  await_inputs();
+  pdl_wait();
   for (int i = 0; i < kStages - 1; ++i) {
     if (begin + i < end) request_inputs(i * Shared::kStageBytes);
     close_copy_batch();
@@ -114,7 +114,7 @@ void run(const Linear& op, const Real* x, Scratch scratch) {
   using Shared = Layout<Tile, Groups>;
   const int tiles = op.weight.columns / kColumnTile;
   dim3 grid(ceil_div(op.tokens, 8 * Groups), ceil_div(op.weight.rows, kWarps * kStripRows));
-  const int blocks = std::min(Shared::kResident * multiprocessors, kSplitTokens / (8 * Groups));
+  const int blocks = std::min(Shared::kResident * sm_count, kSplitTokens / (8 * Groups));
   const int tiles_per_part = std::max<int>(8, ceil_div(tiles, std::max<int>(1, blocks / (grid.x * grid.y))));
   grid.z = ceil_div(tiles, tiles_per_part);
   float* partial = grid.z > 1 ? scratch.take<float>(int64_t(grid.z) * op.tokens * op.weight.rows) : nullptr;

@@ -36,7 +36,7 @@ struct Splits {
 // The sequence's rows in the tile that starts at `first_row`; not positive if it has none, or is not short.
 __device__ __forceinline__ int rows_from(const Attention& op, const Sequence& sequence, int first_row) {
   const int rows = sequence.count * (op.heads / op.kv_heads);
-  return rows > kShortRows ? 0 : min(16, rows - first_row);
+  return rows > kDecodeRows ? 0 : min(16, rows - first_row);
 }
 
 // Four dims of a row's softmax.
@@ -84,13 +84,13 @@ __global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kShari
   Partial* const of_warps = reinterpret_cast<Partial*>(shared);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int kv_head = blockIdx.y / tiles, first_row = blockIdx.y % tiles * 16, split = blockIdx.z;
-  let_next_start();
+  pdl_launch_dependents();
 
   const Sequence sequence = op.batch.sequence[blockIdx.x];
   const int rows = rows_from(op, sequence, first_row);
   const Splits splits(op, sequence, gridDim.z, Warps);
   if (rows <= 0 || split >= splits.count) {
-    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_inputs();
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) pdl_wait();
     return;
   }
   const int begin = splits.first_page + split * splits.share, end = min(begin + splits.share, splits.end_page);
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kShari
   const int first_new = sequence.length - sequence.count, first_own = max(first_new, begin * kPageTokens);
   const int writes = own_write ? max(0, min(sequence.length, end * kPageTokens) - first_own) : 0;
   const int first_written = sequence.first_token + first_own - first_new, parts = (rows + 2 * writes) * kParts;
-  await_inputs();
+  pdl_wait();
 
   // The parts are those of the queries, and then of each written token's key and value. A thread loads `count` at once.
   const auto place_parts = [&](auto count, auto part_of) {
@@ -195,14 +195,14 @@ __global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kShari
 // blockIdx is (sequence, KV head and tile, part of the tile).
 __global__ void __launch_bounds__(kMergeThreads, 1)
     merge_splits(const __grid_constant__ Attention op, int tiles, int most, int warps, const Partial* of_blocks) {
-  let_next_start();
+  pdl_launch_dependents();
   const Sequence sequence = op.batch.sequence[blockIdx.x];
   const int i = blockIdx.z * kMergeThreads + threadIdx.x, row = i / kQuads, dim = i % kQuads * 4;
   const int first_row = blockIdx.y % tiles * 16;
   const int splits = row < rows_from(op, sequence, first_row) ? Splits(op, sequence, most, warps).count : 0;
   const Partial* const of_splits = of_blocks + (blockIdx.x * gridDim.y + blockIdx.y) * most * 16 + row;
   Real* const out = Row(op, sequence, blockIdx.y / tiles, first_row + row).output(op) + dim;
-  await_inputs();
+  pdl_wait();
   if (splits <= 1) return;
 
   Merged merged;
@@ -217,16 +217,16 @@ __global__ void __launch_bounds__(kMergeThreads, 1)
 
 }  // namespace
 
-void attend_short(const Attention& op, bool own_write, Scratch scratch) {
+void attention_decode(const Attention& op, bool own_write, Scratch scratch) {
   const int group = op.heads / op.kv_heads, sequences = op.batch.sequences;
-  const int most_rows = std::min(kShortRows, group * (own_write && op.batch.tokens == sequences ? 1 : op.batch.tokens));
+  const int most_rows = std::min(kDecodeRows, group * (own_write && op.batch.tokens == sequences ? 1 : op.batch.tokens));
   const int tiles = ceil_div(most_rows, 16), tile_rows = std::min(most_rows, 16);
   const int jobs = sequences * op.kv_heads * tiles;
   // Not every sequence can have the most rows, and a block without any ends at once.
   const int busy = std::min(jobs, (op.batch.tokens * group + 15 * sequences) / 16 * op.kv_heads);
   // A few jobs are bound by latency, and are done soonest with a multiprocessor to each block.
-  const bool lone = busy <= (kLoneWarps > kSharingWarps ? multiprocessors / 2 : 32);
-  const int blocks = (lone ? 1 : kPageInRegisters && LLMC_SM >= 80 ? 3 : 2) * multiprocessors;
+  const bool lone = busy <= (kLoneWarps > kSharingWarps ? sm_count / 2 : 32);
+  const int blocks = (lone ? 1 : kPageInRegisters && LLMC_SM >= 80 ? 3 : 2) * sm_count;
   const int splits = std::clamp(std::min(blocks / busy, kSplitBlocks / jobs), 1, kMaxSplits);
   const int warps = lone ? kLoneWarps : kSharingWarps, shared_bytes = warps * tile_rows * sizeof(Partial);
   Partial* partials = splits > 1 ? scratch.take<Partial>(jobs * splits * 16) : nullptr;

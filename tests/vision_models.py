@@ -204,9 +204,9 @@ def reference_logits(model, tokens, images):
         return model(torch.tensor([tokens]), pixel_values=inputs["pixel_values"], use_cache=False).logits[0].numpy()
 
 
-def shown(order):
+def shown(request):
     """An order's prompt as transformers has it."""
-    return [IMAGE_TOKEN if token >= 1 << 30 else token for token in order.prompt]
+    return [IMAGE_TOKEN if token >= 1 << 30 else token for token in request.prompt]
 
 
 def rounded_logits(model, tokens, images, int8_inputs):

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   constexpr bool kRounds = Inputs::kRounds;
   extern __shared__ __align__(128) char shared[];
   __shared__ uint64_t arrivals[kWarps][kDepth];
-  let_next_start();
+  pdl_launch_dependents();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // so, it is known to be uniform
   const unsigned ring = __cvta_generic_to_shared(shared) + warp * kDepth * Product::kBytes;
   const unsigned barriers = __cvta_generic_to_shared(arrivals[warp]);
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   request(0);
   request(1);
   Inputs inputs(op, warp, shared + kWarps * kDepth * Product::kBytes);
-  await_inputs();
+  pdl_wait();
 
   float* const partial = reinterpret_cast<float*>(shared + sums_at);
   Product product(ring);
@@ -146,7 +146,7 @@ struct Layout {
   Pass pass;
   int sums_at, bytes;
 
-  explicit Layout(const Linear& op) : own(Shares::of(op.weight, 1 + op.gated, multiprocessors)) {
+  explicit Layout(const Linear& op) : own(Shares::of(op.weight, 1 + op.gated, sm_count)) {
     const int pairs = ceil_div(op.tokens, 2), most_bands = (own.units_each + !!own.larger_blocks) << op.gated;
     pass = {std::min(most_bands, kMostSums / pairs / 2 * 2), 0};
     while (1 << pass.shift < pass.bands * kBandRows >> op.gated) ++pass.shift;

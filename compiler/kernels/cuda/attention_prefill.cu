@@ -17,17 +17,17 @@ constexpr int kPages = std::clamp((32 << 10) / kPageBytes, 1, 4);
 __global__ void __launch_bounds__(kThreads) tiled_attention(const __grid_constant__ Attention op) {
   extern __shared__ uint4 shared[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, kv_head = blockIdx.x, group = op.heads / op.kv_heads;
-  let_next_start();
+  pdl_launch_dependents();
 
   Sequence sequence;
   int first_row = -1;
   for (int i = 0, tile = blockIdx.y; i < op.batch.sequences && first_row < 0; ++i) {
     sequence = op.batch.sequence[i];
-    const int tiles = sequence.count * group > kShortRows ? (sequence.count * group + kRows - 1) / kRows : 0;
+    const int tiles = sequence.count * group > kDecodeRows ? (sequence.count * group + kRows - 1) / kRows : 0;
     if (tile < tiles) first_row = (tiles - 1 - tile) * kRows;  // the last see most, so they start first
     tile -= tiles;
   }
-  await_inputs();
+  pdl_wait();
   if (first_row < 0) return;
 
   const auto last_index = [&](int row) { return View(op, sequence, Row(op, sequence, kv_head, row).token).last; };
@@ -97,9 +97,9 @@ __global__ void __launch_bounds__(kThreads) tiled_attention(const __grid_constan
 
 }  // namespace
 
-void attend_long(const Attention& op) {
+void attention_prefill(const Attention& op) {
   const int rows = op.batch.tokens * (op.heads / op.kv_heads);
-  const int tiles = rows / kRows + std::min(op.batch.sequences, rows / kShortRows);
+  const int tiles = rows / kRows + std::min(op.batch.sequences, rows / kDecodeRows);
   launch<tiled_attention>(dim3(op.kv_heads, tiles), kThreads, 2 * kPages * kPageBytes, op);
 }
 

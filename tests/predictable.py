@@ -103,21 +103,21 @@ def heads(build, kind: str, quantization: str = "q0f32", device: str = "cpu", sh
 class Run:
     """What an engine made of some orders: each one's tokens and their logprobs, and the paths kept in its trees."""
 
-    def __init__(self, executor, orders, *, speculate: bool = True, guides=None) -> None:
-        self.tokens, self.logprobs = {order.id: [] for order in orders}, {order.id: [] for order in orders}
+    def __init__(self, executor, requests, *, speculate: bool = True, matchers=None) -> None:
+        self.tokens, self.logprobs = {request.id: [] for request in requests}, {request.id: [] for request in requests}
         self.reasons, self.paths, self._executor = {}, [], executor
         engine = Engine(self, speculator=make_speculator(executor) if speculate else None)
-        for order in orders:
-            engine.add(order, guides and guides(order))
+        for request in requests:
+            engine.add(request, matchers and matchers(request))
         while engine.busy:
-            report = engine.step()
-            assert not report.failed
-            for order_id, token, draw in report.tokens:
-                self.tokens[order_id].append(token)
-                self.logprobs[order_id] += [draw.logprob] if draw else []
-            self.reasons |= dict(report.finished)
+            step_output = engine.step()
+            assert not step_output.failed
+            for request_id, token, sampled in step_output.tokens:
+                self.tokens[request_id].append(token)
+                self.logprobs[request_id] += [sampled.logprob] if sampled else []
+            self.reasons |= dict(step_output.finished)
             engine.scheduler.audit()
-        self.load = engine.scheduler.load
+        self.stats = engine.scheduler.stats
 
     def __getattr__(self, name: str):
         return getattr(self._executor, name)
@@ -133,5 +133,5 @@ class Run:
 
     def assert_equals(self, plain: "Run", tolerance: float = 1e-4) -> None:
         np.testing.assert_equal((self.tokens, self.reasons), (plain.tokens, plain.reasons))
-        for order_id, logprobs in plain.logprobs.items():
-            np.testing.assert_allclose(self.logprobs[order_id], logprobs, rtol=0, atol=tolerance)
+        for request_id, logprobs in plain.logprobs.items():
+            np.testing.assert_allclose(self.logprobs[request_id], logprobs, rtol=0, atol=tolerance)

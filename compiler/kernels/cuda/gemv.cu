@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 2) narrow(Linear op, const Real* pre
   const int first_unit = own.first_unit(blockIdx.x), end_unit = own.first_unit(blockIdx.x + 1);
   const unsigned ring = shared_address(shared + (warp * Shared::kDepth * Shared::kSlotBytes / 16 + lane));
   float* const partial = reinterpret_cast<float*>(shared) + Shared::kSumsAt / 4;
-  let_next_start();
+  pdl_launch_dependents();
 
   typename Tile::Feed feed(op.weight, first_unit * Bands, warp);
   const int own_tiles = (tiles - warp + kWarps - 1) / kWarps;
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 2) narrow(Linear op, const Real* pre
   const Floats gains = Staged ? first_gains(op.norm, op.width) : Floats{};
 #pragma unroll 1
   for (int i = 0; i < Shared::kDepth; ++i) request_next(ring + i * Shared::kSlotBytes);
-  await_inputs();
+  pdl_wait();
 
   const Real* x = prepared;
   if constexpr (Staged) {
@@ -136,7 +136,7 @@ void run(const Linear& op, const Real* x, int blocks) {
 }  // namespace
 
 void narrow_product(const Linear& op, const Real* x) {
-  const int blocks = multiprocessors * 2, strips = op.weight.rows / kStripRows;
+  const int blocks = sm_count * 2, strips = op.weight.rows / kStripRows;
   // Two bands to a unit halve the reading of the input, but may share out less evenly.
   const bool two = op.gated || 2 * ceil_div(strips, blocks) <= 1.1 * ceil_div(2 * strips, blocks);
   with_tile(op.weight, [&](auto kind) {
