@@ -89,7 +89,7 @@ class ClientThread:
 
     async def _close(self) -> None:
         try:
-            if hasattr(self, "service"):
+            if hasattr(self, "client"):
                 await self.client.supervisor.close()
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:

@@ -16,13 +16,13 @@ HELLO = {"role": "user", "content": "Hello"}
 @pytest.fixture
 def llm():
     """Gives back the prompts that it would run."""
-    jobs = SimpleNamespace(
+    processor = SimpleNamespace(
         completion=lambda request, _: request.prompt[0],
         chat=lambda request, _: request.messages[0].text,
         detokenize=list,
     )
     llm = object.__new__(llmc.LLM)
-    llm._client, llm._run = SimpleNamespace(jobs=jobs, supervisor=SimpleNamespace(limits=None)), list
+    llm._client, llm._run = SimpleNamespace(processor=processor, supervisor=SimpleNamespace(limits=None)), list
     return llm
 
 
