@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from llmc.runtime.client.engine_process import EngineProcess
+from llmc.runtime.client.engine_process import EngineHandle
 from llmc.runtime.client.supervisor import Supervisor
 from llmc.runtime.messages.request import RequestError
 
@@ -29,7 +29,7 @@ class EngineSettings:
 class EngineClient:
     processor: "InputProcessor"  # once `open` has returned
 
-    def __init__(self, process: EngineProcess, deployment: "Deployment", settings: EngineSettings) -> None:
+    def __init__(self, process: EngineHandle, deployment: "Deployment", settings: EngineSettings) -> None:
         self.deployment, self.settings = deployment, settings
         self.supervisor = Supervisor(
             process,

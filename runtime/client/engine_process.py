@@ -1,10 +1,11 @@
-"""A handle on one engine process and its workers. Light to import, so that the process can be started first."""
+"""A handle on one engine process and its workers. It imports little, so that the process can be started early."""
 
 import contextlib
 import os
 import signal
 import socket
 import time
+from typing import Protocol
 
 from llmc.runtime.system.children import start_module
 from llmc.runtime.system.process_table import describe_code, read_group, read_state
@@ -12,12 +13,32 @@ from llmc.runtime.system.process_table import describe_code, read_group, read_st
 ENGINE_MODULE = "llmc.runtime.engine.main"
 
 
+class EngineHandle(Protocol):
+    """What the supervisor needs of an engine: a socket that speaks messages/channel.py, and control of its life."""
+
+    socket: socket.socket
+    pid: int
+    worker_pids: list[int] | None  # of ranks 1 and up; the supervisor sets them when the engine is ready
+
+    def restarted(self) -> "EngineHandle":
+        """Start another engine like this one, which has ended. Raises OSError if that cannot be done."""
+
+    def kill(self, grace: float = 0) -> str:
+        """End the engine and its workers, once it has had `grace` seconds to exit. Returns how it ended."""
+
+    def find_stopped(self) -> str | None:
+        """Name a rank that a signal or a debugger has stopped, if there is one."""
+
+    def ticks(self) -> int | None:
+        """The CPU time that all its ranks have used, in clock ticks, if known."""
+
+
 class EngineProcess:
-    """It is killed when the thread that made it ends, and its workers follow: make it from one that lasts."""
+    """An engine in a child process. Create it from a long-lived thread: the kernel kills it when that thread ends."""
 
     def __init__(self, module: str = ENGINE_MODULE) -> None:
         self.module = module
-        self.worker_pids: list[int] | None = None  # known once it is ready
+        self.worker_pids: list[int] | None = None
         self.socket, theirs = socket.socketpair()
         with theirs:
             self._popen = start_module(
@@ -29,8 +50,10 @@ class EngineProcess:
             )
         self.pid = self._popen.pid
 
+    def restarted(self) -> "EngineProcess":
+        return EngineProcess(self.module)
+
     def kill(self, grace: float = 0) -> str:
-        """End every process of the group, once the engine has had `grace` seconds to exit. Says how it ended."""
         if self._popen.returncode is None:
             # It stays unreaped until the group is signalled, so that the group's id cannot have been reused.
             deadline = time.monotonic() + grace
@@ -43,7 +66,6 @@ class EngineProcess:
         return describe_code(self._popen.wait())
 
     def find_stopped(self) -> str | None:
-        """Name a process that a signal or a debugger has stopped, if there is one."""
         workers = self.worker_pids
         if workers is None:  # still loading; they are started in order of rank
             workers = sorted(state.pid for state in read_group(self.pid) if state.pid != self.pid)
@@ -53,6 +75,5 @@ class EngineProcess:
         return None
 
     def ticks(self) -> int | None:
-        """Processor time that the group has used, if known."""
         states = read_group(self.pid)
         return sum(state.ticks for state in states) if states else None

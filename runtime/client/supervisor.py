@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from llmc.errors import LlmcError
-from llmc.runtime.client.engine_process import EngineProcess
+from llmc.runtime.client.engine_process import EngineHandle
 from llmc.runtime.client.request_state import Listener, RequestState
 from llmc.runtime.messages.channel import Decoder, Message, encode
 from llmc.runtime.messages.request import EngineRequest, RequestError, SchedulerStats, StepOutput
@@ -76,7 +76,7 @@ class Supervisor:
     _connection: Connection
 
     def __init__(
-        self, process: EngineProcess, deployment: str, *, prefix_cache: bool, step_timeout: float, hosts: int = 1
+        self, process: EngineHandle, deployment: str, *, prefix_cache: bool, step_timeout: float, hosts: int = 1
     ) -> None:
         self.process, self._hosts = process, hosts
         self.ready = False
@@ -274,7 +274,7 @@ class Supervisor:
             log.error("The engine failed: %s. Restarting it, with %d sequences to resume.", cause, len(self._states))
             self.totals.restarts += 1
             try:
-                self.process = EngineProcess(self.process.module)
+                self.process = self.process.restarted()
             except OSError as error:
                 return self._give_up(f"The engine failed ({cause}), and no process could be started for it: {error}.")
             await self.start()

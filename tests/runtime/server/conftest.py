@@ -1,4 +1,4 @@
-"""A tiny q0f32 model, and one server of it that tests share."""
+"""The servers that tests share: one of a tiny q0f32 model, and one of the scripted engine."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -7,6 +7,7 @@ import pytest
 
 from tests import tiny
 from tests.runtime.server.harness import Server
+from tests.runtime.server.scripted_server import ScriptedServer
 
 
 @pytest.fixture(scope="session")
@@ -29,4 +30,10 @@ def reference(build):
 def server(tiny_model) -> Iterator[Server]:
     overrides = "max_num_sequence=8;prefill_chunk_size=256;max_total_seq_length=32768"
     with Server(tiny_model(), "--overrides", overrides) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def scripted(text_model) -> Iterator[ScriptedServer]:
+    with ScriptedServer(text_model) as server:
         yield server

@@ -101,37 +101,15 @@ class Command:
         return [pid for first in children(self.process.pid) for pid in (first, *children(first))]
 
 
-class Server(Command):
-    def __init__(
-        self,
-        model: Sequence[str | Path],
-        *flags: str,
-        device: str = "cpu",
-        rigged: bool = True,
-        overlap_scheduling: bool = False,
-        wait: bool = True,
-        environment: dict[str, str] | None = None,
-    ) -> None:
-        """`overlap_scheduling` pipelines steps on the CPU as on a GPU. `rigged` runs rigged_engine.py as the engine."""
-        self._seeds = itertools.count(1_000_000)
-        program = ["-c", RIGGED_LLMC] if rigged else ["-m", "llmc"]
-        environment = {"LLMC_TEST_OVERLAP": "1" * overlap_scheduling} | (environment or {})
-        super().__init__(*program, "serve", *model, "--device", device, "--port", "0", *flags, environment=environment)
-        if wait:
-            try:
-                self.wait_until_serving()
-            except BaseException:
-                self.close()
-                raise
+class Http:
+    """Talks to a server. A subclass starts one, and has `rig`."""
 
-    def rig(self, **instructions: Any) -> int:
-        """A seed under which the engine follows `instructions`."""
-        seed = next(self._seeds)
-        (self._folder / f"{seed}.json").write_text(json.dumps(instructions))
-        return seed
-
-    def unrig(self, seed: int) -> None:
-        (self._folder / f"{seed}.json").unlink()
+    def connect(self, url: str) -> None:
+        self.url, self.port = url, int(url.rpartition(":")[2])
+        transport = openai.DefaultHttpxClient(trust_env=False, verify=False)  # plain HTTP: load no certificates
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=120, http_client=transport
+        )
 
     def reciting(self, *pieces: str | int) -> int:
         """A seed under which the model says these tokens and texts, then ends its turn."""
@@ -201,13 +179,42 @@ class Server(Command):
     def wait_until_idle(self) -> None:
         self.wait_until(sequences_running=0, sequences_waiting=0, kv_cache_pages_held=0, oldest_request_age_seconds=0)
 
+
+class Server(Command, Http):
+    def __init__(
+        self,
+        model: Sequence[str | Path],
+        *flags: str,
+        device: str = "cpu",
+        rigged: bool = True,
+        overlap_scheduling: bool = False,
+        wait: bool = True,
+        environment: dict[str, str] | None = None,
+    ) -> None:
+        """`overlap_scheduling` pipelines steps on the CPU as on a GPU. `rigged` runs rigged_engine.py as the engine."""
+        self._seeds = itertools.count(1_000_000)
+        program = ["-c", RIGGED_LLMC] if rigged else ["-m", "llmc"]
+        environment = {"LLMC_TEST_OVERLAP": "1" * overlap_scheduling} | (environment or {})
+        super().__init__(*program, "serve", *model, "--device", device, "--port", "0", *flags, environment=environment)
+        if wait:
+            try:
+                self.wait_until_serving()
+            except BaseException:
+                self.close()
+                raise
+
+    def rig(self, **instructions: Any) -> int:
+        """A seed under which the engine follows `instructions`."""
+        seed = next(self._seeds)
+        (self._folder / f"{seed}.json").write_text(json.dumps(instructions))
+        return seed
+
+    def unrig(self, seed: int) -> None:
+        (self._folder / f"{seed}.json").unlink()
+
     def wait_until_serving(self) -> None:
-        serving = re.compile(r"Serving .* at (http://127.0.0.1:(\d+))\n")
+        serving = re.compile(r"Serving .* at (http://127.0.0.1:\d+)\n")
         wait_for(lambda: serving.search(self.log) or self.process.poll() is not None, 300)
         match = serving.search(self.log)
         assert match, self.log
-        self.url, self.port = match[1], int(match[2])
-        transport = openai.DefaultHttpxClient(trust_env=False)
-        self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120, http_client=transport
-        )
+        self.connect(match[1])
