@@ -75,8 +75,7 @@ class EngineClient:
         log.debug(
             "%s began: %d prompt tokens, %d choices", generation.id, generation.usage[0], len(prepared.engine_requests)
         )
-        for callback in self.on_begin:
-            callback(generation)
+        _notify(self.on_begin, generation)
         return generation
 
     def _expire(self, generation: "Generation") -> None:
@@ -94,5 +93,12 @@ class EngineClient:
             *generation.usage,
             f": {str(error)!r}" if error else "",
         )
-        for callback in self.on_end:
-            callback(generation)
+        _notify(self.on_end, generation)
+
+
+def _notify(observers: list[Callable[["Generation"], None]], generation: "Generation") -> None:
+    for observer in observers:
+        try:
+            observer(generation)
+        except Exception:
+            log.exception("An observer of %s met a bug in llmc.", generation.id)

@@ -5,6 +5,7 @@ it has produced a few tokens. One that is on trial when the engine fails again i
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import time
@@ -13,6 +14,7 @@ from typing import Any, cast
 
 from llmc.errors import LlmcError
 from llmc.runtime.client.engine_process import EngineHandle
+from llmc.runtime.client.internal_error import internal_error
 from llmc.runtime.client.request_state import Listener, RequestState
 from llmc.runtime.messages.channel import Decoder, Message, encode
 from llmc.runtime.messages.request import EngineRequest, RequestError, SchedulerStats, StepOutput
@@ -169,7 +171,7 @@ class Supervisor:
             self.unstarted -= 1
             self.totals.prompt_tokens += len(state.request.prompt)
             self.totals.cached_tokens += cached_tokens
-            state.listener.on_start(cached_tokens)
+            self._notify(state, state.listener.on_start, cached_tokens)
 
     def _on_step(self, step_output: StepOutput, stats: SchedulerStats) -> None:
         scores, tokens, finished, failed = step_output
@@ -182,20 +184,36 @@ class Supervisor:
         for request_id, samples in scores:
             if state := self._states.get(request_id):
                 state.scored += len(samples)
-                state.listener.on_scores(samples)
+                self._notify(state, state.listener.on_scores, samples)
         for request_id, token, sampled in tokens:
             if state := self._states.get(request_id):
                 state.output.append(token)
-                state.listener.on_token(token, sampled)
+                try:  # `_notify`, written out to save a call for each token
+                    state.listener.on_token(token, sampled)
+                except Exception:
+                    self._fail_listener(state)
         for request_id, reason in finished:
             if state := self._remove(request_id):
                 self._failures.clear()
-                state.listener.on_finish(reason)
+                self._notify(state, state.listener.on_finish, reason)
         for request_id, cause in failed:
             if state := self._remove(request_id):
-                state.listener.on_failure(RequestError(cause, status=500))
+                self._notify(state, state.listener.on_failure, RequestError(cause, status=500))
         if self._trial:
             self._advance_trial()
+
+    def _notify(self, state: RequestState, method: Callable[[Any], None], argument: object) -> None:
+        """Call a listener. If its exception reached the event loop, that would close the channel to the engine."""
+        try:
+            method(argument)
+        except Exception:
+            self._fail_listener(state)
+
+    def _fail_listener(self, state: RequestState) -> None:
+        error = internal_error()
+        self.cancel(state.request.id)
+        with contextlib.suppress(Exception):  # its first exception is in the log
+            state.listener.on_failure(error)
 
     def _remove(self, request_id: int) -> RequestState | None:
         state = self._states.pop(request_id, None)
@@ -295,7 +313,7 @@ class Supervisor:
             state.sent = state.reached_model = False
         if culprit and self._remove(culprit.request.id):
             error = RequestError("This request brought the engine down twice, so it was dropped.", status=500)
-            culprit.listener.on_failure(error)
+            self._notify(culprit, culprit.listener.on_failure, error)
 
     def _resume(self) -> None:
         """Put the next suspect on trial or, if there is none, send all the orders that were held back."""
@@ -317,4 +335,4 @@ class Supervisor:
         self._refusal, self._trial = error, None
         for request_id in list(self._states):
             if state := self._remove(request_id):
-                state.listener.on_failure(error)
+                self._notify(state, state.listener.on_failure, error)

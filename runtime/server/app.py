@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llmc.runtime.client.client import EngineClient
 from llmc.runtime.client.generation import Generation
+from llmc.runtime.client.internal_error import internal_error
 from llmc.runtime.frontend.processor import PreparedRequest
 from llmc.runtime.frontend.requests import (
     ChatRequest,
@@ -145,8 +146,7 @@ class Api:
                 log.debug("refused a request with %d: %r", error.status, str(error))
                 return error_response(error)
             except Exception:
-                log.exception("A request met a bug in llmc.")
-                return error_response(RequestError("Internal error. The server's log has the details.", status=500))
+                return error_response(internal_error())
 
         return guarded
 
