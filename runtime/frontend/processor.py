@@ -92,13 +92,16 @@ class InputProcessor:
         tokens, tiles = self._encode_chat(parts, images, limits)
         top_logprobs = request.top_logprobs if request.logprobs else None
         grammar = self._grammar(request, self._call_rules(request))
+        end_strings, end_tokens = ([], []) if request.ignore_eos or grammar else self._end_of_turn()
+        request = request.model_copy(update={"stop_token_ids": [*request.stop_token_ids, *end_tokens]})
         engine_requests = self._engine_requests(request, tokens, "messages", limits, top_logprobs, grammar, tiles=tiles)
+        stops = _stops(request) + end_strings
         names = {tool.function.name for tool in request.tools} if request.tool_choice != "none" else set()
         markers = {self.tokenizer.added.get(marker) for marker in (OPEN, CLOSE) if names}
         silent = (self._controls - markers) | engine_requests[0].stop_tokens
         pixels = sum(len(tile.pixels) for tile in tiles)
         return PreparedRequest(
-            engine_requests, request.n, _stops(request), silent, True, [], names, request.parallel_tool_calls, pixels
+            engine_requests, request.n, stops, silent, True, [], names, request.parallel_tool_calls, pixels
         )
 
     def tokenize(self, request: TokenizeRequest, limits: EngineLimits) -> list[int]:
@@ -116,6 +119,19 @@ class InputProcessor:
     def detokenize(self, tokens: Sequence[int]) -> str:
         self._check_ids(tokens, "tokens")
         return self.tokenizer.decode(tokens)
+
+    def _end_of_turn(self) -> tuple[list[str], list[int]]:
+        """The config's `stop_strings`, as strings and as tokens.
+
+        A control token never reaches the text, so a string that holds one could never match. It ends at that token.
+        """
+        strings, tokens, controls = [], [], self.tokenizer.controls
+        for stop in filter(None, self._config.stop_strings):
+            if held := [control for control in controls if control in stop]:
+                tokens.append(controls[min(held, key=stop.index)])
+            else:
+                strings.append(stop)
+        return strings, tokens
 
     def _images_in(self, messages: Sequence[Message]) -> list[object]:
         images = [image for message in messages for image in message.images]
