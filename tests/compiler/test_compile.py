@@ -1,5 +1,6 @@
 """`llmc compile`: what goes into a library, and what it refuses."""
 
+import functools
 import os
 import re
 import shutil
@@ -11,6 +12,8 @@ from click.testing import CliRunner
 
 from llmc.cli import main
 from llmc.compiler.kernels import cuda
+from llmc.compiler.kernels.build import DTYPE_CODES, FOLDER
+from llmc.compiler.kernels.tools import cxx, run_tool
 from llmc.errors import LlmcError
 from llmc.metadata import _section, read_metadata
 
@@ -84,8 +87,41 @@ def fatbin_entries(data):
             at += header + size
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
-@pytest.mark.parametrize(("scheme", "number"), [("q4f16_1", 75), ("q4bf16_1", 86), ("q4f16_1", 90)])
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+soak = functools.partial(pytest.param, marks=pytest.mark.soak)
+
+
+def check_shared_memory(number, dtype, head_dim, pattern, folder):
+    """Runs only nvcc's front end, where launch() asserts that a kernel's shared memory fits the architecture."""
+    command = cuda.compile_command(f"sm_{number}", dtype, [cxx()])
+    flags = [f"-DLLMC_DTYPE={DTYPE_CODES[dtype]}", f"-DLLMC_HEAD_DIM={head_dim}", f"-I{FOLDER / 'common'}"]
+    sources = sorted((FOLDER / "cuda").glob(pattern))
+    assert sources
+    for source in sources:
+        run_tool([*command, *flags, "--fdevice-syntax-only", "--ptx", str(source), "-o", str(folder / "unused.ptx")])
+
+
+@needs_nvcc
+def test_kernels_fit_the_shared_memory_of_sm_120(tmp_path):
+    """It is newer than Hopper, but has under half of its shared memory."""
+    check_shared_memory(120, "float16", 128, "gem[mv].cu", tmp_path)
+
+
+@needs_nvcc
+@pytest.mark.soak
+@pytest.mark.parametrize("number", [75, 80, 86, 89, 90, 100, 120])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_kernels_fit_the_shared_memory_of_every_architecture(number, dtype, tmp_path):
+    check_shared_memory(number, dtype, 8, "gem*.cu", tmp_path)
+    for head_dim in (64, 128, 256):
+        check_shared_memory(number, dtype, head_dim, "attention_*.cu", tmp_path)
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("scheme", "number"),
+    [("q4f16_1", 75), ("q4bf16_1", 86), ("q4f16_1", 90), soak("q4bf16_1", 100), soak("q4f16_1", 120)],
+)
 def test_a_cuda_library_holds_gpu_binaries_and_nothing_to_compile_at_load(build, scheme, number):
     """The kernels have three paths: before sm_80, from there on, and Hopper's."""
     library = build(scheme, device="cuda", arch=f"sm_{number}").library

@@ -14,7 +14,7 @@ constexpr int kChunks = kCachedDim / 32;
 constexpr int kFragments = kCachedDim / 16;
 constexpr int kParts = kCachedDim / 8;            // Eights in a head
 constexpr int kPageEights = 2 * kFragments * 32;  // one KV head's share of a page
-constexpr int kDecodeRows = 64;                    // a sequence with no more rows goes to the split kernel
+constexpr int kDecodeRows = 64;                   // a sequence with no more rows goes to the split kernel
 
 void attention_decode(const Attention& op, bool own_write, Scratch scratch);
 void attention_prefill(const Attention& op);
@@ -220,7 +220,7 @@ struct Softmax {
 
 #pragma unroll
     for (int page = 0; page < Pages; ++page) {
-      const float (&low)[4] = scores[2 * page], (&high)[4] = scores[2 * page + 1];
+      const float(&low)[4] = scores[2 * page], (&high)[4] = scores[2 * page + 1];
       const Pair weights[4] = {pair_of(low[0], low[1]), pair_of(low[2], low[3]), pair_of(high[0], high[1]),
                                pair_of(high[2], high[3])};
 #pragma unroll

@@ -22,6 +22,11 @@ struct alignas(16) Partial {
   float peak, total;
 };
 
+using QueryTile = Eight[16][kParts + 4];  // padded against bank conflicts
+
+template <int Warps>
+constexpr int kMaxShared = Warps * 16 * sizeof(Partial) + sizeof(QueryTile);
+
 // How the pages that a sequence sees are shared out, among at most `most` splits of at least `warps` pages.
 struct Splits {
   int first_page, end_page, share, count;
@@ -80,7 +85,7 @@ __global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kShari
     split_attention(const __grid_constant__ Attention op, bool own_write, int tiles, Partial* of_blocks) {
   constexpr int kThreads = 32 * Warps;
   extern __shared__ uint4 shared[];
-  __shared__ Eight queries[16][kParts + 4];
+  __shared__ QueryTile queries;
   Partial* const of_warps = reinterpret_cast<Partial*>(shared);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int kv_head = blockIdx.y / tiles, first_row = blockIdx.y % tiles * 16, split = blockIdx.z;
@@ -219,7 +224,8 @@ __global__ void __launch_bounds__(kMergeThreads, 1)
 
 void attention_decode(const Attention& op, bool own_write, Scratch scratch) {
   const int group = op.heads / op.kv_heads, sequences = op.batch.sequences;
-  const int most_rows = std::min(kDecodeRows, group * (own_write && op.batch.tokens == sequences ? 1 : op.batch.tokens));
+  const int most_rows =
+      std::min(kDecodeRows, group * (own_write && op.batch.tokens == sequences ? 1 : op.batch.tokens));
   const int tiles = ceil_div(most_rows, 16), tile_rows = std::min(most_rows, 16);
   const int jobs = sequences * op.kv_heads * tiles;
   // Not every sequence can have the most rows, and a block without any ends at once.
@@ -231,8 +237,10 @@ void attention_decode(const Attention& op, bool own_write, Scratch scratch) {
   const int warps = lone ? kLoneWarps : kSharingWarps, shared_bytes = warps * tile_rows * sizeof(Partial);
   Partial* partials = splits > 1 ? scratch.take<Partial>(jobs * splits * 16) : nullptr;
   dim3 grid(sequences, op.kv_heads * tiles, splits);
-  lone ? launch<split_attention<kLoneWarps>>(grid, 32 * warps, shared_bytes, op, own_write, tiles, partials)
-       : launch<split_attention<kSharingWarps>>(grid, 32 * warps, shared_bytes, op, own_write, tiles, partials);
+  lone ? launch<split_attention<kLoneWarps>, kMaxShared<kLoneWarps>>(grid, 32 * warps, shared_bytes, op, own_write,
+                                                                     tiles, partials)
+       : launch<split_attention<kSharingWarps>, kMaxShared<kSharingWarps>>(grid, 32 * warps, shared_bytes, op,
+                                                                           own_write, tiles, partials);
   grid.z = ceil_div(tile_rows * kQuads, kMergeThreads);
   if (partials) launch<merge_splits>(grid, kMergeThreads, 0, op, tiles, splits, warps, partials);
 }

@@ -100,7 +100,8 @@ __global__ void __launch_bounds__(kThreads) tiled_attention(const __grid_constan
 void attention_prefill(const Attention& op) {
   const int rows = op.batch.tokens * (op.heads / op.kv_heads);
   const int tiles = rows / kRows + std::min(op.batch.sequences, rows / kDecodeRows);
-  launch<tiled_attention>(dim3(op.kv_heads, tiles), kThreads, 2 * kPages * kPageBytes, op);
+  constexpr int kShared = 2 * kPages * kPageBytes;
+  launch<tiled_attention, kShared>(dim3(op.kv_heads, tiles), kThreads, kShared, op);
 }
 
 }  // namespace llmc::LLMC_STACK

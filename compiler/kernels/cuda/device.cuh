@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
+
 #include "backend.h"
 
 // The instructions that the kernels may use. Setting it below the card's own runs an older card's code path.
@@ -16,6 +18,16 @@ extern cudaStream_t stream;
 extern int sm_count;
 
 void check(cudaError_t status, const char* doing);
+
+// Bytes of shared memory in an SM, from the CUDA programming guide's table of compute capabilities. An architecture
+// that is not named gets the least that any has had since Ampere, as sm_86, sm_89 and sm_120 do.
+constexpr int shared_per_sm(int arch) {
+  if (arch < 80) return 64 << 10;
+  if (arch == 80 || arch == 87) return 164 << 10;
+  return (arch == 90 || arch == 100 || arch == 103 ? 228 : 100) << 10;
+}
+constexpr int kSharedPerSm = std::min(shared_per_sm(LLMC_ARCH), shared_per_sm(LLMC_SM));
+constexpr int kMaxSharedPerBlock = kSharedPerSm - (LLMC_SM >= 80 ? 1024 : 0);  // CUDA keeps 1 KiB for each block
 
 // From sm_90 on, a kernel starts while the ones before it still run, and spends that time fetching weights. It calls
 // pdl_wait() before it reads what they wrote or writes anything. Weights and the step's integers are safe earlier.
@@ -32,8 +44,13 @@ __device__ __forceinline__ void pdl_wait() {
 #endif
 }
 
-template <auto Kernel, class... Arguments>
+// A kernel with dynamic shared memory states MaxSharedBytes: the most that a block can need, its static arrays
+// included. So one that does not fit an architecture fails to compile for it. ptxas checks those that have only static
+// arrays.
+template <auto Kernel, int MaxSharedBytes = 0, class... Arguments>
 void launch(dim3 grid, int threads, int shared_bytes, Arguments... arguments) {
+  static_assert(MaxSharedBytes <= kMaxSharedPerBlock, "a kernel needs more shared memory than this architecture has");
+  if (shared_bytes > MaxSharedBytes) throw std::runtime_error("a kernel needs more shared memory than it declared");
   static int allowed = 24 << 10;  // with its static arrays, a kernel has 48 KiB unless it asks
   if (shared_bytes > allowed) {
     check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), "sizing a kernel");
@@ -105,6 +122,8 @@ __device__ __forceinline__ float lanes_sum(float value) {
   for (int distance = Lanes / 2; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
   return value;
 }
+
+constexpr int kBlockSumBytes = 32 * sizeof(float);  // of static shared memory, in a kernel that calls block_sum()
 
 // Combines `value` over the block in a fixed order, and gives every thread the result.
 template <class Value, class Combine>

@@ -13,6 +13,8 @@ constexpr int kSplitTokens = 512 * 64;  // the most blocks that write partial su
 constexpr int kStagedRow = kColumnTile + (kWarpgroups ? 0 : 16 / sizeof(Real));
 constexpr int kTurnedRow = kStripRows + 4;
 constexpr int kStageAlignment = kWarpgroups ? 1024 : 16;
+// For the stages of all blocks on an SM. Without cp.async, more than the least two gain nothing.
+constexpr int kPipelineBytes = LLMC_SM >= 80 ? std::min(204 << 10, kSharedPerSm - (4 << 10)) : 0;
 
 // A stage holds one column tile: the block's inputs, and then each warp's two tiles of weights.
 template <class Tile, int Groups>
@@ -20,7 +22,7 @@ struct Layout {
   static constexpr int kInputBytes = 8 * Groups * kStagedRow * sizeof(Real);
   static constexpr int kStageBytes = round_up(kInputBytes + 2 * kWarps * Tile::kSlotBytes, kStageAlignment);
   static constexpr int kResident = Groups > 8 ? 2 : 3;  // blocks to a multiprocessor, as the registers allow
-  static constexpr int kStages = std::clamp((LLMC_SM >= 80 ? 204 << 10 : 0) / kResident / kStageBytes, 2, 8);
+  static constexpr int kStages = std::clamp(kPipelineBytes / kResident / kStageBytes, 2, 8);
 };
 
 template <class Tile, int Groups>
@@ -91,7 +93,7 @@ __global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, 
   // The sums are turned through shared memory, so that a lane has eight neighbouring rows of one token.
   __syncthreads();
   if (strip >= strips) return;
-  const auto turned = reinterpret_cast<float (*)[kTurnedRow]>(stages) + threadIdx.x / 32 * kTokens;
+  const auto turned = reinterpret_cast<float(*)[kTurnedRow]>(stages) + threadIdx.x / 32 * kTokens;
 #pragma unroll
   for (int i = 0; i < 8 * Groups; ++i) {
     turned[i / 8 * 8 + lane % 4 * 2 + i % 2][i % 8 / 2 * 8 + lane / 4] = sums[i % 8 / 4][i / 8][i % 4];
@@ -118,8 +120,9 @@ void run(const Linear& op, const Real* x, Scratch scratch) {
   const int tiles_per_part = std::max<int>(8, ceil_div(tiles, std::max<int>(1, blocks / (grid.x * grid.y))));
   grid.z = ceil_div(tiles, tiles_per_part);
   float* partial = grid.z > 1 ? scratch.take<float>(int64_t(grid.z) * op.tokens * op.weight.rows) : nullptr;
-  const int shared_bytes = std::max(Shared::kStages * Shared::kStageBytes, kWarps * 8 * Groups * kTurnedRow * 4);
-  launch<wide<Tile, Groups>>(grid, 32 * kWarps, shared_bytes + kStageAlignment, op, x, tiles_per_part, partial);
+  constexpr int kShared =
+      std::max(Shared::kStages * Shared::kStageBytes, kWarps * 8 * Groups * kTurnedRow * 4) + kStageAlignment;
+  launch<wide<Tile, Groups>, kShared>(grid, 32 * kWarps, kShared, op, x, tiles_per_part, partial);
   if (partial) finish_outputs(op, partial, grid.z);
 }
 

@@ -10,7 +10,11 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 // Two blocks should fill a multiprocessor. With room for more, they crowd on those that fall free first.
-constexpr int kRingBytes = (LLMC_SM >= 90 ? 80 : LLMC_SM >= 80 ? 40 : 0) << 10;
+constexpr int kRingBytes = (kSharedPerSm >= 228 << 10   ? 80
+                            : kSharedPerSm >= 164 << 10 ? 40
+                            : LLMC_SM >= 80             ? 32
+                                                        : 0)
+                           << 10;
 
 constexpr int kNextBytes = 8 << 10;  // what a warp asks for of the next matrix
 
@@ -127,10 +131,14 @@ __global__ void __launch_bounds__(kThreads, 2) narrow(Linear op, const Real* pre
 template <class Tile, int Bands, int Groups, bool Staged>
 void run(const Linear& op, const Real* x, int blocks) {
   using Shared = Layout<Tile, Bands>;
-  const int token_bytes = Shared::kTokenSums * sizeof(float) + (Staged ? op.weight.columns * sizeof(Real) : 0);
+  constexpr int kSumBytes = Shared::kTokenSums * sizeof(float);  // for each token
+  constexpr int kMaxShared =
+      Shared::kSumsAt + (Staged ? kStagedTokens * kSumBytes + kStagedBytes + kBlockSumBytes : 8 * Groups * kSumBytes);
+  const int token_bytes = kSumBytes + (Staged ? op.weight.columns * sizeof(Real) : 0);
   const int shared_bytes = Shared::kSumsAt + op.tokens * token_bytes;
   const Shares own = Shares::of(op.weight, Bands, blocks);
-  launch<narrow<Tile, Bands, Groups, Staged>>(own.blocks, kThreads, shared_bytes, op, x, own, successor(own));
+  launch<narrow<Tile, Bands, Groups, Staged>, kMaxShared>(own.blocks, kThreads, shared_bytes, op, x, own,
+                                                          successor(own));
 }
 
 }  // namespace

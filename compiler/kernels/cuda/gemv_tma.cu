@@ -3,6 +3,8 @@
 //
 // One block fills a multiprocessor. Its warps have one run each of a band, or take several rounds if it is wider. A
 // pass takes some of the block's bands through all rounds, and then adds up the warps' sums.
+#include <type_traits>
+
 #include "linear.cuh"
 
 #if LLMC_SM == 90 && LLMC_DTYPE != 0
@@ -17,7 +19,8 @@ constexpr int kDepth = 3;               // runs that a warp has in flight
 constexpr int kBandSums = kWarps * 32;  // floats for a band and two tokens: [kWarps][8 g] times a lane's four
 constexpr int kMostSums = 32;           // bands times pairs of tokens in a pass
 constexpr int kNextBytes = 2304;        // what a warp asks for of the next matrix
-constexpr int kMostShared = 226 << 10;  // bytes for a block, beside its static arrays
+constexpr int kStaticBytes = 1024;      // the mbarriers, and the norms' sums of squares
+constexpr int kMostShared = kMaxSharedPerBlock - kStaticBytes;
 
 struct Pass {
   int bands;
@@ -81,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (!kRounds) product.find_starts();
 
   const unsigned own_sums = shared_address(partial + lane % 4 * pass.pair_sums() + warp * 32 + lane / 4 * 4);
-  const auto add_sums = [&](int band, const float (&sums)[Eights][4], bool first) {
+  const auto add_sums = [&](int band, const float(&sums)[Eights][4], bool first) {
 #pragma unroll
     for (int i = 0; i < Eights; ++i) {
       if (8 * i + lane % 4 * 2 >= op.tokens) continue;
@@ -158,7 +161,13 @@ struct Layout {
 template <bool Zeros, int Eights, class Inputs>
 void run(const Linear& op, const Grouped& x) {
   const auto [own, pass, sums_at, bytes] = Layout<Zeros, Eights, Inputs>(op);
-  launch<streamed<Zeros, Eights, Inputs>>(own.blocks, kThreads, bytes, op, x, own, successor(own), pass, sums_at);
+  constexpr int kSumBytes = (kMostSums * kBandSums + 4 * kNarrowTokens / 2) * sizeof(float);
+  constexpr int kWorstCase =
+      kWarps * kDepth * RunProduct<Zeros, Eights>::kBytes + Inputs::shared_bytes(8 * Eights) + kSumBytes;
+  // choose() takes CopiedInputs only where they fit.
+  constexpr int kMaxShared = (std::is_same_v<Inputs, CopiedInputs> ? kMostShared : kWorstCase) + kStaticBytes;
+  launch<streamed<Zeros, Eights, Inputs>, kMaxShared>(own.blocks, kThreads, bytes, op, x, own, successor(own), pass,
+                                                      sums_at);
 }
 
 template <bool Zeros>

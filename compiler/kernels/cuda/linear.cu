@@ -6,8 +6,6 @@ namespace llmc {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kStagedTokens = 2;  // every block prepares the input anew, which pays only for so few
-constexpr int kStagedBytes = (LLMC_SM >= 80 ? 32 : 16) << 10;
 constexpr int kOwnTokens =
     kWarpgroups ? 1024 : 256;  // beyond this, expanding a quantized matrix for cuBLAS is worth its cost
 constexpr Order kWideOrder = kWarpgroups ? Order::kWarpgroups : Order::kRows;

@@ -8,6 +8,9 @@
 namespace llmc {
 
 constexpr int kNarrowTokens = 16;
+// Up to these sizes, each block of the GEMV prepares the input itself, in shared memory.
+constexpr int kStagedTokens = 2;  // every block repeats that work, which pays only for so few
+constexpr int kStagedBytes = (LLMC_SM >= 80 ? 32 : 16) << 10;
 
 // Inputs in groups of kGroup columns, which need not lie together.
 struct Grouped {

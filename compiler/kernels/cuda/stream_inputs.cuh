@@ -18,7 +18,7 @@ constexpr int kStreamWarps = 16, kRoundColumns = kStreamWarps * kRunColumns;
 template <bool Rounds>
 struct DirectInputs {
   static constexpr bool kRounds = Rounds;
-  static int shared_bytes(int) { return 0; }
+  static constexpr int shared_bytes(int) { return 0; }
 
   __device__ __forceinline__ DirectInputs(const Linear&, int, void*) {}
 
@@ -35,7 +35,7 @@ struct CopiedInputs {
   static constexpr bool kRounds = true;
   static constexpr int kRowBytes = kRunColumns * sizeof(Real);
   static constexpr int kRowStride = kRowBytes + 64;  // so that neighbouring tokens use other banks
-  static int shared_bytes(int tokens) { return kStreamWarps * tokens * kRowStride; }
+  static constexpr int shared_bytes(int tokens) { return kStreamWarps * tokens * kRowStride; }
 
   unsigned rows, barrier;
   int odd = 0;
@@ -79,7 +79,7 @@ struct CopiedInputs {
 // adds up the squares. For up to eight tokens that is quicker than a kernel which does it once for all blocks.
 struct NormedInputs {
   static constexpr bool kRounds = false;
-  static int shared_bytes(int) { return kRoundColumns * sizeof(float); }
+  static constexpr int shared_bytes(int) { return kRoundColumns * sizeof(float); }
 
   float* gains;
   bool idle;
@@ -127,7 +127,7 @@ struct NormedInputs {
 // For one token, whose run the lanes share out.
 struct NormedInput {
   static constexpr bool kRounds = false;
-  static int shared_bytes(int) { return kRoundColumns * sizeof(Real); }
+  static constexpr int shared_bytes(int) { return kRoundColumns * sizeof(Real); }
 
   Real* normed;
   Floats gains;
