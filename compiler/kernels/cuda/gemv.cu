@@ -2,7 +2,7 @@
 // (one band or two) at a time. Its warps share out the unit's column tiles and add up their sums at its end, while each
 // keeps a ring of the tiles to come in flight.
 #include "linear.cuh"
-#include "shares.cuh"
+#include "gemv_partition.cuh"
 
 namespace llmc {
 namespace {

@@ -8,8 +8,8 @@
 #include "linear.cuh"
 
 #if LLMC_SM == 90 && LLMC_DTYPE != 0
-#include "shares.cuh"
-#include "stream_inputs.cuh"
+#include "gemv_partition.cuh"
+#include "gemv_tma_inputs.cuh"
 
 namespace llmc {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "tma.cuh"
 #include "linear.cuh"
-#include "run_product.cuh"
+#include "gemv_tma_mma.cuh"
 
 namespace llmc {
 
