@@ -12,8 +12,8 @@ from llmc.targets import sm_number
 
 # These repeat constants of the sources, whose kernels refuse to run in too little.
 _CUBLAS_WORKSPACE = 32 << 20
-_OWN_TOKENS = 256  # beyond this, a quantized matrix may be expanded for cuBLAS
-_SPLIT_BLOCKS = 512
+_MAX_GEMM_TOKENS = 256  # beyond this, a quantized matrix may be dequantized for cuBLAS
+_MAX_SPLIT_BLOCKS = 512
 _SLACK = 1024  # each piece is aligned
 
 
@@ -51,15 +51,15 @@ def activation_dtype(dtype: str) -> str:
 
 def linear_scratch(size: LinearSize, dtype: str) -> int:
     item = ITEM_BYTES[dtype]
-    partial_sums = _SPLIT_BLOCKS * 128 * 64 * 4
+    partial_sums = _MAX_SPLIT_BLOCKS * 128 * 64 * 4
     cublas = _CUBLAS_WORKSPACE + size.tokens * size.rows * (4 if size.float_out else item)
     if size.bits:
-        cublas = cublas + size.rows * size.columns * item if size.tokens > _OWN_TOKENS else 0
+        cublas = cublas + size.rows * size.columns * item if size.tokens > _MAX_GEMM_TOKENS else 0
     return size.tokens * size.columns * item + max(partial_sums, cublas) + _SLACK
 
 
 def attention_scratch(size: AttentionSize, dtype: str) -> int:
-    return _SPLIT_BLOCKS * 16 * (size.cached_dim + 4) * 4 + _SLACK
+    return _MAX_SPLIT_BLOCKS * 16 * (size.cached_dim + 4) * 4 + _SLACK
 
 
 def sample_scratch(size: SampleSize) -> int:

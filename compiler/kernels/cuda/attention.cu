@@ -1,4 +1,4 @@
-// Writes the step's keys and values, and gives each sequence to the kernel for its number of rows.
+// Appends the step's keys and values to the cache, and dispatches each sequence to decode or prefill attention.
 #include "attention.cuh"
 
 namespace llmc::LLMC_STACK {
@@ -20,7 +20,7 @@ __global__ void append(const __grid_constant__ Attention op) {
 
 void attention(const Attention& op, Scratch scratch) {
   const int group = op.heads / op.kv_heads;
-  // Alone, or with one token each, no sequence needs another's new keys, so the blocks that attend can write them.
+  // A pure decode step, or a few tokens of one sequence, needs no separate append: the blocks that attend do it.
   const int each = op.batch.tokens == op.batch.sequences ? 1 : op.batch.tokens;
   if ((each == 1 || op.batch.sequences == 1) && each * group <= kDecodeRows) return attention_decode(op, true, scratch);
   launch<append>(dim3(op.batch.tokens, ceil_div(op.kv_heads * 2 * kParts, kThreads)), kThreads, 0, op);

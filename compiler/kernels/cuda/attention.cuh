@@ -1,7 +1,7 @@
-// What both attention kernels do: rotate a head, write the cache, and run a warp's 16 query rows over cached pages.
+// What the attention kernels share: QK norm and RoPE, the paged KV cache, masks, and the online softmax.
 //
-// A row is one (new token, query head) of a KV head, so the heads that share keys share each product. A page keeps a
-// head's keys, then its values, as [kFragments][32 lanes] of Eight, in the order in which mma() takes them as `b`:
+// A row is one (new token, query head) of a KV head, so with GQA the heads that share keys share each MMA. A page keeps
+// a head's keys, then its values, as [kFragments][32 lanes] of Eight, in the order in which mma() takes them as `b`:
 //   keys    fragment (token / 8) * kChunks + dim / 32, lane (token % 8, dim % 32 / 8): 8 neighbouring dims
 //   values  fragment dim / 16, lane (dim % 8, token % 8 / 2): dims d and d + 8, each for tokens 2t, 2t+1, 2t+8, 2t+9
 #pragma once
@@ -12,11 +12,11 @@ namespace llmc::LLMC_STACK {
 
 constexpr int kChunks = kCachedDim / 32;
 constexpr int kFragments = kCachedDim / 16;
-constexpr int kParts = kCachedDim / 8;            // Eights in a head
+constexpr int kParts = kCachedDim / 8;            // a part is 8 dims of a head
 constexpr int kPageEights = 2 * kFragments * 32;  // one KV head's share of a page
-constexpr int kDecodeRows = 64;                   // a sequence with no more rows goes to the split kernel
+constexpr int kDecodeRows = 64;                   // a sequence with more rows goes to prefill attention
 
-void attention_decode(const Attention& op, bool own_write, Scratch scratch);
+void attention_decode(const Attention& op, bool append_kv, Scratch scratch);
 void attention_prefill(const Attention& op);
 
 __device__ __forceinline__ Eight* cached_page(const Attention& op, int page, int kv_head) {
@@ -70,8 +70,8 @@ static __device__ __noinline__ Floats any_head_part(const Attention& op, int tok
   return out;
 }
 
-// Most models rotate whole heads and do not norm them. That case has no branch, so its loads are issued together.
-__device__ __forceinline__ bool only_rotates(const Attention& op) {
+// Most models have full RoPE and no QK norm. That case has no branch, so its loads are issued together.
+__device__ __forceinline__ bool rope_only(const Attention& op) {
   return kHeadDim == kCachedDim && op.rope && 2 * op.rope_pairs == kHeadDim && !op.query_norm.weight &&
          !op.key_norm.weight;
 }
@@ -87,17 +87,17 @@ __device__ __forceinline__ Floats rotated_head_part(const Attention& op, int tok
   const bool value = head >= op.heads + op.kv_heads;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float turned = out.at[i] * cosine.at[i] + (dim < kPairs ? -other.at[i] : other.at[i]) * sine.at[i];
-    out.at[i] = value ? out.at[i] : turned;
+    const float rotated = out.at[i] * cosine.at[i] + (dim < kPairs ? -other.at[i] : other.at[i]) * sine.at[i];
+    out.at[i] = value ? out.at[i] : rotated;
   }
   return out;
 }
 
 __device__ __forceinline__ Floats head_part(const Attention& op, int token, int head, int part) {
-  return only_rotates(op) ? rotated_head_part(op, token, head, part) : any_head_part(op, token, head, part);
+  return rope_only(op) ? rotated_head_part(op, token, head, part) : any_head_part(op, token, head, part);
 }
 
-// Which of qkv's heads has a KV head's keys, or its values.
+// The index in qkv of a KV head's key, or of its value.
 __device__ __forceinline__ int cached_head(const Attention& op, int kv_head, bool key) {
   return op.heads + (key ? 0 : op.kv_heads) + kv_head;
 }
@@ -118,7 +118,7 @@ __device__ __forceinline__ void write_cache(const Attention& op, int slot, int k
   }
 }
 
-// Where a row is in the step. Rows beyond the sequence's last stand for that one.
+// A query row's token and head. Rows beyond the sequence's last are clamped to it.
 struct Row {
   int token, head;
 
@@ -133,12 +133,12 @@ struct Row {
   }
 };
 
-// The cached indices that a token sees.
-struct View {
+// The attention mask of one token: the KV indices from `first` to `last`, except those that its tree hides.
+struct Mask {
   int first, last, first_new;
   uint64_t hidden;
 
-  __device__ __forceinline__ View(const Attention& op, const Sequence& sequence, int token)
+  __device__ __forceinline__ Mask(const Attention& op, const Sequence& sequence, int token)
       : first(op.window ? op.batch.positions[token] - op.window + 1 : 0),
         last(kCausal ? sequence.length - sequence.count + token - sequence.first_token : sequence.length - 1),
         first_new(sequence.length - sequence.count),
@@ -160,21 +160,21 @@ __device__ __forceinline__ int first_page_seen(const Attention& op, const Sequen
   return op.window ? max(0, position - op.window + 1) / kPageTokens : 0;
 }
 
-// A warp's running softmax over 16 rows; a lane has rows g and g + 8. Scores are kept in units of log 2.
-struct Softmax {
+// A warp's online softmax, as in FlashAttention, over 16 rows; a lane has rows g and g + 8. Scores are in base 2.
+struct OnlineSoftmax {
   Pair queries[kFragments][4];
   float out[kParts][4] = {};
-  float peak[2] = {-1e30f, -1e30f};
-  float total[2] = {};  // this lane's share, until sum_totals()
+  float row_max[2] = {-1e30f, -1e30f};
+  float row_sum[2] = {};  // only this lane's columns, until reduce_row_sums()
 
   __device__ __forceinline__ void set_queries(int lower, int chunk, const Eight& dims) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) queries[2 * chunk + i / 2][i % 2 * 2 + lower] = dims.pair[i];
   }
 
-  // Takes in `Pages` pages, the first of which starts at cached index `begin`. fragment(page, n) is this lane's.
+  // Attends to `Pages` pages, the first of which starts at KV index `begin`. fragment(page, n) loads this lane's.
   template <int Pages, class Fragment>
-  __device__ __forceinline__ void absorb(const Attention& op, const View (&views)[2], int begin, Fragment fragment) {
+  __device__ __forceinline__ void update(const Attention& op, const Mask (&masks)[2], int begin, Fragment fragment) {
     constexpr float kLog2e = 1.44269504f;
     float scores[2 * Pages][4] = {};
 #pragma unroll
@@ -197,26 +197,26 @@ struct Softmax {
       unit = op.softcap * kLog2e;
     }
     const int end = begin + Pages * kPageTokens, own = begin + threadIdx.x % 4 * 2;
-    if (!views[0].sees_all(begin, end) || !views[1].sees_all(begin, end)) {
-      each([&](float& score, int row, int index) { score = views[row].sees(own + index) ? score : -INFINITY; });
+    if (!masks[0].sees_all(begin, end) || !masks[1].sees_all(begin, end)) {
+      each([&](float& score, int row, int index) { score = masks[row].sees(own + index) ? score : -INFINITY; });
     }
 
-    float highest[2] = {-INFINITY, -INFINITY}, fade[2];
-    each([&](float score, int row, int) { highest[row] = fmaxf(highest[row], score); });
+    float tile_max[2] = {-INFINITY, -INFINITY}, rescale[2];
+    each([&](float score, int row, int) { tile_max[row] = fmaxf(tile_max[row], score); });
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      highest[row] = fmaxf(highest[row], __shfl_xor_sync(~0u, highest[row], 1));
-      highest[row] = fmaxf(highest[row], __shfl_xor_sync(~0u, highest[row], 2));
-      const float next = fmaxf(peak[row], highest[row] * unit);
-      fade[row] = power_of_2(peak[row] - next);
-      peak[row] = next;
-      total[row] *= fade[row];
+      tile_max[row] = fmaxf(tile_max[row], __shfl_xor_sync(~0u, tile_max[row], 1));
+      tile_max[row] = fmaxf(tile_max[row], __shfl_xor_sync(~0u, tile_max[row], 2));
+      const float next = fmaxf(row_max[row], tile_max[row] * unit);
+      rescale[row] = exp2_approx(row_max[row] - next);
+      row_max[row] = next;
+      row_sum[row] *= rescale[row];
     }
-    if (__any_sync(~0u, fade[0] != 1 || fade[1] != 1)) {
+    if (__any_sync(~0u, rescale[0] != 1 || rescale[1] != 1)) {
 #pragma unroll
-      for (int i = 0; i < 4 * kParts; ++i) out[i / 4][i % 4] *= fade[i / 2 % 2];
+      for (int i = 0; i < 4 * kParts; ++i) out[i / 4][i % 4] *= rescale[i / 2 % 2];
     }
-    each([&](float& score, int row, int) { total[row] += score = power_of_2(score * unit - peak[row]); });
+    each([&](float& score, int row, int) { row_sum[row] += score = exp2_approx(score * unit - row_max[row]); });
 
 #pragma unroll
     for (int page = 0; page < Pages; ++page) {
@@ -232,12 +232,12 @@ struct Softmax {
     }
   }
 
-  __device__ __forceinline__ void sum_totals() {
+  __device__ __forceinline__ void reduce_row_sums() {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) total[i % 2] += __shfl_xor_sync(~0u, total[i % 2], 1 + i / 2);
+    for (int i = 0; i < 4; ++i) row_sum[i % 2] += __shfl_xor_sync(~0u, row_sum[i % 2], 1 + i / 2);
   }
 
-  static __device__ __forceinline__ float power_of_2(float x) {
+  static __device__ __forceinline__ float exp2_approx(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
   }

@@ -40,8 +40,8 @@ void open_cublas() {
 
 bool has_cublas() { return handle; }
 
-void gemm(const void* x, const void* weights, int tokens, int rows, int columns, void* out, bool float_out,
-          Scratch scratch) {
+void cublas_gemm(const void* x, const void* weights, int tokens, int rows, int columns, void* out, bool float_out,
+                 Scratch scratch) {
   constexpr int kStored = LLMC_DTYPE == 0 ? CUDA_R_32F : LLMC_DTYPE == 1 ? CUDA_R_16F : CUDA_R_16BF;
   const float one = 1, zero = 0;
   cublas("cublasSetWorkspace_v2", handle, scratch.take<char>(kWorkspaceBytes), size_t(kWorkspaceBytes));

@@ -4,12 +4,12 @@
 
 namespace llmc {
 
-// A host without cuBLAS is no error: our own kernels then take every product.
+// A host without cuBLAS is no error: our own GEMM then takes every size.
 void open_cublas();
 bool has_cublas();
 
 // out[tokens, rows] = x[tokens, columns] * weights[rows, columns]^T, summed in float32. The inputs are Stored.
-void gemm(const void* x, const void* weights, int tokens, int rows, int columns, void* out, bool float_out,
-          Scratch scratch);
+void cublas_gemm(const void* x, const void* weights, int tokens, int rows, int columns, void* out, bool float_out,
+                 Scratch scratch);
 
 }  // namespace llmc

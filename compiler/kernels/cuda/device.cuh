@@ -1,4 +1,4 @@
-// The stream, and how kernels are launched on it.
+// The CUDA stream, kernel launches, and small device-side building blocks: PDL, cp.async and reductions.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,7 +7,7 @@
 
 #include "backend.h"
 
-// The instructions that the kernels may use. Setting it below the card's own runs an older card's code path.
+// The architecture whose instructions the kernels may use. Setting it below the GPU's own runs an older code path.
 #ifndef LLMC_SM
 #define LLMC_SM LLMC_ARCH
 #endif
@@ -29,9 +29,10 @@ constexpr int shared_per_sm(int arch) {
 constexpr int kSharedPerSm = std::min(shared_per_sm(LLMC_ARCH), shared_per_sm(LLMC_SM));
 constexpr int kMaxSharedPerBlock = kSharedPerSm - (LLMC_SM >= 80 ? 1024 : 0);  // CUDA keeps 1 KiB for each block
 
-// From sm_90 on, a kernel starts while the ones before it still run, and spends that time fetching weights. It calls
-// pdl_wait() before it reads what they wrote or writes anything. Weights and the step's integers are safe earlier.
-// At least one block of every kernel must await, or the next kernel could overtake the one before.
+// Programmatic dependent launch (PDL). From sm_90 on, a kernel starts while the ones before it still run, and spends
+// that time fetching weights. It calls pdl_wait() before it reads what they wrote or writes anything; weights and the
+// step's integer inputs may be read earlier. At least one block of every kernel must wait, or the next kernel could
+// overtake the previous one.
 __device__ __forceinline__ void pdl_launch_dependents() {
 #if LLMC_SM >= 90
   asm volatile("griddepcontrol.launch_dependents;");
@@ -51,15 +52,15 @@ template <auto Kernel, int MaxSharedBytes = 0, class... Arguments>
 void launch(dim3 grid, int threads, int shared_bytes, Arguments... arguments) {
   static_assert(MaxSharedBytes <= kMaxSharedPerBlock, "a kernel needs more shared memory than this architecture has");
   if (shared_bytes > MaxSharedBytes) throw std::runtime_error("a kernel needs more shared memory than it declared");
-  static int allowed = 24 << 10;  // with its static arrays, a kernel has 48 KiB unless it asks
+  static int allowed = 24 << 10;  // static and dynamic together may reach 48 KiB without opting in
   if (shared_bytes > allowed) {
     check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), "sizing a kernel");
     allowed = shared_bytes;
   }
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), stream, &early, LLMC_SM >= 90};
+  cudaLaunchAttribute pdl{};
+  pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  pdl.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), stream, &pdl, LLMC_SM >= 90};
   check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launching a kernel");
 }
 
@@ -67,21 +68,21 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Asks L2 for a range that starts and ends on 16 bytes.
-__device__ __forceinline__ void prefetch_range(const void* first, int bytes) {
+// Prefetches a range into L2. It starts and ends on 16 bytes.
+__device__ __forceinline__ void tma_prefetch(const void* first, int bytes) {
 #if LLMC_SM >= 90
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
 #endif
 }
 
-// Has the compiler keep a number in a register, instead of working it out again at each use.
-__device__ __forceinline__ unsigned kept(unsigned number) {
+// Stops the compiler from recomputing a value at each use.
+__device__ __forceinline__ unsigned keep_in_register(unsigned number) {
   asm("" : "+r"(number));
   return number;
 }
 
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {
-  return kept(unsigned(__cvta_generic_to_shared(pointer)));
+  return keep_in_register(unsigned(__cvta_generic_to_shared(pointer)));
 }
 
 template <class Value>
@@ -89,8 +90,9 @@ __device__ __forceinline__ Value& in_shared(unsigned address) {
   return *static_cast<Value*>(__cvta_shared_to_generic(address));
 }
 
-// 16 bytes from global to shared memory. They have arrived once await_copies<N>() leaves only the last N batches open.
-__device__ __forceinline__ void copy_async(unsigned to, const void* global) {
+// Copies 16 bytes from global to shared memory. cp_async_commit() closes a group of copies, and cp_async_wait<N>()
+// returns when at most the last N groups are pending. Before sm_80 the copy is synchronous.
+__device__ __forceinline__ void cp_async(unsigned to, const void* global) {
 #if LLMC_SM >= 80
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
 #else
@@ -98,26 +100,25 @@ __device__ __forceinline__ void copy_async(unsigned to, const void* global) {
 #endif
 }
 
-__device__ __forceinline__ void close_copy_batch() {
+__device__ __forceinline__ void cp_async_commit() {
 #if LLMC_SM >= 80
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-template <int Open>
-__device__ __forceinline__ void await_copies() {
+template <int Pending>
+__device__ __forceinline__ void cp_async_wait() {
 #if LLMC_SM >= 80
-  asm volatile("cp.async.wait_group %0;" ::"n"(Open) : "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 #endif
 }
 
-// Hopper only. Once a barrier has followed, this thread's uses of shared memory come before later bulk copies and
-// warpgroup products.
-__device__ __forceinline__ void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Hopper only. Followed by a barrier, it orders this thread's shared memory accesses before later TMA and WGMMA ones.
+__device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Over each run of `Lanes` lanes, and given to all of them.
+// Sums over each aligned group of `Lanes` lanes. Every lane gets its group's sum.
 template <int Lanes>
-__device__ __forceinline__ float lanes_sum(float value) {
+__device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
   for (int distance = Lanes / 2; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
   return value;
@@ -125,7 +126,7 @@ __device__ __forceinline__ float lanes_sum(float value) {
 
 constexpr int kBlockSumBytes = 32 * sizeof(float);  // of static shared memory, in a kernel that calls block_sum()
 
-// Combines `value` over the block in a fixed order, and gives every thread the result.
+// A block-wide reduction in a fixed order. Every thread gets the result.
 template <class Value, class Combine>
 __device__ __forceinline__ Value over_block(Value value, Combine combine) {
   __shared__ Value of_warp[32];

@@ -1,5 +1,6 @@
-// The product for tens to hundreds of tokens. Each warp has a strip, and all four share the inputs. Both come through
-// a ring of stages in shared memory. Small matrices are also split by columns, to fill the card.
+// The GEMM for tens to hundreds of tokens. A block computes 128 rows for up to 128 tokens: each of its four warps has a
+// strip of 32 rows, and they share the inputs. Weights and inputs come through a multistage cp.async pipeline. Matrices
+// too small to fill the GPU use split-K.
 #include <algorithm>
 
 #include "linear.cuh"
@@ -8,11 +9,11 @@ namespace llmc {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kSplitTokens = 512 * 64;  // the most blocks that write partial sums, times the tokens of each
-// Neighbouring tokens must use other banks: through padding, or as wgmma.cuh says.
-constexpr int kStagedRow = kColumnTile + (kWarpgroups ? 0 : 16 / sizeof(Real));
-constexpr int kTurnedRow = kStripRows + 4;
-constexpr int kStageAlignment = kWarpgroups ? 1024 : 16;
+constexpr int kSplitTokens = 512 * 64;  // bounds split-K scratch: blocks times the tokens of each
+// A token's stride in a stage. Bank conflicts are avoided by padding, or by WGMMA's swizzle.
+constexpr int kStagedRow = kColumnTile + (kWgmma ? 0 : 16 / sizeof(Real));
+constexpr int kTransposedRow = kStripRows + 4;
+constexpr int kStageAlignment = kWgmma ? 1024 : 16;
 // For the stages of all blocks on an SM. Without cp.async, more than the least two gain nothing.
 constexpr int kPipelineBytes = LLMC_SM >= 80 ? std::min(204 << 10, kSharedPerSm - (4 << 10)) : 0;
 
@@ -21,13 +22,13 @@ template <class Tile, int Groups>
 struct Layout {
   static constexpr int kInputBytes = 8 * Groups * kStagedRow * sizeof(Real);
   static constexpr int kStageBytes = round_up(kInputBytes + 2 * kWarps * Tile::kSlotBytes, kStageAlignment);
-  static constexpr int kResident = Groups > 8 ? 2 : 3;  // blocks to a multiprocessor, as the registers allow
-  static constexpr int kStages = std::clamp(kPipelineBytes / kResident / kStageBytes, 2, 8);
+  static constexpr int kBlocksPerSm = Groups > 8 ? 2 : 3;  // as the registers allow
+  static constexpr int kStages = std::clamp(kPipelineBytes / kBlocksPerSm / kStageBytes, 2, 8);
 };
 
 template <class Tile, int Groups>
-__global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, Groups>::kResident : 1)
-    wide(Linear op, const Real* x, int tiles_per_part, float* partial) {
+__global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, Groups>::kBlocksPerSm : 1)
+    gemm_kernel(Linear op, const Real* x, int tiles_per_split, float* partial) {
   using Shared = Layout<Tile, Groups>;
   constexpr int kTokens = 8 * Groups, kStages = Shared::kStages;
   constexpr int kPiece = 16 / sizeof(Real), kPieces = kColumnTile / kPiece, kPassTokens = 32 * kWarps / kPieces;
@@ -36,28 +37,28 @@ __global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, 
   const int lane = threadIdx.x % 32, columns = op.weight.columns;
   const int strips = op.weight.rows / kStripRows, strip = blockIdx.y * kWarps + threadIdx.x / 32;
   const int first_token = blockIdx.x * kTokens;
-  const int begin = blockIdx.z * tiles_per_part, end = min(begin + tiles_per_part, columns / kColumnTile);
+  const int begin = blockIdx.z * tiles_per_split, end = min(begin + tiles_per_split, columns / kColumnTile);
   pdl_launch_dependents();
 
   const int band = 2 * min(strip, strips - 1);  // a warp without a strip still helps to copy
-  typename Tile::Feed feed(op.weight, band, begin);
+  typename Tile::AsyncLoader loader(op.weight, band, begin);
   const unsigned own_slots =
       shared_address(stages + Shared::kInputBytes + threadIdx.x / 32 * 2 * Tile::kSlotBytes + 16 * lane);
   const auto request_weights = [&](int stage_at) {
-    feed.request(0, own_slots + stage_at);
-    feed.request(1, own_slots + stage_at + Tile::kSlotBytes);
-    feed.move(0, 1);
+    loader.request(0, own_slots + stage_at);
+    loader.request(1, own_slots + stage_at + Tile::kSlotBytes);
+    loader.move(0, 1);
   };
   const int own_token = threadIdx.x / kPieces, own_column = threadIdx.x % kPieces * kPiece;
   const int tokens_left = op.tokens - first_token - own_token;
   const Real* next_input = x + int64_t(first_token + own_token) * columns + begin * kColumnTile + own_column;
-  const int own_place = own_token * kStagedRow + (own_column ^ (kWarpgroups ? own_token % 8 * kPiece : 0));
+  const int own_place = own_token * kStagedRow + (own_column ^ (kWgmma ? own_token % 8 * kPiece : 0));
   const unsigned first_stage = shared_address(stages), own_piece = first_stage + own_place * sizeof(Real);
   const auto request_inputs = [&](int stage_at) {  // rows beyond the last token are left as they are
 #pragma unroll
     for (int token = 0; token < kTokens; token += kPassTokens) {
       if (token < tokens_left)
-        copy_async(own_piece + stage_at + token * kStagedRow * sizeof(Real), next_input + token * columns);
+        cp_async(own_piece + stage_at + token * kStagedRow * sizeof(Real), next_input + token * columns);
     }
     next_input += kColumnTile;
   };
@@ -65,48 +66,49 @@ __global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, 
   pdl_wait();
   for (int i = 0; i < kStages - 1; ++i) {
     if (begin + i < end) request_inputs(i * Shared::kStageBytes);
-    close_copy_batch();
+    cp_async_commit();
   }
 
-  float sums[2][Groups][4] = {};
+  float acc[2][Groups][4] = {};
   int current = 0, previous = (kStages - 1) * Shared::kStageBytes;
 #pragma unroll 1
   for (int tile = begin; tile < end; ++tile) {
-    await_copies<kStages - 2>();
-    if constexpr (kWarpgroups) fence_shared();
+    cp_async_wait<kStages - 2>();
+    if constexpr (kWgmma) fence_proxy_async();
     __syncthreads();  // this stage is there, and every warp is done with the previous one
     const Tile weights[2] = {Tile::take(op.weight, band, tile, own_slots + current),
                              Tile::take(op.weight, band + 1, tile, own_slots + current + Tile::kSlotBytes)};
     if (tile + kStages - 1 < end) request_weights(previous), request_inputs(previous);
-    close_copy_batch();
-    if constexpr (kWarpgroups) {
-      warpgroup_multiply(sums, weights, first_stage + current);
+    cp_async_commit();
+    if constexpr (kWgmma) {
+      wgmma_multiply(acc, weights, first_stage + current);
     } else {
       const Real* inputs = reinterpret_cast<const Real*>(stages + current) + lane / 4 * kStagedRow + lane % 4 * 16;
-      multiply(sums, weights,
+      multiply(acc, weights,
                [&](int group, int half) { return load<Eight>(inputs + group * 8 * kStagedRow + half * 8); });
     }
     previous = current;
     current = current == (kStages - 1) * Shared::kStageBytes ? 0 : current + Shared::kStageBytes;
   }
 
-  // The sums are turned through shared memory, so that a lane has eight neighbouring rows of one token.
+  // The epilogue transposes the accumulators through shared memory, so that a lane has eight neighbouring rows of a
+  // token.
   __syncthreads();
   if (strip >= strips) return;
-  const auto turned = reinterpret_cast<float(*)[kTurnedRow]>(stages) + threadIdx.x / 32 * kTokens;
+  const auto transposed = reinterpret_cast<float(*)[kTransposedRow]>(stages) + threadIdx.x / 32 * kTokens;
 #pragma unroll
   for (int i = 0; i < 8 * Groups; ++i) {
-    turned[i / 8 * 8 + lane % 4 * 2 + i % 2][i % 8 / 2 * 8 + lane / 4] = sums[i % 8 / 4][i / 8][i % 4];
+    transposed[i / 8 * 8 + lane % 4 * 2 + i % 2][i % 8 / 2 * 8 + lane / 4] = acc[i % 8 / 4][i / 8][i % 4];
   }
   __syncwarp();
   const int lanes = op.gated && !partial ? 2 : 4, row = lane % lanes * 8, output = strip * 8 * lanes + row;
 #pragma unroll 2
   for (int i = lane / lanes; i < min(kTokens, op.tokens - first_token); i += 32 / lanes) {
-    const Floats value = load<Floats>(&turned[i][row]);
+    const Floats value = load<Floats>(&transposed[i][row]);
     if (partial) {
       store(partial + (int64_t(blockIdx.z) * op.tokens + first_token + i) * op.weight.rows + output, value);
     } else if (output < op.outputs) {
-      write_eight(op, first_token + i, output, value, load<Floats>(&turned[i][row | kBandRows]));
+      epilogue_eight(op, first_token + i, output, value, load<Floats>(&transposed[i][row | kBandRows]));
     }
   }
 }
@@ -116,22 +118,22 @@ void run(const Linear& op, const Real* x, Scratch scratch) {
   using Shared = Layout<Tile, Groups>;
   const int tiles = op.weight.columns / kColumnTile;
   dim3 grid(ceil_div(op.tokens, 8 * Groups), ceil_div(op.weight.rows, kWarps * kStripRows));
-  const int blocks = std::min(Shared::kResident * sm_count, kSplitTokens / (8 * Groups));
-  const int tiles_per_part = std::max<int>(8, ceil_div(tiles, std::max<int>(1, blocks / (grid.x * grid.y))));
-  grid.z = ceil_div(tiles, tiles_per_part);
+  const int blocks = std::min(Shared::kBlocksPerSm * sm_count, kSplitTokens / (8 * Groups));
+  const int tiles_per_split = std::max<int>(8, ceil_div(tiles, std::max<int>(1, blocks / (grid.x * grid.y))));
+  grid.z = ceil_div(tiles, tiles_per_split);
   float* partial = grid.z > 1 ? scratch.take<float>(int64_t(grid.z) * op.tokens * op.weight.rows) : nullptr;
   constexpr int kShared =
-      std::max(Shared::kStages * Shared::kStageBytes, kWarps * 8 * Groups * kTurnedRow * 4) + kStageAlignment;
-  launch<wide<Tile, Groups>, kShared>(grid, 32 * kWarps, kShared, op, x, tiles_per_part, partial);
-  if (partial) finish_outputs(op, partial, grid.z);
+      std::max(Shared::kStages * Shared::kStageBytes, kWarps * 8 * Groups * kTransposedRow * 4) + kStageAlignment;
+  launch<gemm_kernel<Tile, Groups>, kShared>(grid, 32 * kWarps, kShared, op, x, tiles_per_split, partial);
+  if (partial) split_k_reduce(op, partial, grid.z);
 }
 
 }  // namespace
 
-void wide_product(const Linear& op, const Real* x, Scratch scratch) {
+void gemm(const Linear& op, const Real* x, Scratch scratch) {
   with_tile(op.weight, [&](auto kind) {
     using Tile = typename decltype(kind)::Type;
-    if constexpr (kWarpgroups) {
+    if constexpr (kWgmma) {
       if (op.tokens > 64) return run<Tile, 16>(op, x, scratch);
     }
     return op.tokens <= 32 ? run<Tile, 4>(op, x, scratch) : run<Tile, 8>(op, x, scratch);

@@ -1,6 +1,6 @@
-// The product for a few tokens, which is bound by reading the weights. A block works through its run of bands a unit
-// (one band or two) at a time. Its warps share out the unit's column tiles and add up their sums at its end, while each
-// keeps a ring of the tiles to come in flight.
+// The GEMV, for up to 16 tokens, which is bound by reading the weights. A block works through its bands a unit (one
+// band or two) at a time. Its warps split the unit's K, a tile each in turn, and add up their sums through shared
+// memory. Each warp has its own cp.async pipeline.
 #include "linear.cuh"
 #include "gemv_partition.cuh"
 
@@ -9,61 +9,64 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
-// Two blocks should fill a multiprocessor. With room for more, they crowd on those that fall free first.
-constexpr int kRingBytes = (kSharedPerSm >= 228 << 10   ? 80
-                            : kSharedPerSm >= 164 << 10 ? 40
-                            : LLMC_SM >= 80             ? 32
-                                                        : 0)
-                           << 10;
+// For a block's pipelines. Two blocks should fill an SM's shared memory: if a third fitted, PDL would pile blocks on
+// the SMs that fall free first, and leave others empty.
+constexpr int kPipelineBytes = (kSharedPerSm >= 228 << 10   ? 80
+                                : kSharedPerSm >= 164 << 10 ? 40
+                                : LLMC_SM >= 80             ? 32
+                                                            : 0)
+                               << 10;
 
-constexpr int kNextBytes = 8 << 10;  // what a warp asks for of the next matrix
+constexpr int kPrefetchBytes = 8 << 10;  // of the next matrix, by each warp
 
-// A block's shared memory is the rings, [kWarps][kDepth] slots; the sums, [tokens][kWarps][kSumRow]; and staged inputs.
+// A block's shared memory is the pipelines, [kWarps][kStages] slots; the sums, [tokens][kWarps][kSumRow]; and staged
+// inputs.
 template <class Tile, int Bands>
 struct Layout {
   static constexpr int kSlotBytes = Bands * Tile::kSlotBytes;
-  static constexpr int kDepth = kSlotBytes ? std::max(1, kRingBytes / (kWarps * kSlotBytes)) : 2;
-  static constexpr int kSumsAt = kWarps * kDepth * kSlotBytes;
+  static constexpr int kStages = kSlotBytes ? std::max(1, kPipelineBytes / (kWarps * kSlotBytes)) : 2;
+  static constexpr int kSumsAt = kWarps * kStages * kSlotBytes;
   static constexpr int kSumRow = Bands * kBandRows;
   static constexpr int kTokenSums = kWarps * kSumRow + 4;  // padded, so that neighbouring tokens use other banks
 };
 
 template <class Tile, int Bands, int Groups, bool Staged>
-__global__ void __launch_bounds__(kThreads, 2) narrow(Linear op, const Real* prepared, Shares own, Shares next) {
+__global__ void __launch_bounds__(kThreads, 2)
+    gemv_kernel(Linear op, const Real* prepared, Partition own, Partition next) {
   using Shared = Layout<Tile, Bands>;
   extern __shared__ uint4 shared[];
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // so, it is known to be uniform
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // tells the compiler it is uniform
   const int columns = op.weight.columns, tiles = columns / kColumnTile;
   const int first_unit = own.first_unit(blockIdx.x), end_unit = own.first_unit(blockIdx.x + 1);
-  const unsigned ring = shared_address(shared + (warp * Shared::kDepth * Shared::kSlotBytes / 16 + lane));
+  const unsigned pipeline = shared_address(shared + (warp * Shared::kStages * Shared::kSlotBytes / 16 + lane));
   float* const partial = reinterpret_cast<float*>(shared) + Shared::kSumsAt / 4;
   pdl_launch_dependents();
 
-  typename Tile::Feed feed(op.weight, first_unit * Bands, warp);
+  typename Tile::AsyncLoader loader(op.weight, first_unit * Bands, warp);
   const int own_tiles = (tiles - warp + kWarps - 1) / kWarps;
   int units_left = own_tiles ? end_unit - first_unit : 0, tiles_left = own_tiles;  // to request
-  const auto request_next = [&](unsigned slot) {
+  const auto request_next = [&](unsigned stage) {
     if (units_left) {
 #pragma unroll
-      for (int i = 0; i < Bands; ++i) feed.request(i, slot + i * Tile::kSlotBytes);
-      feed.move(0, kWarps);
+      for (int i = 0; i < Bands; ++i) loader.request(i, stage + i * Tile::kSlotBytes);
+      loader.move(0, kWarps);
       if (!--tiles_left) {
-        feed.move(Bands, -own_tiles * kWarps);
+        loader.move(Bands, -own_tiles * kWarps);
         tiles_left = own_tiles;
-        if (!--units_left) next.prefetch(warp, kNextBytes);
+        if (!--units_left) next.prefetch(warp, kPrefetchBytes);
       }
     }
-    close_copy_batch();
+    cp_async_commit();
   };
-  const Floats gains = Staged ? first_gains(op.norm, op.width) : Floats{};
+  const Floats gamma = Staged ? first_gamma(op.norm, op.width) : Floats{};
 #pragma unroll 1
-  for (int i = 0; i < Shared::kDepth; ++i) request_next(ring + i * Shared::kSlotBytes);
+  for (int i = 0; i < Shared::kStages; ++i) request_next(pipeline + i * Shared::kSlotBytes);
   pdl_wait();
 
   const Real* x = prepared;
   if constexpr (Staged) {
     Real* staged = reinterpret_cast<Real*>(partial + op.tokens * Shared::kTokenSums);
-    for (int token = 0; token < op.tokens; ++token) prepare_input(op, token, gains, staged);
+    for (int token = 0; token < op.tokens; ++token) prepare_input(op, token, gamma, staged);
     __syncthreads();
     x = staged;
   }
@@ -81,22 +84,22 @@ __global__ void __launch_bounds__(kThreads, 2) narrow(Linear op, const Real* pre
   // A thread has one output of each unit, for at most two tokens.
   const int shift = op.gated || Bands == 1 ? 4 : 5, row = threadIdx.x & ((1 << shift) - 1),
             first_token = threadIdx.x >> shift;
-  int slot = 0;
+  int stage = 0;
   for (int unit = first_unit; unit < end_unit; ++unit) {
     const int output = (unit << shift) + row, tokens = output < op.outputs ? op.tokens : 0;
     const float first_residual = first_token < tokens ? residual_of(op, first_token, output) : 0;  // read early
     float sums[Bands][Groups][4] = {};
 #pragma unroll 1
     for (int tile = warp; tile < tiles; tile += kWarps) {
-      await_copies<Shared::kDepth - 1>();
+      cp_async_wait<Shared::kStages - 1>();
       __syncwarp();
       Tile weights[Bands];
 #pragma unroll
       for (int i = 0; i < Bands; ++i)
-        weights[i] = Tile::take(op.weight, unit * Bands + i, tile, ring + slot + i * Tile::kSlotBytes);
+        weights[i] = Tile::take(op.weight, unit * Bands + i, tile, pipeline + stage + i * Tile::kSlotBytes);
       __syncwarp();
-      request_next(ring + slot);
-      slot = slot == (Shared::kDepth - 1) * Shared::kSlotBytes ? 0 : slot + Shared::kSlotBytes;
+      request_next(pipeline + stage);
+      stage = stage == (Shared::kStages - 1) * Shared::kSlotBytes ? 0 : stage + Shared::kSlotBytes;
       multiply(sums, weights, [&](int group, int half) {
         if (Staged) return input(tile, group, half);
         const Eight now = ahead[group][half];
@@ -136,16 +139,16 @@ void run(const Linear& op, const Real* x, int blocks) {
       Shared::kSumsAt + (Staged ? kStagedTokens * kSumBytes + kStagedBytes + kBlockSumBytes : 8 * Groups * kSumBytes);
   const int token_bytes = kSumBytes + (Staged ? op.weight.columns * sizeof(Real) : 0);
   const int shared_bytes = Shared::kSumsAt + op.tokens * token_bytes;
-  const Shares own = Shares::of(op.weight, Bands, blocks);
-  launch<narrow<Tile, Bands, Groups, Staged>, kMaxShared>(own.blocks, kThreads, shared_bytes, op, x, own,
-                                                          successor(own));
+  const Partition own = Partition::of(op.weight, Bands, blocks);
+  launch<gemv_kernel<Tile, Bands, Groups, Staged>, kMaxShared>(own.blocks, kThreads, shared_bytes, op, x, own,
+                                                               next_partition(own));
 }
 
 }  // namespace
 
-void narrow_product(const Linear& op, const Real* x) {
+void gemv(const Linear& op, const Real* x) {
   const int blocks = sm_count * 2, strips = op.weight.rows / kStripRows;
-  // Two bands to a unit halve the reading of the input, but may share out less evenly.
+  // Two bands to a unit halve the reads of the input, but may balance worse over the blocks.
   const bool two = op.gated || 2 * ceil_div(strips, blocks) <= 1.1 * ceil_div(2 * strips, blocks);
   with_tile(op.weight, [&](auto kind) {
     using Tile = typename decltype(kind)::Type;

@@ -1,9 +1,10 @@
-// The ways in which a warp of the streamed product comes by the inputs to its runs.
+// The policies by which a warp of the TMA GEMV loads the inputs of its slices.
 //
-// Each is made before pdl_wait(), and has shared_bytes() of shared memory. For each run, start() sets the inputs
-// on their way to the product. With kRounds, finish() follows, and is told the warp's next run, or -1 after the last.
+// Each is constructed before pdl_wait(), and owns shared_bytes() of shared memory. For each slice, start() begins the
+// load. With kRounds, finish() completes it, and is told the warp's next slice, or -1 after the last.
 //
-// Every block reads all the inputs, and that takes time by the request to L2, whether for half a line or a whole one.
+// Every block reads all the inputs, and L2 takes about as long for half a line as for a whole one. So inputs are read
+// in whole lines where their layout allows.
 #pragma once
 
 #include "tma.cuh"
@@ -12,9 +13,9 @@
 
 namespace llmc {
 
-constexpr int kStreamWarps = 16, kRoundColumns = kStreamWarps * kRunColumns;
+constexpr int kTmaWarps = 16, kRoundColumns = kTmaWarps * kSliceColumns;
 
-// Straight from global memory. Without Rounds, a warp has a single run.
+// Straight from global memory. Without Rounds, a warp has a single slice.
 template <bool Rounds>
 struct DirectInputs {
   static constexpr bool kRounds = Rounds;
@@ -22,135 +23,136 @@ struct DirectInputs {
 
   __device__ __forceinline__ DirectInputs(const Linear&, int, void*) {}
 
-  template <class Product>
-  __device__ __forceinline__ void start(const Linear& op, const Grouped& x, int run, Product& product) {
-    product.read_inputs({x.first + run * kRunGroups * x.group_stride, x.token_stride, x.group_stride}, op.tokens);
+  template <class Mma>
+  __device__ __forceinline__ void start(const Linear& op, const Grouped& x, int slice, Mma& warp_mma) {
+    warp_mma.read_inputs({x.first + slice * kSliceGroups * x.group_stride, x.token_stride, x.group_stride}, op.tokens);
   }
-  template <class Product>
-  __device__ __forceinline__ void finish(const Linear&, const Grouped&, int, Product&) {}
+  template <class Mma>
+  __device__ __forceinline__ void finish(const Linear&, const Grouped&, int, Mma&) {}
 };
 
-// Row-major inputs by bulk copies, which ask for whole lines and can run a round ahead.
-struct CopiedInputs {
+// Row-major inputs by TMA, which reads whole lines and can run a round ahead.
+struct TmaInputs {
   static constexpr bool kRounds = true;
-  static constexpr int kRowBytes = kRunColumns * sizeof(Real);
+  static constexpr int kRowBytes = kSliceColumns * sizeof(Real);
   static constexpr int kRowStride = kRowBytes + 64;  // so that neighbouring tokens use other banks
-  static constexpr int shared_bytes(int tokens) { return kStreamWarps * tokens * kRowStride; }
+  static constexpr int shared_bytes(int tokens) { return kTmaWarps * tokens * kRowStride; }
 
   unsigned rows, barrier;
-  int odd = 0;
+  int parity = 0;
   bool requested = false;
 
-  __device__ __forceinline__ CopiedInputs(const Linear& op, int warp, void* shared) {
-    __shared__ uint64_t arrivals[kStreamWarps];
+  __device__ __forceinline__ TmaInputs(const Linear& op, int warp, void* shared) {
+    __shared__ uint64_t mbarriers[kTmaWarps];
     rows = __cvta_generic_to_shared(shared) + warp * op.tokens * kRowStride;
-    barrier = __cvta_generic_to_shared(arrivals + warp);
-    if (elected()) open_barrier(barrier);
+    barrier = __cvta_generic_to_shared(mbarriers + warp);
+    if (elect_one()) mbarrier_init(barrier);
     __syncwarp();
   }
 
-  template <class Product>
-  __device__ __forceinline__ void start(const Linear& op, const Grouped& x, int run, Product&) {
-    if (!requested) request(op, x, run);
+  template <class Mma>
+  __device__ __forceinline__ void start(const Linear& op, const Grouped& x, int slice, Mma&) {
+    if (!requested) request(op, x, slice);
     requested = true;
   }
-  template <class Product>
-  __device__ __forceinline__ void finish(const Linear& op, const Grouped& x, int next_run, Product& product) {
-    await_phase(barrier, odd);
-    odd ^= 1;
-    product.read_inputs({&in_shared<Real>(rows), kRowStride / sizeof(Real), kGroup}, op.tokens);
-    if (next_run < 0) return;
-    fence_shared();
+  template <class Mma>
+  __device__ __forceinline__ void finish(const Linear& op, const Grouped& x, int next_slice, Mma& warp_mma) {
+    mbarrier_wait(barrier, parity);
+    parity ^= 1;
+    warp_mma.read_inputs({&in_shared<Real>(rows), kRowStride / sizeof(Real), kGroup}, op.tokens);
+    if (next_slice < 0) return;
+    fence_proxy_async();
     __syncwarp();
-    request(op, x, next_run);
+    request(op, x, next_slice);
   }
 
  private:
-  __device__ __forceinline__ void request(const Linear& op, const Grouped& x, int run) const {
-    if (!elected()) return;
-    expect_bytes(barrier, op.tokens * kRowBytes);
+  __device__ __forceinline__ void request(const Linear& op, const Grouped& x, int slice) const {
+    if (!elect_one()) return;
+    mbarrier_expect_tx(barrier, op.tokens * kRowBytes);
     for (int token = 0; token < op.tokens; ++token) {
-      copy_range(rows + token * kRowStride, x.first + (token * x.token_stride + run * kRunColumns), kRowBytes, barrier);
+      tma_load(rows + token * kRowStride, x.first + (token * x.token_stride + slice * kSliceColumns), kRowBytes,
+               barrier);
     }
   }
 };
 
-// The next two apply an RMS norm to op.x, which is no wider than a round. A warp reads only its own run, and the block
-// adds up the squares. For up to eight tokens that is quicker than a kernel which does it once for all blocks.
+// This and NormedToken fuse an RMS norm of op.x, which is no wider than a round. A warp reads only its own slice, and
+// the block adds up the squares. For up to eight tokens that is faster than a separate norm kernel.
 struct NormedInputs {
   static constexpr bool kRounds = false;
   static constexpr int shared_bytes(int) { return kRoundColumns * sizeof(float); }
 
-  float* gains;
+  float* gamma;
   bool idle;
 
   __device__ __forceinline__ NormedInputs(const Linear& op, int warp, void* shared)
-      : gains(static_cast<float*>(shared) + warp * kRunColumns), idle(warp * kRunColumns >= op.width) {
-    store(gains + threadIdx.x % 32 * 8, idle ? Floats{} : load<Floats>(op.norm.weight + 8 * threadIdx.x));
+      : gamma(static_cast<float*>(shared) + warp * kSliceColumns), idle(warp * kSliceColumns >= op.width) {
+    store(gamma + threadIdx.x % 32 * 8, idle ? Floats{} : load<Floats>(op.norm.weight + 8 * threadIdx.x));
     __syncwarp();
   }
 
-  template <class Product>
-  __device__ __forceinline__ void start(const Linear& op, const Grouped&, int run, Product& product) {
-    __shared__ float4 squares[8][kStreamWarps / 4];
+  template <class Mma>
+  __device__ __forceinline__ void start(const Linear& op, const Grouped&, int slice, Mma& warp_mma) {
+    __shared__ float4 squares[8][kTmaWarps / 4];
     const int token = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     const float* row = static_cast<const float*>(op.x) + min(token, op.tokens - 1) * op.width;
-    Floats values[kRunGroups];
+    Floats values[kSliceGroups];
 #pragma unroll
-    for (int group = 0; group < kRunGroups; ++group) {
-      values[group] = load<Floats>(row + run * kRunColumns + group * kGroup + quarter * 8);
+    for (int group = 0; group < kSliceGroups; ++group) {
+      values[group] = load<Floats>(row + slice * kSliceColumns + group * kGroup + quarter * 8);
     }
     float sums[4] = {};
 #pragma unroll
-    for (int group = 0; group < kRunGroups; ++group) {
-      const Floats gain = load<Floats>(gains + group * kGroup + quarter * 8);
+    for (int group = 0; group < kSliceGroups; ++group) {
+      const Floats weight = load<Floats>(gamma + group * kGroup + quarter * 8);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         sums[i % 4] += values[group].at[i] * values[group].at[i];
-        values[group].at[i] *= gain.at[i];
+        values[group].at[i] *= weight.at[i];
       }
     }
-    const float sum = lanes_sum<4>(sums[0] + sums[1] + (sums[2] + sums[3])), share = __fdividef(1, op.width);
+    const float sum = warp_sum<4>(sums[0] + sums[1] + (sums[2] + sums[3])), share = __fdividef(1, op.width);
     if (quarter == 0) reinterpret_cast<float*>(squares[token])[threadIdx.x / 32] = idle ? 0 : sum;
     __syncthreads();
     const float4 some = squares[token][quarter];
-    const float scale = rsqrtf(lanes_sum<4>(some.x + some.y + (some.z + some.w)) * share + op.norm.eps);
+    const float scale = rsqrtf(warp_sum<4>(some.x + some.y + (some.z + some.w)) * share + op.norm.eps);
 #pragma unroll
-    for (int group = 0; group < kRunGroups; ++group) {
+    for (int group = 0; group < kSliceGroups; ++group) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[group].at[i] *= scale;
-      product.inputs[group][0] = narrowed(values[group]);
+      warp_mma.inputs[group][0] = narrowed(values[group]);
     }
   }
 };
 
-// For one token, whose run the lanes share out.
-struct NormedInput {
+// For one token, whose slice is spread over all 32 lanes.
+struct NormedToken {
   static constexpr bool kRounds = false;
   static constexpr int shared_bytes(int) { return kRoundColumns * sizeof(Real); }
 
   Real* normed;
-  Floats gains;
+  Floats gamma;
 
-  __device__ __forceinline__ NormedInput(const Linear& op, int warp, void* shared)
-      : normed(static_cast<Real*>(shared) + warp * kRunColumns), gains(own_part(op.norm.weight, op.width)) {}
+  __device__ __forceinline__ NormedToken(const Linear& op, int warp, void* shared)
+      : normed(static_cast<Real*>(shared) + warp * kSliceColumns), gamma(own_part(op.norm.weight, op.width)) {}
 
-  template <class Product>
-  __device__ __forceinline__ void start(const Linear& op, const Grouped&, int, Product& product) {
-    __shared__ float squares[kStreamWarps];
+  template <class Mma>
+  __device__ __forceinline__ void start(const Linear& op, const Grouped&, int, Mma& warp_mma) {
+    __shared__ float squares[kTmaWarps];
     Floats values = own_part(static_cast<const float*>(op.x), op.width);
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) sum += values.at[i] * values.at[i];
-    squares[threadIdx.x / 32] = lanes_sum<32>(sum);
+    squares[threadIdx.x / 32] = warp_sum<32>(sum);
     const float share = __fdividef(1, op.width);
     __syncthreads();
-    const float scale = rsqrtf(lanes_sum<kStreamWarps>(squares[threadIdx.x % kStreamWarps]) * share + op.norm.eps);
+    const float scale = rsqrtf(warp_sum<kTmaWarps>(squares[threadIdx.x % kTmaWarps]) * share + op.norm.eps);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values.at[i] *= scale * gains.at[i];
+    for (int i = 0; i < 8; ++i) values.at[i] *= scale * gamma.at[i];
     store(normed + threadIdx.x % 32 * 8, narrowed(values));
     __syncwarp();
-    product.read_inputs({normed, 0, kGroup}, 1);
+    warp_mma.read_inputs({normed, 0, kGroup}, 1);
   }
 
  private:

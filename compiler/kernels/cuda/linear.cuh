@@ -1,4 +1,5 @@
-// What the ways of multiplying by a matrix share: the work before the product, and after it.
+// What the GEMV and GEMM kernels share: the prologue (norm, permutation, padding) and the epilogue (bias, activation,
+// gate, residual).
 #pragma once
 
 #include "matrix.cuh"
@@ -7,39 +8,41 @@
 
 namespace llmc {
 
-constexpr int kNarrowTokens = 16;
+constexpr int kGemvTokens = 16;
 // Up to these sizes, each block of the GEMV prepares the input itself, in shared memory.
 constexpr int kStagedTokens = 2;  // every block repeats that work, which pays only for so few
 constexpr int kStagedBytes = (LLMC_SM >= 80 ? 32 : 16) << 10;
 
-// Inputs in groups of kGroup columns, which need not lie together.
+// A strided view of the inputs, in groups of kGroup columns. Strides count elements.
 struct Grouped {
   const Real* first;
   int token_stride, group_stride;
 };
 
-// How prepared inputs lie: as rows; as rows in the order of for_warpgroups(); or as [groups, tokens, kGroup].
-enum class Order { kRows, kWarpgroups, kGroups };
+// The layout of prepared inputs: row-major; row-major with columns in wgmma_column()'s order; or [groups, tokens,
+// kGroup].
+enum class Order { kRows, kWgmma, kGroups };
 
 // `x` is the prepared input, [tokens, weight.columns].
-// Up to kNarrowTokens: a block has a run of bands and all their columns. A null `x` has it prepare the input itself.
-void narrow_product(const Linear& op, const Real* x);
-// The same on Hopper, for a matrix that streams(). `x` is unused if stream_norms(). Only with kWarpgroups.
-bool streams(const Linear& op);
-bool stream_norms(const Linear& op);
-void stream_product(const Linear& op, const Grouped& x);
-// Any count: a block has 128 rows, some of their columns, and up to 128 tokens. With kWarpgroups, `x` is in that Order.
-void wide_product(const Linear& op, const Real* x, Scratch scratch);
-// Writes the outputs from `parts` arrays of [tokens, weight.rows] that add up to the product.
-void finish_outputs(const Linear& op, const float* sums, int parts);
+// Up to kGemvTokens tokens. With a null `x`, each block prepares the input itself.
+void gemv(const Linear& op, const Real* x);
+// Hopper's GEMV, which exists only with kWgmma. `x` is unused if gemv_tma_fuses_norm().
+bool gemv_tma_supports(const Linear& op);
+bool gemv_tma_fuses_norm(const Linear& op);
+void gemv_tma(const Linear& op, const Grouped& x);
+// Any number of tokens. With kWgmma, `x` is in Order::kWgmma.
+void gemm(const Linear& op, const Real* x, Scratch scratch);
+// Adds up split-K partial sums, [splits, tokens, weight.rows], and applies the epilogue.
+void split_k_reduce(const Linear& op, const float* sums, int splits);
 
-// The block norms, permutes and pads one token's input, into `all` tokens' array. `gains` are from first_gains().
+// The block norms, permutes and pads one token's input into `all`, the array for all tokens. `gamma` is from
+// first_gamma().
 template <Order Into = Order::kRows>
-__device__ __forceinline__ void prepare_input(const Linear& op, int token, const Floats& gains, Real* all) {
+__device__ __forceinline__ void prepare_input(const Linear& op, int token, const Floats& gamma, Real* all) {
   Real* const out = all + int64_t(token) * (Into == Order::kGroups ? kGroup : op.weight.columns);
   const auto place = [&](int j) {
     if (Into == Order::kGroups) return j / kGroup * kGroup * op.tokens + j % kGroup;
-    return Into == Order::kWarpgroups ? for_warpgroups(j & ~1) + j % 2 : j;
+    return Into == Order::kWgmma ? wgmma_column(j & ~1) + j % 2 : j;
   };
   const auto fill = [&](auto one, auto eight) {
     if (op.permutation) {
@@ -49,16 +52,16 @@ __device__ __forceinline__ void prepare_input(const Linear& op, int token, const
 #pragma unroll 2
     for (int j = 8 * threadIdx.x; j < op.weight.columns; j += 8 * blockDim.x) {
       const Eight values = j < op.width ? eight(j) : narrowed(Floats{});
-      if constexpr (Into == Order::kWarpgroups) {
+      if constexpr (Into == Order::kWgmma) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) *reinterpret_cast<Pair*>(out + for_warpgroups(j + 2 * i)) = values.pair[i];
+        for (int i = 0; i < 4; ++i) *reinterpret_cast<Pair*>(out + wgmma_column(j + 2 * i)) = values.pair[i];
       } else {
         store(out + place(j), values);
       }
     }
   };
   if (op.norm.weight) {
-    const RowNorm row(static_cast<const float*>(op.x) + int64_t(token) * op.width, op.width, op.norm, gains);
+    const RowNorm row(static_cast<const float*>(op.x) + int64_t(token) * op.width, op.width, op.norm, gamma);
     fill([&](int j) { return row.one(j); }, [&](int j) { return narrowed(row.eight(j)); });
   } else {
     const Real* row = static_cast<const Real*>(op.x) + int64_t(token) * op.width;
@@ -66,12 +69,12 @@ __device__ __forceinline__ void prepare_input(const Linear& op, int token, const
   }
 }
 
-// The matrix row behind an output; if gated, that of its gate, the other factor's being a band further.
+// The matrix row of an output. If gated, that is the gate's row, and the up projection's is kBandRows further.
 __device__ __forceinline__ int row_of(const Linear& op, int output) {
   return op.gated ? output / kBandRows * kStripRows + output % kBandRows : output;
 }
 
-// An output, but for the residual, from its row's product and, if gated, the other factor's.
+// The epilogue without the residual. If gated, `value` is the gate's sum and `other` the up projection's.
 __device__ __forceinline__ float activated(const Linear& op, int row, float value, float other) {
   if (op.bias) {
     value += op.bias[row];
@@ -99,9 +102,9 @@ __device__ __forceinline__ void write_output(const Linear& op, int token, int ou
   }
 }
 
-// Writes eight neighbouring outputs, from their rows' products and, if gated, the other factors'.
-__device__ __forceinline__ void write_eight(const Linear& op, int token, int output, const Floats& value,
-                                            const Floats& other) {
+// The whole epilogue for eight neighbouring outputs. `value` and `other` are as in activated().
+__device__ __forceinline__ void epilogue_eight(const Linear& op, int token, int output, const Floats& value,
+                                               const Floats& other) {
   const int64_t at = int64_t(token) * op.outputs + output;
   Floats out = op.residual ? load<Floats>(op.residual + at) : Floats{};
 #pragma unroll
@@ -113,7 +116,7 @@ __device__ __forceinline__ void write_eight(const Linear& op, int token, int out
   }
 }
 
-// sums[band][group of 8 tokens] += tiles[band] * x, input(group, half) being half of the lane's 16 inputs.
+// sums[band][group of 8 tokens] += tiles[band] * x, where input(group, half) gives 8 of the lane's 16 inputs.
 template <class Tile, int Bands, int Groups, class Input>
 __device__ __forceinline__ void multiply(float (&sums)[Bands][Groups][4], const Tile (&tiles)[Bands], Input input) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// Packing matrices, and reading rows back out of them.
+// Packing matrices, dequantizing them, and looking up embeddings in them.
 #include <type_traits>
 
 #include "matrix.cuh"
@@ -43,7 +43,7 @@ __global__ void pack_tiles(Matrix into, const uint8_t* codes, const Real* scales
 }
 
 template <class Tile>
-__global__ void expand_tiles(Matrix matrix, Real* out) {
+__global__ void dequantize_kernel(Matrix matrix, Real* out) {
   pdl_launch_dependents();
   const int tile = min(own_tile(), matrix.columns / kColumnTile - 1), lane = threadIdx.x % 32;
   const Tile weights = typename Tile::Reader(matrix, blockIdx.x)[tile];
@@ -103,13 +103,13 @@ void pack(const Matrix& into, const void* values, const void* scales, const void
                                static_cast<const Real*>(zeros));
     }
   });
-  check(cudaStreamSynchronize(stream), "packing weights");  // other kernels read weights without awaiting them
+  check(cudaStreamSynchronize(stream), "packing weights");  // with PDL, kernels read weights before pdl_wait()
 }
 
-void expand(const Matrix& matrix, Real* out) {
+void dequantize(const Matrix& matrix, Real* out) {
   with_tile(matrix, [&](auto kind) {
     using Tile = typename decltype(kind)::Type;
-    launch<expand_tiles<Tile>>(tile_grid(matrix.rows / kBandRows, matrix), 32 * kWarps, 0, matrix, out);
+    launch<dequantize_kernel<Tile>>(tile_grid(matrix.rows / kBandRows, matrix), 32 * kWarps, 0, matrix, out);
   });
 }
 

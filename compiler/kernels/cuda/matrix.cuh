@@ -1,14 +1,16 @@
-// Packed matrices. A band is 16 rows, and a tile 64 of its columns: what a warp multiplies at a time, in four mma()s.
-// Lane (g, t) holds columns 16t to 16t + 15 of rows g and g + 8, which lie in one group.
+// The layout of packed matrices. A band is 16 rows (the M of one MMA), and a tile is 64 columns of a band: four MMA
+// steps. With g = lane / 4 and t = lane % 4, a lane holds columns 16t to 16t + 15 of rows g and g + 8, which share a
+// scale.
 //
 // Unquantized bands are row-major, as cuBLAS wants them. A quantized band is
-//   codes    [tiles][bits / 4][32 lanes] of 16 bytes, ordered to unpack straight into mma()'s `a`
+//   codes    [tiles][bits / 4][32 lanes] of 16 bytes, ordered to unpack straight into mma()'s A fragment
 //   scales   [tiles][8 g][2 groups] pairs, for rows g and g + 8
-//   offsets  likewise, if there are zeros: (middle code - zero) * scale
+//   offsets  likewise, if there are zeros: (2^(bits - 1) - zero) * scale
 //
-// A Reader loads a band's tiles straight to registers. Such loads cannot be awaited one by one, so the products use a
-// Feed, which keeps several tiles in flight: request() starts the tile at which it stands on its way to a slot in
-// shared memory, and take() reads that slot after await_copies() and __syncwarp(). A slot's address includes 16 * lane.
+// A Reader loads a band's tiles straight to registers. Such loads cannot be waited for one by one, so GEMV and GEMM use
+// an AsyncLoader, which keeps several tiles in flight: request() starts a cp.async of its current tile into a slot in
+// shared memory, and take() reads that slot after cp_async_wait() and __syncwarp(). A slot's address includes 16 *
+// lane.
 #pragma once
 
 #include "numbers.cuh"
@@ -18,7 +20,7 @@ namespace llmc {
 constexpr int kBandRows = 16;
 
 // Weights are read once, so they are kept out of L1.
-__device__ __forceinline__ uint4 stream_in(const void* address) {
+__device__ __forceinline__ uint4 load_streaming(const void* address) {
   uint4 value;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
@@ -28,7 +30,7 @@ __device__ __forceinline__ uint4 stream_in(const void* address) {
 
 struct DenseTile {
   static constexpr int kSlotRow = kColumnTile * 2 + 16;  // padded, so that neighbouring rows use other banks
-  // Floats would not fit the shared memory of every card, so their requests only go as far as L2.
+  // float32 tiles would not fit every GPU's shared memory, so they are only prefetched into L2.
   static constexpr int kSlotBytes = sizeof(Real) == 2 ? kBandRows * kSlotRow : 0;
   Eight values[2][2];  // [row][half of the lane's columns]
 
@@ -51,11 +53,11 @@ struct DenseTile {
     }
   };
 
-  struct Feed {
+  struct AsyncLoader {
     const Real* first;  // eight lanes to a row
     int columns;
 
-    __device__ Feed(const Matrix& matrix, int band, int tile) : columns(matrix.columns) {
+    __device__ AsyncLoader(const Matrix& matrix, int band, int tile) : columns(matrix.columns) {
       const int lane = threadIdx.x % 32;
       first =
           reinterpret_cast<const Real*>(matrix.data) + int64_t(band * kBandRows + lane / 8) * columns + lane % 8 * 8;
@@ -68,7 +70,7 @@ struct DenseTile {
 #pragma unroll
       for (int row = 0; row < kBandRows; row += 4) {
         const Real* from = first + (band * kBandRows + row) * columns;
-        kSlotBytes ? copy_async(slot + threadIdx.x % 32 / 8 * 16 + row * kSlotRow, from) : prefetch(from);
+        kSlotBytes ? cp_async(slot + threadIdx.x % 32 / 8 * 16 + row * kSlotRow, from) : prefetch(from);
       }
     }
   };
@@ -89,7 +91,7 @@ struct DenseTile {
     return float(second ? pair.y : pair.x);
   }
 
-  // The `a` for the lane's columns 4 * step to 4 * step + 3.
+  // The A fragment for the lane's columns 4 * step to 4 * step + 3.
   __device__ __forceinline__ void unpack(int step, Pair (&a)[4]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) a[i] = values[i % 2][step / 2].pair[step % 2 * 2 + i / 2];
@@ -97,7 +99,7 @@ struct DenseTile {
 };
 
 template <int Bits, bool Zeros>
-struct CodedTile {
+struct QuantizedTile {
   static constexpr int kBits = Bits;
   static constexpr int kCodeBytes = kBandRows * kColumnTile * Bits / 8;
   static constexpr int kScaleBytes = 16 * sizeof(Pair);
@@ -106,8 +108,8 @@ struct CodedTile {
   unsigned words[Bits];
   Pair scales, offsets;
 
-  // Where a lane's 16 bytes lie. The two groups change places in every other pair of rows, so that a warp can also read
-  // one group of all rows from shared memory without a bank conflict.
+  // Where a lane's 16 bytes lie. This swizzle swaps the two groups in every other pair of rows, so that a warp can also
+  // read one group of all rows from shared memory without a bank conflict.
   static __device__ __forceinline__ int place_of(int lane) { return lane ^ (lane >> 2 & 2); }
 
   struct Reader {
@@ -120,11 +122,11 @@ struct CodedTile {
       codes = first + place_of(threadIdx.x % 32) * 16;
       scales = reinterpret_cast<Pair*>(first + tiles * kCodeBytes) + threadIdx.x % 32 / 2;
     }
-    __device__ __forceinline__ CodedTile operator[](int tile) const {
-      CodedTile out;
+    __device__ __forceinline__ QuantizedTile operator[](int tile) const {
+      QuantizedTile out;
 #pragma unroll
       for (int i = 0; i < Bits / 4; ++i) {
-        const uint4 part = stream_in(codes + tile * kCodeBytes + i * 512);
+        const uint4 part = load_streaming(codes + tile * kCodeBytes + i * 512);
         memcpy(out.words + 4 * i, &part, 16);
       }
       out.scales = scales[tile * 16];
@@ -133,12 +135,12 @@ struct CodedTile {
     }
   };
 
-  struct Feed {
+  struct AsyncLoader {
     const char* codes;
     const char* scales;  // the first lanes copy 16 bytes each of the scales, and then of the offsets
     int band_bytes;
 
-    __device__ Feed(const Matrix& matrix, int band, int tile) {
+    __device__ AsyncLoader(const Matrix& matrix, int band, int tile) {
       const Reader reader(matrix, band);
       const int lane = threadIdx.x % 32;
       const bool offset = Zeros && lane * 16 >= kScaleBytes;
@@ -152,15 +154,15 @@ struct CodedTile {
       codes += bands * band_bytes + tiles * kCodeBytes;
       scales += bands * band_bytes + tiles * kScaleBytes;
     }
-    // `band` counts from the feed's own.
+    // `band` is relative to the loader's current band.
     __device__ __forceinline__ void request(int band, unsigned slot) const {
 #pragma unroll
-      for (int at = 0; at < kCodeBytes; at += 512) copy_async(slot + at, codes + band * band_bytes + at);
-      if (threadIdx.x % 32 < (kSlotBytes - kCodeBytes) / 16) copy_async(slot + kCodeBytes, scales + band * band_bytes);
+      for (int at = 0; at < kCodeBytes; at += 512) cp_async(slot + at, codes + band * band_bytes + at);
+      if (threadIdx.x % 32 < (kSlotBytes - kCodeBytes) / 16) cp_async(slot + kCodeBytes, scales + band * band_bytes);
     }
   };
-  static __device__ __forceinline__ CodedTile take(const Matrix&, int, int, unsigned slot) {
-    CodedTile out;
+  static __device__ __forceinline__ QuantizedTile take(const Matrix&, int, int, unsigned slot) {
+    QuantizedTile out;
 #pragma unroll
     for (int i = 0; i < Bits / 4; ++i) {
       const uint4 part = load<uint4>(__cvta_shared_to_generic(slot + i * 512));
@@ -179,7 +181,8 @@ struct CodedTile {
     return Bits == 4 ? 4 * i + 16 * second : 16 * (i % 2) + 8 * second;
   }
 
-  // A code is put in the low bits of a number so large that they count in ones, which is then subtracted.
+  // Converts without an I2F: the code is ORed into the mantissa of 2^23, whose last bit is worth 1, and 2^23 is
+  // subtracted. centre() does the same in 16 bits, two codes at a time.
   __device__ __forceinline__ float exact(int step, int i, int second) const {
     const unsigned code = words[word_of(step, i)] >> shift_of(i, second) & ((1 << Bits) - 1);
     const float centred = __uint_as_float(code | 0x4b000000u) - (8388608.f + (1 << Bits) / 2);
@@ -214,7 +217,7 @@ struct CodedTile {
     if (Bits == 8) return __hsub2(bits_as<Pair>(__byte_perm(word, 0x64, i % 2 ? 0x4342 : 0x4140)), both(0x6480));
     word >>= i / 2 * 8;
     if (i % 2 == 0) return __hsub2(masked(word, 0x000f000f, 0x64006400), both(0x6408));  // 1024 + 8
-    return __hsub2(masked(word, 0x00f000f0, 0x54005400), both(0x5480));  // from 64 up, bit 4 counts in ones
+    return __hsub2(masked(word, 0x00f000f0, 0x54005400), both(0x5480));  // 64 + 8: at 64, bit 4 is worth 1
   }
 #endif
 };
@@ -228,8 +231,9 @@ struct Kind {
 template <class Use>
 void with_tile(const Matrix& matrix, Use use) {
   if (matrix.bits == 0) return use(Kind<DenseTile>{});
-  if (matrix.bits == 8) return matrix.zeros ? use(Kind<CodedTile<8, true>>{}) : use(Kind<CodedTile<8, false>>{});
-  return matrix.zeros ? use(Kind<CodedTile<4, true>>{}) : use(Kind<CodedTile<4, false>>{});
+  if (matrix.bits == 8)
+    return matrix.zeros ? use(Kind<QuantizedTile<8, true>>{}) : use(Kind<QuantizedTile<8, false>>{});
+  return matrix.zeros ? use(Kind<QuantizedTile<4, true>>{}) : use(Kind<QuantizedTile<4, false>>{});
 }
 
 // A lane's 16 weights of row g (`lower` false) or g + 8, in order.
@@ -244,7 +248,7 @@ __device__ __forceinline__ void unpack_row(const Tile& tile, bool lower, Eight (
   }
 }
 
-// Writes the matrix row-major, as cuBLAS wants it.
-void expand(const Matrix& matrix, Real* out);
+// Writes the dequantized matrix row-major, as cuBLAS wants it.
+void dequantize(const Matrix& matrix, Real* out);
 
 }  // namespace llmc

@@ -1,12 +1,13 @@
-// A block's norm of one row.
+// RMS norm or layer norm of one row, by one block.
 #pragma once
 
 #include "numbers.cuh"
 
 namespace llmc {
 
-// The norm's weights for a thread's first eight columns; L2 is asked for the rest. Worth doing before pdl_wait().
-__device__ __forceinline__ Floats first_gains(const Norm& norm, int width) {
+// The norm's weights (gamma) for a thread's first eight columns. The rest are prefetched into L2. Call it before
+// pdl_wait().
+__device__ __forceinline__ Floats first_gamma(const Norm& norm, int width) {
   if (!norm.weight || 8 * threadIdx.x >= width) return {};
   for (int column = 8 * (threadIdx.x + blockDim.x); column < width; column += 8 * blockDim.x) {
     prefetch(norm.weight + column);
@@ -17,12 +18,12 @@ __device__ __forceinline__ Floats first_gains(const Norm& norm, int width) {
 struct RowNorm {
   const float* x;
   Norm norm;
-  Floats gains;
+  Floats gamma;
   float mean = 0, scale;
 
   // Every thread of the block takes part.
-  __device__ __forceinline__ RowNorm(const float* x, int width, const Norm& norm, const Floats& gains)
-      : x(x), norm(norm), gains(gains) {
+  __device__ __forceinline__ RowNorm(const float* x, int width, const Norm& norm, const Floats& gamma)
+      : x(x), norm(norm), gamma(gamma) {
     if (norm.bias) mean = average(width, [](float value) { return value; });
     scale = rsqrtf(average(width, [&](float value) { return (value - mean) * (value - mean); }) + norm.eps);
   }
@@ -33,7 +34,7 @@ struct RowNorm {
 
   __device__ __forceinline__ Floats eight(int column) const {
     Floats out = load<Floats>(x + column);
-    const Floats weight = column == 8 * threadIdx.x ? gains : load<Floats>(norm.weight + column);
+    const Floats weight = column == 8 * threadIdx.x ? gamma : load<Floats>(norm.weight + column);
     const Floats bias = norm.bias ? load<Floats>(norm.bias + column) : Floats{};
 #pragma unroll
     for (int i = 0; i < 8; ++i) out.at[i] = (out.at[i] - mean) * scale * weight.at[i] + bias.at[i];

@@ -1,4 +1,5 @@
-// The build's element type, and the tensor-core product on it. Every kernel is written once, over these.
+// The build's element type (Real), vectors of it, and the tensor cores' MMA on it. Every kernel is written once, over
+// these.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -110,8 +111,8 @@ __device__ __forceinline__ void mma(float (&c)[4], const Pair (&a)[4], Pair b0, 
         : LLMC_C
         : LLMC_R(top), LLMC_R(bottom), LLMC_R(b));
 #elif LLMC_SM >= 80
-    // Tensor cores read 11 bits of a float. Three products over high and low parts give about 22. They also cut sums
-    // short instead of rounding them, so the running sum is kept out of them.
+    // 3xTF32: TF32 keeps 11 bits of a float, and three MMAs over high and low parts give about 22. Tensor cores also
+    // truncate their sums instead of rounding them, so the accumulator is added outside.
     const auto high = [](float x) { return __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000u); };
     const auto low = [&](float x) { return x - high(x); };
 #define LLMC_TF32(f, h) \
@@ -124,7 +125,7 @@ __device__ __forceinline__ void mma(float (&c)[4], const Pair (&a)[4], Pair b0, 
 #pragma unroll
     for (int i = 0; i < 4; ++i) c[i] += before[i];
 #else
-    // sm_75 has no tensor-core product of floats, so the lanes pass the values round.
+    // sm_75 has no TF32, so the MMA is emulated with shuffles.
     const int lane = threadIdx.x % 32;
     const auto from = [](Pair x, int at) { return Pair{__shfl_sync(~0u, x.x, at), __shfl_sync(~0u, x.y, at)}; };
 #pragma unroll 1

@@ -8,10 +8,10 @@ constexpr int kThreads = 256;
 
 __global__ void normalize_rows(const float* x, int width, Norm norm, const float* residual, float* out) {
   pdl_launch_dependents();
-  const Floats gains = first_gains(norm, width);
+  const Floats gamma = first_gamma(norm, width);
   pdl_wait();
   const int64_t first = int64_t(blockIdx.x) * width;
-  const RowNorm row(x + first, width, norm, gains);
+  const RowNorm row(x + first, width, norm, gamma);
   for (int column = 8 * threadIdx.x; column < width; column += 8 * kThreads) {
     Floats values = row.eight(column);
     const Floats added = residual ? load<Floats>(residual + first + column) : Floats{};
