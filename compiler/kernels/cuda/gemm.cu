@@ -91,8 +91,7 @@ __global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, 
     current = current == (kStages - 1) * Shared::kStageBytes ? 0 : current + Shared::kStageBytes;
   }
 
-  // The epilogue transposes the accumulators through shared memory, so that a lane has eight neighbouring rows of a
-  // token.
+  // The epilogue transposes through shared memory, so that a lane has eight neighbouring rows of a token.
   __syncthreads();
   if (strip >= strips) return;
   const auto transposed = reinterpret_cast<float(*)[kTransposedRow]>(stages) + threadIdx.x / 32 * kTokens;

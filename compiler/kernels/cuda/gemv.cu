@@ -19,8 +19,7 @@ constexpr int kPipelineBytes = (kSharedPerSm >= 228 << 10   ? 80
 
 constexpr int kPrefetchBytes = 8 << 10;  // of the next matrix, by each warp
 
-// A block's shared memory is the pipelines, [kWarps][kStages] slots; the sums, [tokens][kWarps][kSumRow]; and staged
-// inputs.
+// Shared memory holds the pipelines, [kWarps][kStages] slots; the sums, [tokens][kWarps][kSumRow]; and staged inputs.
 template <class Tile, int Bands>
 struct Layout {
   static constexpr int kSlotBytes = Bands * Tile::kSlotBytes;

@@ -19,8 +19,7 @@ struct Grouped {
   int token_stride, group_stride;
 };
 
-// The layout of prepared inputs: row-major; row-major with columns in wgmma_column()'s order; or [groups, tokens,
-// kGroup].
+// The layout of prepared inputs: row-major; the same in wgmma_column()'s order; or [groups, tokens, kGroup].
 enum class Order { kRows, kWgmma, kGroups };
 
 // `x` is the prepared input, [tokens, weight.columns].
@@ -35,8 +34,7 @@ void gemm(const Linear& op, const Real* x, Scratch scratch);
 // Adds up split-K partial sums, [splits, tokens, weight.rows], and applies the epilogue.
 void split_k_reduce(const Linear& op, const float* sums, int splits);
 
-// The block norms, permutes and pads one token's input into `all`, the array for all tokens. `gamma` is from
-// first_gamma().
+// The block norms, permutes and pads one token's input into `all` tokens' array. `gamma` is from first_gamma().
 template <Order Into = Order::kRows>
 __device__ __forceinline__ void prepare_input(const Linear& op, int token, const Floats& gamma, Real* all) {
   Real* const out = all + int64_t(token) * (Into == Order::kGroups ? kGroup : op.weight.columns);

@@ -1,6 +1,5 @@
 // The layout of packed matrices. A band is 16 rows (the M of one MMA), and a tile is 64 columns of a band: four MMA
-// steps. With g = lane / 4 and t = lane % 4, a lane holds columns 16t to 16t + 15 of rows g and g + 8, which share a
-// scale.
+// steps. With g = lane / 4 and t = lane % 4, a lane holds columns 16t to 16t + 15 of rows g and g + 8, in one group.
 //
 // Unquantized bands are row-major, as cuBLAS wants them. A quantized band is
 //   codes    [tiles][bits / 4][32 lanes] of 16 bytes, ordered to unpack straight into mma()'s A fragment
@@ -9,8 +8,7 @@
 //
 // A Reader loads a band's tiles straight to registers. Such loads cannot be waited for one by one, so GEMV and GEMM use
 // an AsyncLoader, which keeps several tiles in flight: request() starts a cp.async of its current tile into a slot in
-// shared memory, and take() reads that slot after cp_async_wait() and __syncwarp(). A slot's address includes 16 *
-// lane.
+// shared memory, and take() reads that slot after cp_async_wait() and __syncwarp(). Slot addresses include 16 * lane.
 #pragma once
 
 #include "numbers.cuh"

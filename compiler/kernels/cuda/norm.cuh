@@ -5,8 +5,7 @@
 
 namespace llmc {
 
-// The norm's weights (gamma) for a thread's first eight columns. The rest are prefetched into L2. Call it before
-// pdl_wait().
+// The norm's weights (gamma) for a thread's first eight columns. Prefetches the rest. Call it before pdl_wait().
 __device__ __forceinline__ Floats first_gamma(const Norm& norm, int width) {
   if (!norm.weight || 8 * threadIdx.x >= width) return {};
   for (int column = 8 * (threadIdx.x + blockDim.x); column < width; column += 8 * blockDim.x) {

@@ -1,5 +1,4 @@
-// The build's element type (Real), vectors of it, and the tensor cores' MMA on it. Every kernel is written once, over
-// these.
+// The build's element type (Real), vectors of it, and the MMA on it. Every kernel is written once, over these.
 #pragma once
 
 #include <cuda_bf16.h>
