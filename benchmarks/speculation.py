@@ -29,7 +29,7 @@ from llmc.runtime.engine.speculation.proposer import Candidate, Level, Proposer
 from llmc.runtime.engine.speculation.speculator import Speculator
 from llmc.runtime.executor.executor import Executor
 from llmc.runtime.frontend.chat_prompt import ChatPrompts
-from llmc.runtime.frontend.requests import Message
+from llmc.runtime.frontend.conversation import Message
 from llmc.runtime.frontend.tokenizer import FileTokenizer
 from llmc.runtime.messages.request import EngineRequest
 from llmc.runtime.messages.step import SamplingParams, Span, pages_for

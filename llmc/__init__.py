@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llmc.errors import LlmcError
-    from llmc.runtime.client.generation import Delta, Output
+    from llmc.runtime.client.outputs import Delta, Output
     from llmc.runtime.llm import LLM
     from llmc.runtime.messages.request import RequestError
 
@@ -15,9 +15,9 @@ __all__ = ["LLM", "Delta", "LlmcError", "Output", "RequestError"]
 # Imported on first use, so that `llmc --help` and the compiler do not pay for the runtime.
 _HOMES = {
     "LLM": "llmc.runtime.llm",
-    "Delta": "llmc.runtime.client.generation",
+    "Delta": "llmc.runtime.client.outputs",
     "LlmcError": "llmc.errors",
-    "Output": "llmc.runtime.client.generation",
+    "Output": "llmc.runtime.client.outputs",
     "RequestError": "llmc.runtime.messages.request",
 }
 

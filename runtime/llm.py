@@ -1,4 +1,4 @@
-"""The engine as a Python object, for batch jobs with no HTTP."""
+"""The engine as a Python object, for offline batches with no HTTP."""
 
 import asyncio
 import concurrent.futures
@@ -17,21 +17,23 @@ import numpy as np
 from llmc.errors import LlmcError
 from llmc.runtime.client.client import EngineClient, EngineSettings
 from llmc.runtime.client.engine_process import EngineProcess
-from llmc.runtime.client.generation import Delta, Generation, Output
+from llmc.runtime.client.generation import Generation
+from llmc.runtime.client.outputs import Delta, Output, to_delta
 from llmc.runtime.deploy.deployment import Deployment, prepare
-from llmc.runtime.frontend.processor import PreparedRequest
-from llmc.runtime.frontend.requests import ChatRequest, CompletionRequest, DetokenizeRequest, Request, parse_request
-from llmc.runtime.messages.request import RequestError, longest_sequence
+from llmc.runtime.frontend.prepared import PreparedRequest
+from llmc.runtime.frontend.prompt import Prompt, Text
+from llmc.runtime.frontend.requests import ChatRequest, CompletionRequest, DetokenizeRequest
+from llmc.runtime.frontend.validation import Request, parse_request
+from llmc.runtime.messages.request import RequestError
 
-Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 Result = TypeVar("Result")
 NOT_OPTIONS = frozenset({"model", "prompt", "messages", "stream", "stream_options"})
 URL = re.compile(r"data:|[a-z]+://", re.IGNORECASE)
 
 
 class ClientThread:
-    """A service on an event loop of its own, so that callers may block, or be inside another loop."""
+    """An engine client on an event loop of its own, so that callers may block, or be inside another loop."""
 
     client: EngineClient
 
@@ -59,7 +61,7 @@ class ClientThread:
             raise LlmcError("This LLM has been closed.") from None
         self._calls.add(future)
         try:
-            if self._closed:  # meanwhile, and perhaps without seeing this call. No lock: a signal handler may close.
+            if self._closed:  # `close` may have missed this call. A lock could deadlock in a signal handler.
                 future.cancel()
             return future.result()
         except concurrent.futures.CancelledError:
@@ -90,7 +92,7 @@ class ClientThread:
     async def _close(self) -> None:
         try:
             if hasattr(self, "client"):
-                await self.client.supervisor.close()
+                await self.client.close()
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()
@@ -147,26 +149,26 @@ class LLM:
     @property
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its answer can have together."""
-        return longest_sequence(self._client.supervisor.limits)
+        return self._client.max_model_len
 
     @property
     def takes_images(self) -> bool:
         """Whether a message can have parts such as {"type": "image", "image": PATH_OR_PIL_IMAGE}."""
-        return self._client.deployment.config.vision is not None
+        return self._client.takes_images
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Output]:
+    def generate(self, prompts: Text | Sequence[Text], **options: Any) -> list[Output]:
         """Continue a prompt, or each of a list. There are `n` outputs for each, in order."""
         given = _plain(prompts)
         many = isinstance(given, list) and not (given and isinstance(given[0], int))
         return self._run([self._completion(prompt, options) for prompt in (given if many else [given])])
 
-    def chat(self, messages: Conversation | Sequence[Conversation], **options: Any) -> list[Output]:
+    def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> list[Output]:
         """Answer a conversation, or each of a list. There are `n` outputs for each, in order."""
         given = _plain(messages)
         many = isinstance(given, list) and not (given and isinstance(given[0], Mapping))
         return self._run([self._chat(conversation, options) for conversation in (given if many else [given])])
 
-    def stream(self, prompt: Prompt | Conversation, **options: Any) -> Iterator[Delta]:
+    def stream(self, prompt: Text | Messages, **options: Any) -> Iterator[Delta]:
         """Continue one prompt, or answer one conversation, token by token. Leaving the loop cancels the rest."""
         given = _plain(prompt)
         is_chat = isinstance(given[0] if isinstance(given, list) and given else given, Mapping)
@@ -175,10 +177,10 @@ class LLM:
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
             raise RequestError(f"text: should be a string, not {type(text).__name__}.", "text")
-        return self._client.processor.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self._client.tokenize(Prompt([text], add_special_tokens=add_special_tokens))
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._client.processor.detokenize(parse_request(DetokenizeRequest, {"tokens": _plain(tokens)}).tokens)
+        return self._client.detokenize(parse_request(DetokenizeRequest, {"tokens": _plain(tokens)}).tokens)
 
     def close(self) -> None:
         """End the engine process. That also happens when this object is collected, and at exit."""
@@ -197,32 +199,30 @@ class LLM:
             )
         request = _parse(CompletionRequest, options, prompt=[prompt])
         request.max_tokens = request.max_tokens if options.get("max_tokens") is not None else None  # not HTTP's 16
-        return self._client.processor.completion(request, self._client.supervisor.limits)
+        return self._client.prepare(request.to_prompt())
 
     def _chat(self, messages: object, options: dict[str, Any]) -> PreparedRequest:
         if isinstance(messages, list | tuple):
             messages = [_with_local_images(message) for message in messages]
-        return self._client.processor.chat(
-            _parse(ChatRequest, options, messages=messages), self._client.supervisor.limits
-        )
+        return self._client.prepare(_parse(ChatRequest, options, messages=messages).to_prompt())
 
-    def _run(self, jobs: list[PreparedRequest]) -> list[Output]:
-        outputs = self._thread.call(_gather(self._client, jobs))
+    def _run(self, requests: list[PreparedRequest]) -> list[Output]:
+        outputs = self._thread.call(_gather(self._client, requests))
         for index, output in enumerate(outputs):
             output.index = index
         return outputs
 
     def _stream(self, prepared: PreparedRequest) -> Iterator[Delta]:
-        generation = self._thread.call(_begin(self._client, prepared))
+        generation = self._thread.call(_submit(self._client, prepared))
         try:
-            while deltas := self._thread.call(generation.read()):
-                yield from deltas
+            while updates := self._thread.call(generation.read()):
+                yield from map(to_delta, updates)
         finally:
             self._thread.cancel(generation)
 
 
 def _plain(value: Any) -> Any:
-    """An array, a tensor or any other iterable as a list. What is neither is left for the request's checks to name."""
+    """An array, a tensor or any other iterable as a list. Other values pass through, for validation to reject."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         return value
@@ -230,7 +230,7 @@ def _plain(value: Any) -> Any:
 
 
 def _with_local_images(message: object) -> object:
-    """Here an image can be a path or a PIL image. A request holds those as objects, which JSON cannot make."""
+    """From Python an image can be a path or a PIL image. Both travel as objects, which no JSON body can forge."""
 
     def local(part: object) -> object:
         if not isinstance(part, Mapping) or part.get("type") not in ("image", "image_url"):
@@ -253,12 +253,12 @@ def _parse(kind: type[Request], options: dict[str, Any], **subject: object) -> R
     return parse_request(kind, options | subject)
 
 
-async def _begin(client: EngineClient, prepared: PreparedRequest) -> Generation:
-    return client.begin(prepared)
+async def _submit(client: EngineClient, prepared: PreparedRequest) -> Generation:
+    return client.submit(prepared, f"request-{prepared.engine_requests[0].id}")
 
 
-async def _gather(client: EngineClient, jobs: list[PreparedRequest]) -> list[Output]:
-    generations = [client.begin(prepared) for prepared in jobs]
+async def _gather(client: EngineClient, requests: list[PreparedRequest]) -> list[Output]:
+    generations = [await _submit(client, prepared) for prepared in requests]
     try:
         return [output for generation in generations for output in await generation.outputs()]
     finally:

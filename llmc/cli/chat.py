@@ -40,7 +40,8 @@ PRINTABLE = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr
 
 
 def parse_settings(text: str) -> dict[str, Any]:
-    from llmc.runtime.frontend.requests import GenerationRequest, parse_request
+    from llmc.runtime.frontend.prompt import Sampling
+    from llmc.runtime.frontend.validation import parse_request
 
     settings = {}
     for item in filter(str.strip, text.split(";")):
@@ -51,7 +52,7 @@ def parse_settings(text: str) -> dict[str, Any]:
             settings[key] = SETTINGS[key](value)  # type: ignore[operator]
         except ValueError:
             raise LlmcError(f"{key} cannot be {value!r}.") from None
-    parse_request(GenerationRequest, settings)
+    parse_request(Sampling, settings)
     return settings
 
 

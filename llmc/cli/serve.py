@@ -20,6 +20,7 @@ class Seconds(click.FloatRange):
 
 
 SECONDS = Seconds(0, 1e9, min_open=True)
+MAX_PIXEL_BYTES = 1 << 30  # of the image tiles of all requests in flight; a small file can make megabytes of them
 
 
 def _split_origins(ctx: click.Context, param: click.Parameter, value: str) -> list[str]:
@@ -107,7 +108,9 @@ def command(
             from llmc.runtime.deploy.deployment import prepare
             from llmc.runtime.server.lifecycle import HttpSettings, serve
 
-            settings = EngineSettings(prefix_cache_mode == "radix", step_timeout, request_timeout, max_queued_requests)
+            settings = EngineSettings(
+                prefix_cache_mode == "radix", step_timeout, request_timeout, max_queued_requests, MAX_PIXEL_BYTES
+            )
             client = EngineClient(process, prepare(**model), settings)
             serve(client, listener, HttpSettings(served_model_name, api_key, allow_origins))
         finally:

@@ -17,7 +17,7 @@ from llmc.runtime.deploy.deployment import Deployment
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.executor.executor import Executor
 from llmc.runtime.frontend.chat_prompt import ChatPrompts
-from llmc.runtime.frontend.requests import Message
+from llmc.runtime.frontend.conversation import Message
 from llmc.runtime.frontend.tokenizer import Tokenizer
 from llmc.runtime.messages.request import EngineRequest, longest_sequence
 from llmc.runtime.messages.step import SamplingParams

@@ -1,104 +1,188 @@
-"""Requests in, generations out: what the HTTP server and `llmc.LLM` share. One event loop's thread only."""
+"""The one way to the engine, for the HTTP server and `llmc.LLM` alike: prompts in, generations out."""
 
 import asyncio
+import dataclasses
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal
 
 from llmc.runtime.client.engine_process import EngineHandle
+from llmc.runtime.client.stats import EngineStats
 from llmc.runtime.client.supervisor import Supervisor
-from llmc.runtime.messages.request import RequestError
+from llmc.runtime.messages.request import RequestError, longest_sequence
+from llmc.runtime.messages.step import EngineLimits
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # slow to import, so that is put off until the engine is loading
     from llmc.runtime.client.generation import Generation
     from llmc.runtime.deploy.deployment import Deployment
-    from llmc.runtime.frontend.processor import InputProcessor, PreparedRequest
+    from llmc.runtime.frontend.prepared import PreparedRequest
+    from llmc.runtime.frontend.processor import InputProcessor
+    from llmc.runtime.frontend.prompt import Prompt
 
 log = logging.getLogger("llmc")
+Observer = Callable[["Generation"], None]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class EngineSettings:
     prefix_cache: bool = True
     step_timeout: float = 300  # seconds
-    request_timeout: float | None = None
+    request_timeout: float | None = None  # seconds
     max_queued_requests: int | None = None
+    max_pixel_bytes: int | None = None  # of the image tiles of all requests in flight
 
 
 class EngineClient:
-    processor: "InputProcessor"  # once `open` has returned
+    """After `open`, a request takes two calls: `prepare`, which can be slow, and `submit`.
 
-    def __init__(self, process: EngineHandle, deployment: "Deployment", settings: EngineSettings) -> None:
-        self.deployment, self.settings = deployment, settings
-        self.supervisor = Supervisor(
-            process,
+    Any thread may use `limits`, `prepare` and the tokenizer's methods. The rest is for one event loop's thread.
+    """
+
+    _processor: "InputProcessor"
+
+    def __init__(self, engine: EngineHandle, deployment: "Deployment", settings: EngineSettings) -> None:
+        self.model_name, self.takes_images = deployment.name, deployment.config.vision is not None
+        self.on_submit: list[Observer] = []
+        self.on_end: list[Observer] = []
+        self._deployment, self._settings = deployment, settings
+        self._supervisor = Supervisor(
+            engine,
             deployment.model_dump_json(),
             prefix_cache=settings.prefix_cache,
             step_timeout=settings.step_timeout,
             hosts=deployment.hosts,
         )
-        self.generations: dict[Generation, asyncio.TimerHandle | None] = {}  # oldest first, each with its deadline
-        self.on_begin: list[Callable[[Generation], None]] = []
-        self.on_end: list[Callable[[Generation], None]] = []
+        self._generations: dict[Generation, asyncio.TimerHandle | None] = {}  # oldest first, each with its deadline
+        self._pixel_bytes = 0
 
-    async def open(self, meanwhile: Callable[[], object] = lambda: None) -> None:
-        """Load the model. This process's own slow work, and `meanwhile`, overlap with the engine's."""
-        await self.supervisor.start()
+    async def open(self, meanwhile: Callable[[], object] = lambda: None) -> str:
+        """Load the model, and return the memory plan as a table. `meanwhile` runs while the engine loads."""
+        await self._supervisor.start()
         from llmc.runtime.frontend.processor import InputProcessor
 
-        self.processor = InputProcessor(self.deployment.folder, self.deployment.config)
+        self._processor = InputProcessor(self._deployment.folder, self._deployment.config)
         meanwhile()
-        await self.supervisor.wait_ready()
+        await self._supervisor.wait_ready()
+        engine = self._supervisor.process
+        log.debug("The engine is process %d, with workers %s.", engine.pid, engine.worker_pids)
+        return self._supervisor.plan
 
-    def check_room(self) -> None:
-        """Refuse a request if the queue is full."""
-        supervisor, limit = self.supervisor, self.settings.max_queued_requests
+    async def close(self, grace: float = 2) -> None:
+        """Fail the requests in flight, and end the engine. It has `grace` seconds to exit by itself."""
+        await self._supervisor.close(grace)
+
+    # ---- State
+
+    @property
+    def limits(self) -> EngineLimits:
+        """They can shrink when the engine restarts and finds less memory."""
+        return self._supervisor.limits
+
+    @property
+    def max_model_len(self) -> int:
+        return longest_sequence(self.limits)
+
+    def stats(self) -> EngineStats:
+        supervisor, oldest = self._supervisor, next(iter(self._generations), None)
+        return EngineStats(
+            totals=dataclasses.replace(supervisor.totals),
+            ready=supervisor.ready,
+            running=supervisor.stats.running,
+            waiting=max(supervisor.requests - supervisor.stats.running, 0),
+            pages_held=supervisor.stats.pages_held,
+            requests=len(self._generations),
+            oldest_request_age=time.monotonic() - oldest.arrived_at if oldest else 0.0,
+        )
+
+    def health(self) -> Literal["ok", "restarting", "stopped"]:
+        """`stopped` means that a signal or a debugger has stopped a rank."""
+        if not self._supervisor.ready:
+            return "restarting"
+        return "stopped" if self._supervisor.process.find_stopped() else "ok"
+
+    @property
+    def gave_up(self) -> asyncio.Future[str]:
+        """Done, with the reason, once the engine has failed so often that it is not restarted again."""
+        return self._supervisor.ended
+
+    # ---- The tokenizer
+
+    def tokenize(self, prompt: "Prompt") -> list[int]:
+        return self._processor.tokenize(prompt, self.limits)
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return self._processor.detokenize(tokens)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for in the middle of a text, which may be part of a character."""
+        return self._processor.tokenizer.piece(token)
+
+    # ---- Requests
+
+    def prepare(self, prompt: "Prompt") -> "PreparedRequest":
+        """Check, render and tokenize. Raises RequestError if the model cannot take the prompt."""
+        return self._processor.prepare(prompt, self.limits)
+
+    def check_queue(self) -> None:
+        """Raise a 429 if the queue is full. `submit` does so too; calling this first saves preparing in vain."""
+        supervisor, limit = self._supervisor, self._settings.max_queued_requests
         if limit is None:
             return
-        # In a burst, orders that are about to get a seat are not a queue. They are if the engine lacks pages for them.
-        seq_indices = supervisor.limits.max_num_sequence - (supervisor.requests - supervisor.unstarted)
-        if supervisor.unstarted >= limit + (0 if supervisor.stats.waiting else max(seq_indices, 0)):
-            message = f"The queue is full: {supervisor.unstarted} are waiting, and the limit is {limit}. Retry shortly."
-            raise RequestError(message, status=429, code="queue_full")
+        # In a burst, sequences that will join the batch in its next step do not count, unless it is short of pages.
+        vacancies = self.limits.max_num_sequence - (supervisor.requests - supervisor.unstarted)
+        if supervisor.unstarted >= limit + (0 if supervisor.stats.waiting else max(vacancies, 0)):
+            raise _queue_full(f"The queue is full: {supervisor.unstarted} are waiting, and the limit is {limit}.")
 
-    def begin(self, prepared: "PreparedRequest") -> "Generation":
+    def submit(self, prepared: "PreparedRequest", name: str) -> "Generation":
+        """Start generating. `name` stands for the request in the log."""
         from llmc.runtime.client.generation import Generation
 
-        self.check_room()
-        generation = Generation(prepared, self.processor.tokenizer, self.supervisor, self._end)
-        self.supervisor.submit((choice.request, choice) for choice in generation.choices)
-        timeout = self.settings.request_timeout
-        self.generations[generation] = (
+        limit = self._settings.max_pixel_bytes
+        if limit and prepared.pixel_bytes and self._pixel_bytes and self._pixel_bytes + prepared.pixel_bytes > limit:
+            raise _queue_full(f"The images in the queue have reached the limit, {limit >> 20} MiB.")
+        self.check_queue()
+        generation = Generation(prepared, name, self._supervisor, self._end)
+        self._supervisor.submit((choice.request, choice) for choice in generation.choices)
+        timeout = self._settings.request_timeout
+        self._generations[generation] = (
             asyncio.get_running_loop().call_later(timeout, self._expire, generation) if timeout else None
         )
-        log.debug(
-            "%s began: %d prompt tokens, %d choices", generation.id, generation.usage[0], len(prepared.engine_requests)
-        )
-        _notify(self.on_begin, generation)
+        self._pixel_bytes += prepared.pixel_bytes
+        log.debug("%s began: %d prompt tokens, %d choices", name, generation.usage[0], len(generation.choices))
+        _notify(self.on_submit, generation)
         return generation
 
+    def abort_all(self, error: RequestError) -> None:
+        for generation in list(self._generations):
+            generation.abort(error)
+
     def _expire(self, generation: "Generation") -> None:
-        message = f"The request took longer than the server's limit, {self.settings.request_timeout:g} s."
+        message = f"The request took longer than the server's limit, {self._settings.request_timeout:g} s."
         generation.abort(RequestError(message, status=408, code="timeout"))
 
     def _end(self, generation: "Generation") -> None:
-        if deadline := self.generations.pop(generation):
+        if deadline := self._generations.pop(generation):
             deadline.cancel()
+        self._pixel_bytes -= generation.prepared.pixel_bytes
         error = generation.error
         log.log(
             logging.WARNING if error and error.status != 499 else logging.DEBUG,
             "%s ended: %d prompt tokens (%d cached), %d generated%s",
-            generation.id,
+            generation.name,
             *generation.usage,
             f": {str(error)!r}" if error else "",
         )
         _notify(self.on_end, generation)
 
 
-def _notify(observers: list[Callable[["Generation"], None]], generation: "Generation") -> None:
+def _queue_full(message: str) -> RequestError:
+    return RequestError(f"{message} Retry shortly.", status=429, code="queue_full")
+
+
+def _notify(observers: list[Observer], generation: "Generation") -> None:
     for observer in observers:
         try:
             observer(generation)
         except Exception:
-            log.exception("An observer of %s met a bug in llmc.", generation.id)
+            log.exception("An observer of %s met a bug in llmc.", generation.name)

@@ -6,17 +6,18 @@ it has produced a few tokens. One that is on trial when the engine fails again i
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import Any
 
 from llmc.errors import LlmcError
+from llmc.runtime.client.connection import Connection
 from llmc.runtime.client.engine_process import EngineHandle
 from llmc.runtime.client.internal_error import internal_error
 from llmc.runtime.client.request_state import Listener, RequestState
-from llmc.runtime.messages.channel import Decoder, Message, encode
+from llmc.runtime.client.stats import Totals
+from llmc.runtime.messages.channel import Message
 from llmc.runtime.messages.request import EngineRequest, RequestError, SchedulerStats, StepOutput
 from llmc.runtime.messages.step import EngineLimits
 
@@ -25,50 +26,6 @@ log = logging.getLogger("llmc")
 MAX_FAILURES = 5  # within FAILURE_MEMORY seconds, with no order completed in between
 FAILURE_MEMORY = 600
 TRIAL_TOKENS = 3  # the step that failed can be two ahead of the last token reported
-
-
-@dataclasses.dataclass(slots=True)
-class Totals:
-    """Since the supervisor started."""
-
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    encoded_tiles: int = 0
-    preemptions: int = 0
-    restarts: int = 0
-
-
-class Connection(asyncio.Protocol):
-    """The supervisor's end of the channel to one engine process."""
-
-    transport: asyncio.Transport
-
-    def __init__(self, on_message: Callable[[Message], None]) -> None:
-        self._on_message = on_message
-        self._decoder = Decoder()
-        self.lost: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()  # the cause, if known
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        for message in self._decoder.feed(data):
-            if not self.lost.done():
-                self._on_message(message)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.lose(None)
-
-    def send(self, *message: object) -> None:
-        if not self.transport.is_closing():
-            self.transport.write(encode(*message))
-
-    def lose(self, cause: str | None) -> None:
-        if not self.lost.done():
-            self.lost.set_result(cause)
 
 
 class Supervisor:
@@ -147,7 +104,9 @@ class Supervisor:
     def _on_message(self, message: Message) -> None:
         self._heard = time.monotonic()
         if message[0] == "step":
-            self._on_step(StepOutput(*message[1:5]), SchedulerStats(*message[5:]))
+            if message[5:] != self.stats:  # most steps change none of them
+                self._on_stats(SchedulerStats(*message[5:]))
+            self._on_step(StepOutput(*message[1:5]))
         elif message[0] == "started":
             for request_id, cached_tokens in message[1]:
                 self._on_start(request_id, cached_tokens)
@@ -173,14 +132,17 @@ class Supervisor:
             self.totals.cached_tokens += cached_tokens
             self._notify(state, state.listener.on_start, cached_tokens)
 
-    def _on_step(self, step_output: StepOutput, stats: SchedulerStats) -> None:
-        scores, tokens, finished, failed = step_output
+    def _on_stats(self, stats: SchedulerStats) -> None:
         self.totals.preemptions += stats.preemptions - self.stats.preemptions
         self.totals.drafted_tokens += stats.drafted_tokens - self.stats.drafted_tokens
         self.totals.accepted_tokens += stats.accepted_tokens - self.stats.accepted_tokens
         self.totals.encoded_tiles += stats.encoded_tiles - self.stats.encoded_tiles
+        self.stats = stats
+
+    def _on_step(self, step_output: StepOutput) -> None:
+        scores, tokens, finished, failed = step_output
         self.totals.generated_tokens += len(tokens)
-        self.stats, self._owes_reply = stats, False
+        self._owes_reply = False
         for request_id, samples in scores:
             if state := self._states.get(request_id):
                 state.scored += len(samples)

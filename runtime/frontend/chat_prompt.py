@@ -13,8 +13,8 @@ from llmc.config import TEMPLATE_FILE, ModelConfig
 from llmc.conv_templates import render
 from llmc.errors import LlmcError
 from llmc.files import read_text
-from llmc.runtime.frontend.parsers.tool_calls import CLOSE, OPEN, ToolFormat
-from llmc.runtime.frontend.requests import Message, Tool
+from llmc.runtime.frontend.conversation import Message, Tool
+from llmc.runtime.frontend.parsers.hermes import write_call
 from llmc.runtime.frontend.tokenizer import Tokenizer, any_of
 from llmc.runtime.messages.request import RequestError
 
@@ -25,13 +25,12 @@ TOOLS_PREAMBLE = "You can call these functions:\n<tools>\n{}\n</tools>\n\nTo cal
 class ChatPrompts:
     def __init__(self, folder: Path, config: ModelConfig, tokenizer: Tokenizer) -> None:
         path = folder / TEMPLATE_FILE
-        self._template = read_text(path) if path.exists() else None
+        self.template = read_text(path) if path.exists() else None
         self._template_tokens = config.template_tokens
         self._controls = any_of(tokenizer.controls)
-        source = self._template or ""
+        source = self.template or ""
         self._knows_tools = bool(re.search(r"\btools\b", source))
         self._knows_developer = bool(re.search(r"""["']developer["']""", source))
-        self.tool_format: ToolFormat = "llama3" if "ipython" in source and OPEN not in source else "hermes"
 
     def render(
         self,
@@ -42,7 +41,7 @@ class ChatPrompts:
         add_generation_prompt: bool = True,
     ) -> list[str]:
         """The prompt, in the parts that `Tokenizer.encode_with_typed` takes."""
-        if self._template is None:
+        if self.template is None:
             raise RequestError(
                 "This model has no chat template. Use completions, or choose one with gen_config --conv-template.",
                 "messages",
@@ -71,7 +70,7 @@ class ChatPrompts:
             turns, functions = _spell_out_tools(turns, functions), []
         try:
             text = render(
-                self._template,
+                self.template,
                 turns,
                 add_generation_prompt=add_generation_prompt,
                 tools=functions or None,
@@ -115,14 +114,10 @@ def _as_object(arguments: Any) -> Any:
 
 def _spell_out_tools(turns: list[dict[str, Any]], functions: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """For a template that knows no tools: put them, the calls and the results into plain turns, as Hermes does."""
-
-    def call(function: Any) -> str:
-        return f"{OPEN}\n{json.dumps(function, ensure_ascii=False)}\n{CLOSE}"
-
     plain: list[dict[str, Any]] = []
     for index, turn in enumerate(turns):
         if turn["role"] != "tool":
-            calls = [call(past["function"]) for past in turn.pop("tool_calls", ())]
+            calls = [write_call(past["function"]) for past in turn.pop("tool_calls", ())]
             plain.append(turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))} if calls else turn)
             continue
         result = f"<tool_response>\n{turn['content']}\n</tool_response>"
@@ -132,7 +127,7 @@ def _spell_out_tools(turns: list[dict[str, Any]], functions: list[dict[str, Any]
             plain.append({"role": "user", "content": result})
     if functions:
         listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
-        preamble = TOOLS_PREAMBLE.format(listed, call({"name": "...", "arguments": {}}))
+        preamble = TOOLS_PREAMBLE.format(listed, write_call({"name": "...", "arguments": {}}))
         if plain[0]["role"] == "system":
             plain[0]["content"] += "\n\n" + preamble
         else:

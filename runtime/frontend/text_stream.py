@@ -16,7 +16,7 @@ class TextStream:
         self._bytes = b""  # an unfinished character
         self._held = ""  # text that a stop string starts with
 
-    def feed(self, piece: bytes, *, may_stop: bool = True) -> str:
+    def feed(self, piece: bytes, may_stop: bool = True) -> str:
         data = self._bytes + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._bytes = data[used:]

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -33,7 +33,12 @@ def json_rule(schema: dict[str, Any]) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": JSON_STYLE})
 
 
-def spelling_out(grammar: str, added_tokens: Iterable[str]) -> str:
+def literal(text: str, added_tokens: Mapping[str, int]) -> str:
+    """The Lark terminal for a marker: its token if it is one, and otherwise its characters."""
+    return f"<[{added_tokens[text]}]>" if text in added_tokens else json.dumps(text)
+
+
+def allow_added_tokens_as_text(grammar: str, added_tokens: Iterable[str]) -> str:
     """llguidance forces a schema's fixed text as the tokenizer encodes it, but then rejects an added token there."""
     if any(json.dumps(token)[1:-1] in grammar for token in added_tokens):
         return '%llguidance {"no_forcing": true}\n' + grammar

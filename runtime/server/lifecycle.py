@@ -15,7 +15,7 @@ from llmc.runtime.messages.request import RequestError
 from llmc.runtime.server.port import listen
 
 if TYPE_CHECKING:
-    from llmc.runtime.server.app import Api
+    from llmc.runtime.server.api import Api
     from llmc.runtime.server.http_server import HttpServer
 
 log = logging.getLogger("llmc")
@@ -47,59 +47,53 @@ class Lifecycle:
         self._hurried = False
 
     async def run(self) -> None:
-        supervisor = self._client.supervisor
+        client = self._client
         try:
-            if not await self._load():
+            if (plan := await self._load()) is None:
                 return
-            log.info("%s", supervisor.plan)
-            log.debug(
-                "The engine is process %d, with workers %s.", supervisor.process.pid, supervisor.process.worker_pids
-            )
+            log.info("%s", plan)
             gc.freeze()
             self._handle_signals(self._on_signal)
-            supervisor.ended.add_done_callback(lambda _: self._http.closing.set())
-            self._client.on_end.append(lambda _: self._close_if_drained())
-            log.info("Serving %s at %s", self._api.name, listen(self._listener))
+            client.gave_up.add_done_callback(lambda _: self._http.closing.set())
+            client.on_end.append(lambda _: self._close_if_drained())
+            log.info("Serving %s at %s", self._api.model_name, listen(self._listener))
             await self._http.serve([self._listener])
-            if supervisor.ended.done():
-                raise LlmcError(supervisor.ended.result())
+            if client.gave_up.done():
+                raise LlmcError(client.gave_up.result())
         finally:
-            await supervisor.close(0 if self._hurried else 2)
+            await client.close(0 if self._hurried else 2)
 
-    async def _load(self) -> bool:
-        """False if a signal came first."""
+    async def _load(self) -> str | None:
+        """The memory plan, or None if a signal came first."""
         loading = asyncio.create_task(self._client.open(meanwhile=self._build_app))
         self._handle_signals(loading.cancel)
         await asyncio.wait([loading])
-        if loading.cancelled():
-            return False
-        loading.result()
-        return True
+        return None if loading.cancelled() else loading.result()
 
     def _build_app(self) -> None:
-        from llmc.runtime.server.app import Api
+        from llmc.runtime.server.api import Api
+        from llmc.runtime.server.app import make_app
         from llmc.runtime.server.http_server import HttpServer
 
-        self._api = Api(self._client, model_name=self._settings.model_name, api_key=self._settings.api_key)
-        self._http = HttpServer(self._api.app(self._settings.allowed_origins))
+        self._api = Api(self._client, self._settings.model_name)
+        self._http = HttpServer(make_app(self._api, self._settings.api_key, self._settings.allowed_origins))
 
     def _handle_signals(self, handler: Callable[[], object]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, handler)
 
     def _on_signal(self) -> None:
-        generations = self._client.generations
         if not self._api.draining:
             self._api.draining = True
-            log.info("Stopping once %d requests have finished. Signal again to stop at once.", len(generations))
+            requests = self._client.stats().requests
+            log.info("Stopping once %d requests have finished. Signal again to stop at once.", requests)
             return self._close_if_drained()
         self._hurried = self._http.force_exit = True
-        for generation in list(generations):
-            generation.abort(RequestError("The server was stopped.", status=503))
+        self._client.abort_all(RequestError("The server was stopped.", status=503))
         for connection in list(self._http.server_state.connections):  # after the errors have been written
             asyncio.get_running_loop().call_later(0.05, connection.transport.abort)
         self._http.closing.set()
 
     def _close_if_drained(self) -> None:
-        if self._api.draining and not self._client.generations:
+        if self._api.draining and not self._client.stats().requests:
             self._http.closing.set()

@@ -1,7 +1,6 @@
 """What the operator sees: Prometheus metrics, and a status line under load."""
 
 import asyncio
-import dataclasses
 import logging
 import time
 from collections.abc import Iterator
@@ -49,7 +48,7 @@ class Metrics(Collector):
         self._per_token = seconds("time_per_output_token", "A choice's mean time between tokens", TOKEN_BUCKETS)
         self._duration = seconds("request_duration", "From a request's arrival to its end", WAIT_BUCKETS)
         self._status_timer: asyncio.TimerHandle | None = None
-        client.on_begin.append(self._on_begin)
+        client.on_submit.append(self._on_submit)
         client.on_end.append(self._on_end)
 
     def exposition(self) -> bytes:
@@ -59,28 +58,20 @@ class Metrics(Collector):
         self._requests.labels("refused").inc()
 
     def collect(self) -> Iterator[Metric]:
-        supervisor = self._client.supervisor
+        stats = self._client.stats()
         for name, text in TOTALS.items():
-            yield CounterMetricFamily(f"llmc_{RELEASED_NAMES.get(name, name)}", text, getattr(supervisor.totals, name))
+            yield CounterMetricFamily(f"llmc_{RELEASED_NAMES.get(name, name)}", text, getattr(stats.totals, name))
         for name, text, value in (
-            ("engine_up", "1 unless the engine is being restarted", supervisor.ready),
-            ("sequences_running", "Sequences in the batch", supervisor.stats.running),
-            ("sequences_waiting", "Sequences queued or preempted", self._waiting()),
-            ("kv_cache_pages", "Pages in the KV cache", supervisor.limits.pages),
-            ("kv_cache_pages_held", "Pages that running sequences hold", supervisor.stats.pages_held),
-            ("oldest_request_age_seconds", "Age of the oldest request in flight", self._oldest_age()),
+            ("engine_up", "1 unless the engine is being restarted", stats.ready),
+            ("sequences_running", "Sequences in the batch", stats.running),
+            ("sequences_waiting", "Sequences queued or preempted", stats.waiting),
+            ("kv_cache_pages", "Pages in the KV cache", self._client.limits.pages),
+            ("kv_cache_pages_held", "Pages that running sequences hold", stats.pages_held),
+            ("oldest_request_age_seconds", "Age of the oldest request in flight", stats.oldest_request_age),
         ):
             yield GaugeMetricFamily(f"llmc_{name}", text, value)
 
-    def _waiting(self) -> int:
-        supervisor = self._client.supervisor
-        return max(supervisor.requests - supervisor.stats.running, 0)
-
-    def _oldest_age(self) -> float:
-        oldest = next(iter(self._client.generations), None)
-        return time.monotonic() - oldest.arrived_at if oldest else 0.0
-
-    def _on_begin(self, generation: Generation) -> None:
+    def _on_submit(self, generation: Generation) -> None:
         if not self._status_timer:
             self._schedule_status()
 
@@ -97,31 +88,29 @@ class Metrics(Collector):
                 self._per_token.observe((choice.last_token_at - choice.first_token_at) / (choice.tokens - 1))
 
     def _schedule_status(self) -> None:
-        before, then = dataclasses.replace(self._client.supervisor.totals), time.monotonic()
+        before, then = self._client.stats().totals, time.monotonic()
 
         def write_status() -> None:
-            supervisor, elapsed = self._client.supervisor, time.monotonic() - then
-            totals = supervisor.totals
+            stats, elapsed = self._client.stats(), time.monotonic() - then
+            totals = stats.totals
             prompt = totals.prompt_tokens - before.prompt_tokens
-            drafted, accepted = (
-                totals.drafted_tokens - before.drafted_tokens,
-                totals.accepted_tokens - before.accepted_tokens,
-            )
+            drafted = totals.drafted_tokens - before.drafted_tokens
+            accepted = totals.accepted_tokens - before.accepted_tokens
             log.info(
                 "running %d, waiting %d, cache %.0f%%, prefix hits %.0f%%, prompt %.0f tok/s, generated %.0f tok/s, "
                 "preemptions %d, oldest request %.1f s%s",
-                supervisor.stats.running,
-                self._waiting(),
-                100 * supervisor.stats.pages_held / supervisor.limits.pages,
+                stats.running,
+                stats.waiting,
+                100 * stats.pages_held / self._client.limits.pages,
                 100 * (totals.cached_tokens - before.cached_tokens) / max(prompt, 1),
                 prompt / elapsed,
                 (totals.generated_tokens - before.generated_tokens) / elapsed,
                 totals.preemptions - before.preemptions,
-                self._oldest_age(),
+                stats.oldest_request_age,
                 f", accepted {accepted} of {drafted} guesses" if drafted else "",
             )
             self._status_timer = None
-            if self._client.generations:
+            if stats.requests:
                 self._schedule_status()
 
         self._status_timer = asyncio.get_running_loop().call_later(STATUS_INTERVAL, write_status)

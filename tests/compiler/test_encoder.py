@@ -12,7 +12,8 @@ from llmc.config import ModelConfig
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.engine.scheduler import Scheduler
 from llmc.runtime.frontend.processor import InputProcessor
-from llmc.runtime.frontend.requests import ChatRequest, parse_request
+from llmc.runtime.frontend.requests import ChatRequest
+from llmc.runtime.frontend.validation import parse_request
 from llmc.runtime.messages.request import EngineRequest
 from llmc.runtime.messages.step import EngineLimits, SamplingParams
 from tests import parity, tiny, vision_models
@@ -32,7 +33,7 @@ KINDS = ["internvl", "internvl-original", "internvl-6b", "internvl-6b-original",
 def chat_request(folder, messages):
     body = parse_request(ChatRequest, {"messages": messages, "max_tokens": 1})
     processor = InputProcessor(folder, ModelConfig.load(folder))
-    (request,) = processor.chat(body, EngineLimits(256, 1, 100, 4096)).engine_requests
+    (request,) = processor.prepare(body.to_prompt(), EngineLimits(256, 1, 100, 4096)).engine_requests
     return processor, dataclasses.replace(request, sampling=SamplingParams())
 
 

@@ -1,29 +1,41 @@
-"""`llmc.LLM` without an engine: what it makes of its arguments, and calls that race `close`."""
+"""`llmc.LLM` on the scripted engine: what it makes of its arguments, what it returns, and calls that race `close`."""
 
 import asyncio
+import base64
+import pickle
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import llmc
 from llmc.runtime.llm import ClientThread
+from tests.runtime import scripted
 
 HELLO = {"role": "user", "content": "Hello"}
+# [Output, Delta], with a logprob and a tool call, pickled by llmc 0.1.0.
+RELEASED_PICKLE = base64.b64decode(
+    "gASVhAEAAAAAAABdlCiMF2xsbWMucnVudGltZS5nZW5lcmF0aW9ulIwGT3V0cHV0lJOUKYGUTn2UKIwFaW5kZXiUSwCMDXByb21wdF90b2tlbnOU"
+    "SwOMDWNhY2hlZF90b2tlbnOUSwCMBHRleHSUjAFhlIwJdG9rZW5faWRzlF2USwVhjAhsb2dwcm9ic5RdlGgBjAdMb2dwcm9ilJOUKEsFR7/wAAAA"
+    "AAAASwVHv/AAAAAAAACGlIWUSwB0lIGUYYwKdG9vbF9jYWxsc5RdlGgBjAhUb29sQ2FsbJSTlCmBlE59lCiMAmlklIwBY5SMBG5hbWWUjAFmlIwJ"
+    "YXJndW1lbnRzlIwCe32UdYaUYmGMDWZpbmlzaF9yZWFzb26UaBV1hpRiaAGMBURlbHRhlJOUKYGUTn2UKGgGSwBoCYwAlGgLSwWFlGgNKWgVXZSM"
+    "F2xsbWMucnVudGltZS50b29sX2NhbGxzlIwJQ2FsbERlbHRhlJOUKEsAaCBoHGgedJSBlGFoImgVdYaUYmUu"
+)
 
 
-@pytest.fixture
-def llm():
-    """Gives back the prompts that it would run."""
-    processor = SimpleNamespace(
-        completion=lambda request, _: request.prompt[0],
-        chat=lambda request, _: request.messages[0].text,
-        detokenize=list,
-    )
-    llm = object.__new__(llmc.LLM)
-    llm._client, llm._run = SimpleNamespace(processor=processor, supervisor=SimpleNamespace(limits=None)), list
-    return llm
+@pytest.fixture(scope="module")
+def engine():
+    return scripted.ScriptedEngine()
+
+
+@pytest.fixture(scope="module")
+def llm(text_model, engine):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("llmc.runtime.llm.EngineProcess", lambda: engine)
+        patch.setattr("llmc.runtime.llm.prepare", lambda folder, **_: scripted.deployment(folder))
+        made = llmc.LLM(text_model)
+    with made:
+        yield made
 
 
 @pytest.mark.parametrize("method", ["generate", "chat", "stream", "tokenize", "detokenize"])
@@ -34,11 +46,38 @@ def test_an_argument_of_the_wrong_kind_is_named(llm, method, value):
 
 
 def test_arrays_and_iterators_do_for_lists(llm):
-    assert llm.generate(np.array([1, 2])) == llm.generate([np.array([1, 2])]) == [[1, 2]]
-    assert llm.generate(text for text in "ab") == ["a", "b"]
-    assert llm.chat(iter([HELLO])) == llm.chat([(HELLO,)]) == ["Hello"]
-    assert llm.detokenize(list(np.array([1, 2]))) == [1, 2]
+    def echoed(prompts):
+        return [output.text for output in llm.generate(prompts, echo=True, max_tokens=0)]
+
+    assert echoed(np.array([1, 2])) == echoed([np.array([1, 2])]) == ["<|im_start|><|im_end|>"]
+    assert echoed(text for text in "ab") == ["a", "b"]
+    options = {"temperature": 0, "max_tokens": 3}
+    assert llm.chat(iter([HELLO]), **options) == llm.chat([(HELLO,)], **options) == llm.chat([HELLO], **options)
+    assert llm.detokenize(list(np.array([1, 2]))) == "<|im_start|><|im_end|>"
     assert llm.generate([]) == []
+
+
+def test_deltas_add_up_to_the_output(llm, engine):
+    script = [*llm.tokenize('Well.\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'), 2]
+    engine.rigs[1] = {"script": script}
+    options = {"seed": 1, "tools": [{"function": {"name": "f"}}], "logprobs": True}
+    (output,), deltas = llm.chat([HELLO], **options), list(llm.stream([HELLO], **options))
+    assert [list(delta.token_ids) for delta in deltas] == [[token] for token in script] and output.token_ids == script
+    assert "".join(delta.text for delta in deltas) == output.text == "Well."
+    assert [entry for delta in deltas for entry in delta.logprobs] == output.logprobs
+    assert [entry.token for entry in output.logprobs] == script[:-1]
+    parts, (call,) = [part for delta in deltas for part in delta.tool_calls], output.tool_calls
+    assert (
+        (parts[0].name, "".join(part.arguments for part in parts)) == (call.name, call.arguments) == ("f", '{"a": 1}')
+    )
+    assert [delta.finish_reason for delta in deltas] == [None] * (len(script) - 1) + ["tool_calls"]
+
+
+def test_pickles_of_the_first_release_load():
+    output, delta = pickle.loads(RELEASED_PICKLE)
+    assert isinstance(output, llmc.Output) and isinstance(delta, llmc.Delta)
+    assert (output.text, output.logprobs[0].top, output.tool_calls[0].name) == ("a", ((5, -1.0),), "f")
+    assert (delta.tool_calls[0].number, delta.tool_calls[0].arguments, delta.finish_reason) == (0, "{}", "tool_calls")
 
 
 @pytest.mark.parametrize("moment", ["before it is queued", "once the loop has stopped"])

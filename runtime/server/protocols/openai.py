@@ -1,22 +1,37 @@
-"""OpenAI's reply objects, whole and as server-sent events."""
+"""OpenAI's chat completions, completions and models, and vLLM's routes for the tokenizer."""
 
-import json
 import math
+import secrets
 import time
+from abc import abstractmethod
 from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii as quote
-from typing import Any
 
-from llmc.runtime.client.generation import Delta, Generation, Logprob, Output
-from llmc.runtime.frontend.parsers.tool_calls import CallDelta
+from starlette.requests import Request
+from starlette.responses import Response
+
+from llmc.runtime.client.generation import Usage
+from llmc.runtime.client.outputs import Delta, Output, to_delta
+from llmc.runtime.frontend.events import Logprob, TextDelta, ToolCallDelta, Update
+from llmc.runtime.frontend.prompt import Prompt
+from llmc.runtime.frontend.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    TokenizeRequest,
+)
+from llmc.runtime.frontend.validation import parse_request
 from llmc.runtime.messages.request import RequestError
+from llmc.runtime.server.api import Api
+from llmc.runtime.server.body import read_body
+from llmc.runtime.server.protocol import Handler, Json, Protocol, Reply, dumps
+from llmc.runtime.server.responses import json_response
 
-Json = dict[str, Any]
+MAX_TOKENIZE_BYTES = 4 << 20
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 ERROR_TYPES = {401: "authentication_error", 408: "timeout_error", 429: "rate_limit_error"}
-
-# ASCII only: some clients also break lines at U+2028 and U+0085.
-dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+DONE = "data: [DONE]\n\n"
 
 
 def error_object(error: RequestError) -> Json:
@@ -24,75 +39,73 @@ def error_object(error: RequestError) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-def _finite(logprob: float) -> float:
-    return min(max(logprob, LEAST_LOGPROB), 0.0) if math.isfinite(logprob) else LEAST_LOGPROB
+class OpenAIReply(Reply):
+    """What both kinds of completion share. A subclass says what a choice looks like."""
 
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    around_text: tuple[str, str]  # the JSON of a streamed choice that has only text: after its index, and at its end
 
-class Reply:
-    """Formats one generation. A subclass says what a choice looks like."""
-
-    whole_kind: str
-    chunk_kind: str
-    plain_choice: str  # a streamed choice with only text, as a format for (index, quoted text)
-
-    def __init__(self, generation: Generation, model: str, include_usage: bool) -> None:
-        self._generation = generation
-        self._piece = generation.tokenizer.piece
-        self._with_logprobs = generation.prepared.engine_requests[0].sampling.top_logprobs is not None
-        self._include_usage = include_usage
-        self._head: Json = {"id": generation.id, "object": self.chunk_kind, "created": int(time.time()), "model": model}
+    def __init__(self, api: Api, fields: GenerationRequest, with_logprobs: bool) -> None:
+        self.id, self.stream = self.id_prefix + secrets.token_hex(12), fields.stream
+        self._token_bytes, self._n, self._with_logprobs = api.client.token_bytes, fields.n, with_logprobs
+        self._include_usage = bool(fields.stream_options and fields.stream_options.include_usage)
+        self._head = {"id": self.id, "object": self.chunk_object, "created": int(time.time()), "model": api.model_name}
         self._before = f'data: {dumps(self._head)[:-1]},"choices":['
-        self._after = '],"usage":null}\n\n' if include_usage else "]}\n\n"
+        self._after = '],"usage":null}\n\n' if self._include_usage else "]}\n\n"
 
-    def whole(self, outputs: Sequence[Output]) -> Json:
+    def whole(self, outputs: Sequence[Output], usage: Usage) -> Json:
         choices = [self._whole_choice(output) for output in outputs]
-        return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": _usage(usage)}
+
+    def error(self, error: RequestError) -> Json:
+        return error_object(error)
 
     def opening(self) -> str:
         return ""
 
-    def events(self, deltas: Sequence[Delta]) -> str:
-        """The per-token path: a delta of plain text builds no objects."""
-        events = ""
-        for delta in deltas:
-            if delta.logprobs or delta.tool_calls or delta.finish_reason:
-                choice = dumps(self._chunk_choice(delta))
+    def chunks(self, updates: Sequence[Update]) -> str:
+        """One chunk for each update. The usual one, of plain text, is pasted together: `dumps` takes far longer."""
+        before, (middle, end), after, chunks = self._before, self.around_text, self._after, ""
+        for update in updates:
+            events = update.events
+            if len(events) == 1 and type(event := events[0]) is TextDelta and not update.logprobs:
+                text = event.text
+            elif not (events or update.logprobs):
+                text = ""
             else:
-                choice = self.plain_choice % (delta.index, quote(delta.text))
-            events += self._before + choice + self._after
-        return events
+                chunks += before + dumps(self._chunk_choice(to_delta(update))) + after
+                continue
+            chunks += f'{before}{{"index":{update.index}{middle}{quote(text)}{end}{after}'
+        return chunks
 
-    def closing(self) -> str:
-        usage = f"data: {dumps(self._head | {'choices': [], 'usage': self._usage()})}\n\n" * self._include_usage
-        return usage + "data: [DONE]\n\n"
+    def closing(self, usage: Usage) -> str:
+        if not self._include_usage:
+            return DONE
+        return f"data: {dumps(self._head | {'choices': [], 'usage': _usage(usage)})}\n\n{DONE}"
 
-    def _usage(self) -> Json:
-        prompt, cached, completion = self._generation.usage
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
+    def failure(self, error: RequestError) -> str:
+        return f"data: {dumps(error_object(error))}\n\n{DONE}"
 
     def _name(self, token: int) -> str:
         """A token that is not whole characters is written as its bytes, so that no two get the same name."""
-        piece = self._piece(token)
+        piece = self._token_bytes(token)
         try:
             return piece.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
-    def _whole_choice(self, output: Output) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _whole_choice(self, output: Output) -> Json: ...
 
-    def _chunk_choice(self, delta: Delta) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _chunk_choice(self, delta: Delta) -> Json: ...
 
 
-class CompletionReply(Reply):
-    whole_kind = chunk_kind = "text_completion"
-    plain_choice = '{"index":%d,"text":%s,"logprobs":null,"finish_reason":null}'
+class CompletionReply(OpenAIReply):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    around_text = ',"text":', ',"logprobs":null,"finish_reason":null}'
 
     def _whole_choice(self, output: Output | Delta) -> Json:
         logprobs = self._logprobs(output.logprobs) if self._with_logprobs else None
@@ -118,9 +131,9 @@ class CompletionReply(Reply):
         return top
 
 
-class ChatReply(Reply):
-    whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
-    plain_choice = '{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
+class ChatReply(OpenAIReply):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    around_text = ',"delta":{"content":', '},"logprobs":null,"finish_reason":null}'
 
     def opening(self) -> str:
         delta = {"role": "assistant", "content": ""}
@@ -128,7 +141,7 @@ class ChatReply(Reply):
             self._before
             + dumps({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
             + self._after
-            for index in range(len(self._generation.choices))
+            for index in range(self._n)
         )
 
     def _whole_choice(self, output: Output) -> Json:
@@ -159,11 +172,87 @@ class ChatReply(Reply):
         return {"index": source.index, key: body, "logprobs": logprobs, "finish_reason": source.finish_reason}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        return {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(self._piece(token))}
+        return {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(self._token_bytes(token))}
 
 
-def _call_part(part: CallDelta) -> Json:
+def _call_part(part: ToolCallDelta) -> Json:
     if part.name is None:
         return {"index": part.number, "function": {"arguments": part.arguments}}
     function = {"name": part.name, "arguments": part.arguments}
     return {"index": part.number, "id": part.id, "type": "function", "function": function}
+
+
+def _finite(logprob: float) -> float:
+    return min(max(logprob, LEAST_LOGPROB), 0.0) if math.isfinite(logprob) else LEAST_LOGPROB
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+# ---- Routes
+
+
+def _generating(kind: type[ChatRequest | CompletionRequest], reply: type[OpenAIReply]) -> Handler:
+    async def handler(api: Api, request: Request) -> Response:
+        def read(body: Json) -> tuple[Prompt, Reply]:
+            fields = parse_request(kind, body)
+            api.check_model(fields.model)
+            prompt = fields.to_prompt()
+            return prompt, reply(api, fields, with_logprobs=prompt.top_logprobs is not None)
+
+        return await api.generate(request, read)
+
+    return handler
+
+
+def _model_object(api: Api) -> Json:
+    model = {"id": api.model_name, "object": "model", "created": api.started_at, "owned_by": "llmc"}
+    return model | {"max_model_len": api.client.max_model_len}
+
+
+async def _models(api: Api, request: Request) -> Response:
+    return json_response({"object": "list", "data": [_model_object(api)]})
+
+
+async def _model(api: Api, request: Request) -> Response:
+    if request.path_params["name"] != api.model_name:
+        raise api.unknown_model(request.path_params["name"])
+    return json_response(_model_object(api))
+
+
+async def _tokenize(api: Api, request: Request) -> Response:
+    def read(body: Json) -> tuple[Prompt, None]:
+        return parse_request(TokenizeRequest, body).to_prompt(), None
+
+    def respond(prompt: Prompt) -> Response:
+        tokens = api.client.tokenize(prompt)
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": api.client.max_model_len})
+
+    response, _ = await api.process(await read_body(request, MAX_TOKENIZE_BYTES), read, respond)
+    return response
+
+
+async def _detokenize(api: Api, request: Request) -> Response:
+    def respond(body: Json) -> Response:
+        return json_response({"prompt": api.client.detokenize(parse_request(DetokenizeRequest, body).tokens)})
+
+    return await api.parse(await read_body(request, MAX_TOKENIZE_BYTES), respond)
+
+
+OPENAI = Protocol(
+    routes={
+        ("POST", "/v1/chat/completions"): _generating(ChatRequest, ChatReply),
+        ("POST", "/v1/completions"): _generating(CompletionRequest, CompletionReply),
+        ("GET", "/v1/models"): _models,
+        ("GET", "/v1/models/{name:path}"): _model,
+        ("POST", "/tokenize"): _tokenize,
+        ("POST", "/detokenize"): _detokenize,
+    },
+    error_object=error_object,
+)

@@ -1,18 +1,16 @@
 """Requests as OpenAI's client can write them, and schemas that llguidance cannot follow."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from llmc.runtime.client.generation import Choice
-from llmc.runtime.frontend.parsers.tool_calls import call_rules
-from llmc.runtime.frontend.requests import ChatRequest, parse_request
-from llmc.runtime.frontend.tokenizer import Tokenizer
+from llmc.runtime.frontend.parsers.hermes import HermesParser
+from llmc.runtime.frontend.requests import ChatRequest
+from llmc.runtime.frontend.validation import parse_request
 from llmc.runtime.grammar.grammar import LlguidanceMatcher, check_grammar, json_rule
 from llmc.runtime.grammar.schema_limits import MAX_OPTIONAL
-from llmc.runtime.messages.request import EngineRequest, RequestError
+from llmc.runtime.messages.request import RequestError
 
 HELLO = {"role": "user", "content": "Hello"}
 SELF = {"$ref": "#"}
@@ -108,19 +106,4 @@ def test_schemas_within_the_limits_can_be_followed(schema, value):
 @pytest.mark.parametrize(("schema", "words"), [(wide(1001, True), "5000"), ({"enum": ["a" * 250_000]}, "1 MiB")])
 def test_tools_count_together(schema, words):
     with pytest.raises(RequestError, match=words):
-        check_grammar("start: calls\n" + call_rules(dict.fromkeys("abcde", schema), "hermes", {}, True), "tools")
-
-
-def test_a_schema_that_fails_in_the_engine_is_still_the_clients_fault():
-    with pytest.raises(RequestError) as caught:
-        follow({"anyOf": [wide(400), wide(401)]}, "{}")
-
-    class Generation:
-        prepared = SimpleNamespace(silent=(), stops=(), chat=False, tool_names=(), echoes=[])
-        tokenizer, reads, errors = Tokenizer(), 0, list[RequestError]()
-        abort = errors.append
-
-    generation = Generation()
-    for cause in (str(caught.value), "No token could be drawn."):
-        Choice(generation, 0, EngineRequest(0, [1], 1)).on_failure(RequestError(cause, status=500))
-    assert [(error.status, error.param) for error in generation.errors] == [(400, "response_format"), (500, None)]
+        check_grammar("start: calls\n" + HermesParser.grammar(dict.fromkeys("abcde", schema), {}, True), "tools")

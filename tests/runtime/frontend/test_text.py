@@ -12,9 +12,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from llmc.runtime.frontend.chat_prompt import ChatPrompts
-from llmc.runtime.frontend.requests import ChatRequest, parse_request
+from llmc.runtime.frontend.requests import ChatRequest
 from llmc.runtime.frontend.text_stream import TextStream
 from llmc.runtime.frontend.tokenizer import FileTokenizer
+from llmc.runtime.frontend.validation import parse_request
 from llmc.runtime.messages.request import RequestError
 from tests import tiny
 

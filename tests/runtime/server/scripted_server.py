@@ -7,7 +7,8 @@ import threading
 import uvloop
 
 from llmc.runtime.client.client import EngineClient, EngineSettings
-from llmc.runtime.server.app import Api
+from llmc.runtime.server.api import Api
+from llmc.runtime.server.app import make_app
 from llmc.runtime.server.http_server import HttpServer
 from llmc.runtime.server.port import bind, listen
 from tests.runtime import scripted
@@ -22,7 +23,7 @@ class ScriptedServer(Http):
         self.engine_client = EngineClient(self._engine, scripted.deployment(folder), EngineSettings(**settings))
         self._loop = uvloop.new_event_loop()
         self._loop.run_until_complete(self.engine_client.open())
-        self._http = HttpServer(Api(self.engine_client, model_name=None, api_key=None).app([]))
+        self._http = HttpServer(make_app(Api(self.engine_client)))
         listener = bind("127.0.0.1", 0)
         self.connect(listen(listener))
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._serve(listener)], daemon=True)
@@ -49,5 +50,5 @@ class ScriptedServer(Http):
 
     async def _serve(self, listener):
         await self._http.serve([listener])
-        await self.engine_client.supervisor.close()
+        await self.engine_client.close()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)

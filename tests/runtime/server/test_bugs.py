@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from llmc.runtime.client.generation import Choice
+from llmc.runtime.server.protocols.openai import CompletionReply
 from tests.runtime.server.scripted_server import ScriptedServer
 
 
@@ -51,3 +52,11 @@ def test_an_observer_that_raises_fails_nothing(server, caplog):
     assert server.whole(seed=server.reciting("a")) == ([("a", "stop")], 2)
     metrics = server.metrics()
     assert (metrics["restarts_total"], metrics["requests_total:ok"]) == (0, 1) and "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize(("method", "ask"), [("whole", ScriptedServer.whole), ("chunks", ScriptedServer.streamed)])
+def test_a_reply_that_cannot_be_written_is_an_error_object(server, monkeypatch, method, ask):
+    monkeypatch.setattr(CompletionReply, method, lambda *_: 1 / 0)
+    with pytest.raises(openai.APIError, match="Internal error"):
+        ask(server)
+    server.wait_until_idle()

@@ -143,7 +143,7 @@ def test_a_bad_image_fails_its_own_request_only(seer):
 
 def test_the_tiles_in_the_queue_are_bounded(build):
     """The limit is lowered to a byte, so that one request with an image fills it."""
-    program = f"from llmc.runtime.server import app; app.MAX_PIXEL_BYTES = 1\n{harness.RIGGED_LLMC}"
+    program = f"import llmc.cli.serve as serve; serve.MAX_PIXEL_BYTES = 1\n{harness.RIGGED_LLMC}"
     with mock.patch.object(harness, "RIGGED_LLMC", program), Server(arguments(build, 1)) as server:
         message = user(picture(0, (50, 50)), QUESTION)
         with server.open(messages=[message], seed=server.rig(delay=0.02)):

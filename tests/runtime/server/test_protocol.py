@@ -245,3 +245,11 @@ def test_key_name_and_origins(tiny_model) -> None:
             asked = {"access_control_request_method": "POST", "access_control_request_headers": "authorization"}
             assert server.request("/v1/completions", None, "OPTIONS", origin=origin, **asked).status == status
         assert "sesame" not in server.log
+
+
+def test_an_unstreamed_reply_may_not_hold_too_many_logprobs(scripted, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("llmc.runtime.server.responses.MAX_UNSENT_LOGPROBS", 30)
+    fields = {"logprobs": 2, "ignore_eos": True}  # three for each token
+    assert scripted.whole(max_tokens=10, **fields)[1] == 10
+    with pytest.raises(openai.BadRequestError, match="Over 30 logprobs"):
+        scripted.whole(max_tokens=11, **fields)

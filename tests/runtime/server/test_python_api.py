@@ -46,12 +46,11 @@ def test_generation_runs_to_the_limit_by_default(llm: llmc.LLM) -> None:
 
 
 def test_leaving_a_stream_frees_the_only_seat(llm: llmc.LLM) -> None:
-    totals = llm._client.supervisor.totals
-    before = totals.generated_tokens
+    before = llm._client.stats().totals.generated_tokens
     for _ in llm.stream("The", ignore_eos=True):
         break
     llm.generate("The", **GREEDY)
-    assert totals.generated_tokens - before < llm.max_model_len - 1
+    assert llm._client.stats().totals.generated_tokens - before < llm.max_model_len - 1
 
 
 def test_it_works_inside_an_event_loop_as_in_a_notebook_and_from_threads(llm: llmc.LLM) -> None:
@@ -90,7 +89,7 @@ def test_closing_ends_the_engine_and_calls_in_flight(tiny_model, tmp_path: Path)
     assert list(map(int, output.text.split())) == output.token_ids
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(llm.generate, [1], n=128, ignore_eos=True)
-        wait_for(lambda: llm._client.generations)
+        wait_for(lambda: llm._client.stats().requests)
         llm.close()
         assert isinstance(call.exception(30), llmc.LlmcError)
     assert not alive(engine)
@@ -133,6 +132,6 @@ def test_calls_end_if_no_process_can_be_started_for_a_restart(tiny_model, monkey
     folder, _, library = tiny_model()
     with llmc.LLM(folder, model_lib=library) as llm:
         monkeypatch.setattr("llmc.runtime.client.engine_process.EngineProcess", refuse)
-        os.kill(llm._client.supervisor.process.pid, signal.SIGKILL)
+        os.kill(llm._client._supervisor.process.pid, signal.SIGKILL)
         with pytest.raises(llmc.LlmcError, match=r"no process could be started.*Too many open files"):
             llm.generate("The", **GREEDY)

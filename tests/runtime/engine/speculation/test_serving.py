@@ -126,7 +126,7 @@ def test_the_python_api_takes_a_draft_model(build, plain):
         built.folder, model_lib=built.library, device="cpu", overrides="spec_draft_length=3", **options
     ) as llm:
         (output,) = llm.generate(PROMPT, max_tokens=30, temperature=1, seed=9)
-        assert llm._client.supervisor.totals.accepted_tokens > 0
+        assert llm._client.stats().totals.accepted_tokens > 0
     assert output.text == plain.complete(PROMPT, max_tokens=30, temperature=1, seed=9).choices[0].text
 
 

@@ -1,26 +1,45 @@
-"""The streaming parser of tool calls."""
+"""The streaming parsers of tool calls. Each accepts the other's format too, so every test runs on both."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmc.runtime.frontend.parsers.tool_calls import CallParser
+from llmc.runtime.frontend.events import TextDelta
+from llmc.runtime.frontend.parsers.registry import PARSERS, choose_tool_parser
 
+TOKEN = 7  # these formats go by the text alone
 TRICKY = {"text": 'a "}" and \\ </tool_call> é', "deep": [{"x": {}}]}
 
 
-def parse(pieces: list[str], *, many: bool = True) -> tuple[str, list[tuple[str, str]]]:
-    parser, content, calls = CallParser({"f", "g"}, many=many), "", []
-    for text, deltas in [*map(parser.feed, pieces), parser.flush()]:
-        content += text
-        for delta in deltas:
-            if delta.name:
-                assert delta.id and delta.number == len(calls)
-                calls.append([delta.name, ""])
-            calls[delta.number][1] += delta.arguments
-    return content, list(map(tuple, calls))
+def parse_as(name: str, pieces: list[str], parallel: bool) -> list[str | tuple[str, str]]:
+    """The answer in order: runs of content, and calls as (name, arguments)."""
+    parser, answer, calls = PARSERS[name]({"f", "g"}, parallel=parallel), [], 0
+    for event in [*(event for piece in pieces for event in parser.feed(TOKEN, piece)), *parser.flush()]:
+        if isinstance(event, TextDelta):
+            assert event.text
+            answer.append((answer.pop() if answer and isinstance(answer[-1], str) else "") + event.text)
+            continue
+        if event.name:
+            assert event.id
+            answer.append((event.name, ""))
+            calls += 1
+        assert event.number == calls - 1
+        answer[-1] = answer[-1][0], answer[-1][1] + event.arguments
+    return answer
+
+
+def in_order(pieces: list[str], *, parallel: bool = True) -> list[str | tuple[str, str]]:
+    answer = parse_as("hermes", pieces, parallel)
+    assert parse_as("llama3", pieces, parallel) == answer
+    return answer
+
+
+def parse(pieces: list[str], *, parallel: bool = True) -> tuple[str, list[tuple[str, str]]]:
+    answer = in_order(pieces, parallel=parallel)
+    return "".join(part for part in answer if isinstance(part, str)), [one for one in answer if isinstance(one, tuple)]
 
 
 def hermes(name: str, arguments: object) -> str:
@@ -69,20 +88,60 @@ def test_what_is_not_a_call_stays_content(text: str) -> None:
 
 
 def test_arguments_are_sent_before_the_call_ends() -> None:
-    _, (delta,) = CallParser({"f"}).feed('<tool_call>\n{"name": "f", "arguments": {"city": "Pa')
+    (delta,) = PARSERS["hermes"]({"f"}).feed(TOKEN, '<tool_call>\n{"name": "f", "arguments": {"city": "Pa')
     assert (delta.name, delta.arguments) == ("f", '{"city": "Pa')
 
 
 def test_only_the_first_call_counts_when_parallel_calls_are_off() -> None:
-    assert parse([hermes("f", {}), "\n", hermes("g", {})], many=False) == ("", [("f", "{}")])
+    assert parse([hermes("f", {}), "\n", hermes("g", {})], parallel=False) == ("", [("f", "{}")])
 
 
+@pytest.mark.parametrize(
+    ("template", "name"),
+    [("<tool_call>", "hermes"), ("ipython", "llama3"), ("ipython <tool_call>", "hermes"), ("no tools", "hermes")],
+)
+def test_the_template_chooses_the_format(template: str, name: str) -> None:
+    assert choose_tool_parser(template) is PARSERS[name]
+
+
+seeded = settings(max_examples=300, deadline=None, derandomize=True)
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<", '{"name": "f"', ', "arguments": ', "{", "}", '"', "\\", " ", ";", "x"]
+FRAGMENTS += ['{"name": "f", "arguments": {', hermes("g", {}), "<|python_tag|>"]
+BEFORE_A_CALL = r"(?:\s|<tool_call>|<\|python_tag\|>)*"
+# The closing tag and separators; at the end of the output also the start of a marker that was cut short.
+AFTER_A_CALL = r"(?:\s|</tool_call>|;)*(?:" + BEFORE_A_CALL + r"<?\Z)?"
 
 
-@settings(max_examples=500, deadline=None, derandomize=True)
+@seeded
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=14))
 def test_any_text_parses_alike_whole_and_in_pieces_and_none_is_lost(pieces: list[str]) -> None:
-    content, calls = parse(pieces)
-    assert (content, calls) == parse(["".join(pieces)])
-    assert calls or content == "".join(pieces)
+    """The content must be the text itself, in order, less only the calls' objects and the markers around them."""
+    text, answer = "".join(pieces), in_order(pieces)
+    assert answer == in_order([text])
+    pattern = ""
+    for part in answer:
+        if isinstance(part, str):
+            pattern += re.escape(part)
+            continue
+        name, arguments = part
+        given = f', "arguments": *{re.escape(arguments)}' + r".*?(?:\}|\Z)"
+        body = rf'\{{"name": "{name}" *(?:{given}|\}}|, "arguments": *"{re.escape(arguments)}" *\}})'
+        pattern += BEFORE_A_CALL + body + AFTER_A_CALL
+    assert re.fullmatch(pattern, text, re.DOTALL)
+
+
+PROSE = st.lists(st.sampled_from(["x", "é", " ", "\n", "<", "<tool", "{", "}", '"', ";"]), max_size=5).map(
+    lambda middle: f"a{''.join(middle)}z"
+)
+CALLS = st.tuples(st.sampled_from("fg"), st.sampled_from([{}, {"a": [1]}, TRICKY]))
+
+
+@seeded
+@given(st.lists(st.tuples(PROSE, st.lists(CALLS, min_size=1, max_size=2)), max_size=3), PROSE, st.integers(1, 9))
+def test_the_text_before_between_and_after_calls_is_kept_exactly(turns: list, last: str, size: int) -> None:
+    text, want = "", []
+    for prose, calls in turns:
+        text += prose + "".join("\n" + hermes(*call) for call in calls)
+        want += [prose, *((name, json.dumps(arguments)) for name, arguments in calls)]
+    text += last
+    assert in_order([text[start : start + size] for start in range(0, len(text), size)]) == [*want, last]

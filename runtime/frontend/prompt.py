@@ -1,0 +1,80 @@
+"""The one form of a request below every protocol. The HTTP routes and `llmc.LLM` all build a `Prompt`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, StrictInt
+
+from llmc.runtime.frontend.conversation import Message, Tool
+from llmc.runtime.frontend.validation import Count, Fields
+
+MAX_N = 128
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 256
+MAX_BIASES = 1024
+
+Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+Text = str | Sequence[int]  # to continue: a string, or its token ids
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class Sampling(Fields):
+    """How many choices to generate, how to sample their tokens, and when to stop."""
+
+    n: StrictInt = Field(1, ge=1, le=MAX_N)
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    seed: StrictInt | None = None
+    temperature: float | None = Field(None, ge=0, le=2)  # None, here and below: the checkpoint's default
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: StrictInt | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] = Field([])
+    stop_token_ids: list[StrictInt] = Field([], max_length=MAX_STOP_TOKENS)
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """Messages to answer, and how the chat template renders them."""
+
+    messages: Sequence[Message]
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    """The tools that a conversation offers, and which calls its answer may or must make."""
+
+    offered: Sequence[Tool] = ()  # all are shown to the model, whatever the choice
+    choice: Literal["none", "auto", "required"] | Tool = "auto"  # a Tool: exactly one call, of that one
+    parallel: bool = True  # whether an answer may hold several calls
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    content: Conversation | Sequence[Text]  # one conversation, or a batch of texts with `sampling.n` choices each
+    sampling: Sampling = field(default_factory=Sampling.model_construct)
+    tools: ToolUse = ToolUse()
+    output_format: dict[str, Any] | None = None  # a JSON schema that the answer must follow
+    top_logprobs: int | None = None  # None: no logprobs; 0: only the sampled token's
+    stop_token_logprob: bool = True  # whether a final stop token, which is not in the text, has a logprob too
+
+    # For texts only:
+    echo: bool = False  # each choice starts with its text, which is scored if logprobs are wanted
+    add_special_tokens: bool = True  # what the tokenizer puts around a string, such as <s>
+
+    @property
+    def images(self) -> list[object]:
+        messages = self.content.messages if isinstance(self.content, Conversation) else ()
+        return [image for message in messages for image in message.images]

@@ -1,0 +1,85 @@
+"""HTTP responses for any protocol: JSON, errors, and a generation's reply, whole or streamed."""
+
+import asyncio
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from llmc.runtime.client.generation import Generation
+from llmc.runtime.client.internal_error import internal_error
+from llmc.runtime.messages.request import RequestError
+from llmc.runtime.server.protocol import Json, Reply, dumps
+
+MAX_UNREAD_TOKENS = 16384  # of one stream, beyond what the sockets buffer
+MAX_UNSENT_LOGPROBS = 1 << 22  # of one request, with the alternatives; each takes over 100 bytes
+INLINE_LOGPROBS = 256  # a whole reply with more is written in a thread, so that it holds up no stream
+STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+
+
+def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(dumps(value), status, headers, "application/json")
+
+
+def error_response(body: Json, status: int) -> Response:
+    # Clients repeat a failed request unless told not to, and this one could bring the engine down again.
+    return json_response(body, status, ERROR_HEADERS.get(status, {"x-should-retry": "false"}))
+
+
+class GenerationResponse(Response):
+    """Answers with a generation, and cancels it if the client leaves first."""
+
+    def __init__(self, generation: Generation, reply: Reply) -> None:
+        self.media_type, self.background = "text/event-stream", None
+        self.init_headers(STREAM_HEADERS | {"x-request-id": reply.id})
+        self._generation, self._reply = generation, reply
+        generation.max_logprobs = MAX_UNSENT_LOGPROBS
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def cancel_on_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            self._generation.cancel()
+
+        watcher = asyncio.create_task(cancel_on_disconnect())
+        try:
+            if self._reply.stream:
+                await self._stream(send)
+            else:
+                await (await self._whole())(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._generation.cancel()
+
+    async def _whole(self) -> Response:
+        generation, reply = self._generation, self._reply
+
+        def respond() -> Response:
+            return json_response(reply.whole(outputs, generation.usage), headers={"x-request-id": reply.id})
+
+        try:
+            outputs = await generation.outputs()
+            large = sum(len(output.logprobs) for output in outputs) > INLINE_LOGPROBS
+            return await asyncio.to_thread(respond) if large else respond()
+        except RequestError as error:
+            return error_response(reply.error(error), error.status)
+        except Exception:
+            return error_response(reply.error(internal_error()), 500)
+
+    async def _stream(self, send: Send) -> None:
+        generation, reply = self._generation, self._reply
+        generation.max_unread = MAX_UNREAD_TOKENS
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        try:
+            opening = reply.opening()  # goes with the first token, so that clients can time that by the first chunk
+            while updates := await generation.read():
+                body, opening = (opening + reply.chunks(updates)).encode(), ""
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            closing = reply.closing(generation.usage)
+        except RequestError as error:
+            closing = reply.failure(error)
+        except Exception:
+            generation.abort(bug := internal_error())
+            closing = reply.failure(bug)
+        await send({"type": "http.response.body", "body": closing.encode()})
