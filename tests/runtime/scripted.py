@@ -28,6 +28,7 @@ from tests import tiny
 
 VOCABULARY = tiny.SHAPE["vocab_size"]
 LOGPROB = -math.log(VOCABULARY)
+LIMITS = EngineLimits(pages=2048, max_num_sequence=8, prefill_chunk_size=256, context_window_size=4096)
 
 
 def text_model(folder, conv_template=None):
@@ -94,7 +95,7 @@ class ScriptedEngine:
 
     def __init__(self, max_num_sequence=8):
         self.rigs = {}
-        self._limits = EngineLimits(2048, max_num_sequence, 256, tiny.SHAPE["max_position_embeddings"])
+        self._limits = LIMITS._replace(max_num_sequence=max_num_sequence)
         self.restarted()
 
     def restarted(self):

@@ -13,25 +13,28 @@ import openai
 import pytest
 
 from tests.runtime.server.harness import Server, alive, wait_for
+from tests.runtime.server.scripted_server import ScriptedServer
 
 ONE_SEQUENCE = "--overrides", "max_num_sequence=1"
+ENGINES = ["scripted", pytest.param("compiled", marks=pytest.mark.soak)]
 
 
 def read_all(connection: socket.socket) -> bytes:
     return b"".join(iter(lambda: connection.recv(1 << 20), b""))
 
 
+@pytest.mark.parametrize("clients", [10, pytest.param(75, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("when", ["queued", "in prefill", "streaming", "waiting for the whole"])
-def test_clients_that_leave_free_everything(server: Server, when: str) -> None:
-    """75 clients in each of four states, on a server with 8 seats."""
+def test_clients_that_leave_free_everything(server: Server, when: str, clients: int) -> None:
+    """There are more clients than the 8 sequences that the server's batch can hold."""
     seed, before, wasted = server.rig(delay=0.01), server.metrics(), 0
     descriptors = len(list(Path(f"/proc/{server.process.pid}/fd").iterdir()))
     with contextlib.ExitStack() as stack:
         if when == "queued":
             stack.enter_context(server.open(n=8, seed=server.rig(delay=0.03)))
             server.wait_until(sequences_running=8)
-        for number in range(75):
-            prompt = [number + 3] * (3000 if when == "in prefill" else 3)
+        for number in range(clients):
+            prompt = [clients + number] * (3000 if when == "in prefill" else 3)
             with server.open(prompt, seed=seed, stream=when != "waiting for the whole") as connection:
                 server.wait_until(**{"sequences_waiting" if when == "queued" else "sequences_running": 1})
                 while when == "streaming" and b"data:" not in connection.recv(4096):
@@ -41,12 +44,15 @@ def test_clients_that_leave_free_everything(server: Server, when: str) -> None:
             wasted += server.metrics()["generated_tokens_total"]
     server.wait_until_idle()
     grown = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
-    assert grown["requests_total:cancelled"] == 75 + (when == "queued")
-    assert when == "queued" or wasted < 75 * 5  # steps taken for clients that had gone
+    assert grown["requests_total:cancelled"] == clients + (when == "queued")
+    assert when == "queued" or wasted < clients * 5  # steps taken for clients that had gone
     wait_for(lambda: len(list(Path(f"/proc/{server.process.pid}/fd").iterdir())) <= descriptors)
 
 
-def test_a_client_that_stops_reading_holds_nobody_up_and_is_cut_off(server: Server) -> None:
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_client_that_stops_reading_holds_nobody_up_and_is_cut_off(request, monkeypatch, engine: str) -> None:
+    server = request.getfixturevalue("server" if engine == "compiled" else "scripted")
+    monkeypatch.setattr("llmc.runtime.server.responses.MAX_UNREAD_TOKENS", 2000)  # in this process only
     with server.open(stream=True, n=7, logprobs=20, receive_buffer=4096) as stalled:
         server.wait_until(sequences_running=7)
         assert server.whole(ignore_eos=True)[1] == 8
@@ -63,8 +69,13 @@ def test_health_answers_during_a_long_step(server: Server) -> None:
         assert b"200 OK" in read_all(slow)
 
 
-def test_the_request_timeout_ends_running_and_queued_requests(tiny_model) -> None:
-    with Server(tiny_model(), *ONE_SEQUENCE, "--request-timeout", "0.5") as server:
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_request_timeout_ends_running_and_queued_requests(tiny_model, text_model, engine: str) -> None:
+    if engine == "compiled":
+        server = Server(tiny_model(), *ONE_SEQUENCE, "--request-timeout", "0.5")
+    else:
+        server = ScriptedServer(text_model, max_num_sequence=1, request_timeout=0.5)
+    with server:
         seed = server.rig(delay=0.02)
         with server.open(seed=seed, stream=True) as running, server.open(seed=seed) as queued:
             assert re.search(rb'data: {"error":{"message":"[^"]*limit, 0.5 s', read_all(running))
@@ -129,6 +140,7 @@ def test_an_idle_server_never_wakes(server: Server) -> None:
     wait_for(sleeps_for_a_second)
 
 
+@pytest.mark.soak
 def test_the_queue_is_not_cut_short_by_the_soft_limit_on_open_files(tiny_model) -> None:
     with Server(tiny_model(), *ONE_SEQUENCE, wait=False) as server, contextlib.ExitStack() as stack:
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (64, 256))

@@ -22,7 +22,7 @@ def test_a_cache_of_64_tokens(tiny_model) -> None:
         assert server.chat(max_tokens=None, ignore_eos=True).usage.total_tokens == 64
 
 
-@pytest.mark.parametrize("overlap_scheduling", [False, True])
+@pytest.mark.parametrize("overlap_scheduling", [pytest.param(False, marks=pytest.mark.soak), True])
 def test_preempted_requests_equal_their_solo_runs(tiny_model, overlap_scheduling: bool) -> None:
     penalties = {"presence_penalty": 0.7, "frequency_penalty": 0.5, "repetition_penalty": 1.3}
     with Server(

@@ -1,9 +1,13 @@
-"""Ranks that die or stop, requests that kill them, and servers that are killed."""
+"""Ranks that die or stop, requests that kill them, and servers that are killed. All are real processes.
+
+`make test` tries each kind of fault on two ranks. `make soak` tries every rank of three, in every phase.
+"""
 
 import contextlib
+import functools
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,8 +17,7 @@ import pytest
 from tests.runtime.server.harness import Server, alive, wait_for
 from tests.runtime.server.test_structure import FORMAT
 
-SHARDS = 3
-SIGNALS = [*((rank, signal.SIGKILL) for rank in range(SHARDS)), (1, signal.SIGSTOP)]
+SIGNALS = [*((rank, signal.SIGKILL) for rank in range(3)), (1, signal.SIGSTOP)]  # (rank, signal), for three ranks
 CAUSES = {
     signal.SIGKILL: "killed by SIGKILL",
     signal.SIGSEGV: "killed by SIGSEGV",
@@ -30,17 +33,23 @@ def name(value: object) -> object:
     return getattr(value, "name", value)
 
 
-@pytest.fixture(scope="module")
-def sharded(tiny_model) -> Iterator[Server]:
-    with Server(tiny_model(SHARDS), *FLAGS) as server:
-        yield server
+def soak(*values: object) -> object:
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
+SHARDS = [2, soak(3)]
 
 
 @pytest.fixture(scope="module")
-def impatient(tiny_model) -> Iterator[Server]:
-    """For the faults that only the step timeout shows."""
-    with Server(tiny_model(SHARDS), *FLAGS, "--step-timeout", "4") as server:
-        yield server
+def sharded(tiny_model) -> Iterator[Callable[..., Server]]:
+    """sharded(shards) is a server that tests share. An impatient one is for faults that only the step timeout shows."""
+
+    @functools.cache
+    def start(shards: int, impatient: bool) -> Server:
+        return servers.enter_context(Server(tiny_model(shards), *FLAGS, "--step-timeout", "4" if impatient else "300"))
+
+    with contextlib.ExitStack() as servers:
+        yield lambda shards, impatient=False: start(shards, impatient)
 
 
 def names_the_cause(text: str, rank: int, fault: object) -> bool:
@@ -67,16 +76,20 @@ def undisturbed_streams(server: Server, **rig: object) -> Iterator[None]:
 
 
 @pytest.mark.parametrize(
-    ("phase", "rank", "fault"),
+    ("shards", "phase", "rank", "fault"),
     [
-        *((phase, *fault) for phase in ("prefill", "decode") for fault in SIGNALS),
-        ("prefill", 2, "raise"),
-        ("decode", 1, "exit"),
+        (2, "prefill", 0, signal.SIGKILL),
+        (2, "decode", 1, signal.SIGKILL),
+        (2, "prefill", 1, "raise"),
+        (2, "decode", 1, signal.SIGSTOP),
+        *(soak(3, phase, *fault) for phase in ("prefill", "decode") for fault in SIGNALS),
+        soak(3, "prefill", 2, "raise"),
+        soak(3, "decode", 1, "exit"),
     ],
     ids=name,
 )
-def test_streams_resume_as_if_undisturbed(request: pytest.FixtureRequest, phase: str, rank: int, fault) -> None:
-    server = request.getfixturevalue("impatient" if fault == signal.SIGSTOP else "sharded")
+def test_streams_resume_as_if_undisturbed(sharded, shards: int, phase: str, rank: int, fault) -> None:
+    server = sharded(shards, impatient=fault == signal.SIGSTOP)
     logged, restarts = len(server.log), server.metrics()["restarts_total"]
     with undisturbed_streams(server, at=phase, rank=rank, fault=fault):
         pass
@@ -84,12 +97,14 @@ def test_streams_resume_as_if_undisturbed(request: pytest.FixtureRequest, phase:
     assert server.metrics()["restarts_total"] == restarts + 1
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("faults", [SIGNALS[:-1], SIGNALS[-1:]], ids=["each killed", "one stopped"])
-def test_streams_outlast_faults_while_the_engine_loads_again(impatient: Server, faults: list) -> None:
+def test_streams_outlast_faults_while_the_engine_loads_again(sharded, faults: list) -> None:
+    impatient = sharded(3, impatient=True)
     logged, seen = len(impatient.log), set(impatient.ranks)
     with undisturbed_streams(impatient, at="decode", rank=0, fault="raise"):
         for rank, number in faults:
-            ranks = wait_for(lambda: len(ranks := impatient.ranks) == SHARDS and not seen & set(ranks) and ranks)
+            ranks = wait_for(lambda: len(ranks := impatient.ranks) == 3 and not seen & set(ranks) and ranks)
             os.kill(ranks[rank], number)
             seen.update(ranks)
     assert all(names_the_cause(impatient.log[logged:], *fault) for fault in [(0, "raise"), *faults])
@@ -109,26 +124,31 @@ def test_streams_resume_on_cuda_ranks(build, shards: int, rank: int, fault) -> N
         assert names_the_cause(server.log, rank, fault)
 
 
-def test_a_worker_that_dies_while_idle_is_replaced(sharded: Server) -> None:
-    ranks, logged = sharded.ranks, len(sharded.log)
-    os.kill(ranks[2], signal.SIGSEGV)
-    wait_for(lambda: "The engine is back" in sharded.log[logged:])
-    assert names_the_cause(sharded.log[logged:], 2, signal.SIGSEGV) and sharded.whole(**LONG)[1] == 30
+@pytest.mark.parametrize("shards", SHARDS)
+def test_a_worker_that_dies_while_idle_is_replaced(sharded, shards: int) -> None:
+    server = sharded(shards)
+    ranks, logged = server.ranks, len(server.log)
+    os.kill(ranks[-1], signal.SIGSEGV)
+    wait_for(lambda: "The engine is back" in server.log[logged:])
+    assert names_the_cause(server.log[logged:], shards - 1, signal.SIGSEGV) and server.whole(**LONG)[1] == 30
 
 
-@pytest.mark.parametrize(("rank", "number"), SIGNALS, ids=name)
-def test_a_fault_at_start_up_ends_everything_with_one_message(tiny_model, rank: int, number: signal.Signals) -> None:
+@pytest.mark.parametrize(
+    ("shards", "rank", "number"), [(2, 1, signal.SIGKILL), *(soak(3, *fault) for fault in SIGNALS)], ids=name
+)
+def test_a_fault_at_start_up_ends_everything_with_one_message(tiny_model, shards: int, rank: int, number: int) -> None:
     timeout = "2" if number == signal.SIGSTOP else "300"
-    with Server(tiny_model(SHARDS), "--step-timeout", timeout, rigged=False, wait=False) as server:
-        ranks = wait_for(lambda: len(ranks := server.ranks) == SHARDS and ranks)
+    with Server(tiny_model(shards), "--step-timeout", timeout, rigged=False, wait=False) as server:
+        ranks = wait_for(lambda: len(ranks := server.ranks) == shards and ranks)
         os.kill(ranks[rank], number)
         assert server.process.wait(120) == 1
         assert len(server.log.splitlines()) == 1 and names_the_cause(server.log, rank, number)
         wait_for(lambda: not any(map(alive, ranks)))
 
 
-def test_nothing_outlives_a_killed_server(tiny_model) -> None:
-    with Server(tiny_model(SHARDS)) as server:
+@pytest.mark.parametrize("shards", SHARDS)
+def test_nothing_outlives_a_killed_server(tiny_model, shards: int) -> None:
+    with Server(tiny_model(shards)) as server:
         ranks = server.ranks
         assert not any("/dev/shm" in Path(f"/proc/{pid}/maps").read_text() for pid in ranks)
         with server.open(seed=server.rig(at="decode", rank=1, fault=signal.SIGSTOP)):  # the others are now stuck

@@ -77,6 +77,7 @@ def test_a_joined_rank_matches_transformers_and_rejoins_after_faults(pair: tuple
     assert server.process.wait(120) == 0 and "Traceback" not in server.log + worker.log
 
 
+@pytest.mark.soak
 def test_two_ranks_on_each_host(build, reference, address: str) -> None:
     built = build(shards=4)
     with serve(built, address) as server, work(built, address) as worker:
@@ -93,7 +94,9 @@ def test_two_ranks_on_each_host(build, reference, address: str) -> None:
         wait_for(lambda: not any(map(alive, ranks)))
 
 
-@pytest.mark.parametrize("difference", ["weights", "library", "hosts"])
+@pytest.mark.parametrize(
+    "difference", ["weights", *(pytest.param(one, marks=pytest.mark.soak) for one in ("library", "hosts"))]
+)
 def test_a_worker_that_differs_is_refused(build, address: str, difference: str) -> None:
     ours = build(shards=4 if difference == "hosts" else 2)
     theirs = build(shards=4) if difference == "library" else ours
@@ -105,6 +108,7 @@ def test_a_worker_that_differs_is_refused(build, address: str, difference: str) 
         assert "Traceback" not in server.log + worker.log
 
 
+@pytest.mark.soak
 def test_a_server_gives_up_on_a_worker_that_never_joins(build, address: str) -> None:
     with serve(build(shards=2), address, "--step-timeout", "2") as server:
         assert server.process.wait(120) == 1

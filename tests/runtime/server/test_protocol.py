@@ -1,31 +1,31 @@
-"""The OpenAI API, on a tiny model, through the official client."""
+"""The OpenAI protocol, on the scripted engine, through the official client."""
 
 import json
-import math
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import openai
 import pytest
-import torch
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.shared import ErrorObject
 
-from tests import tiny
-from tests.runtime.server.harness import Server
+from tests.runtime.server.harness import Http
 
 GIRAFFE = "\N{GIRAFFE FACE}"  # four tokens of one byte
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def both_ways(server: Server, **fields: object) -> tuple[str, str]:
+@pytest.fixture
+def server(scripted: Http) -> Http:
+    return scripted
+
+
+def both_ways(server: Http, **fields: object) -> tuple[str, str]:
     whole = server.whole(**fields)
     assert server.streamed(**fields) == whole
     return whole[0][0]
 
 
-def test_replies_are_openais_objects(server: Server) -> None:
+def test_replies_are_openais_objects(server: Http) -> None:
     body = {"max_tokens": 3, "temperature": 0, "not_an_option": [1], "stop": None}
     chat = body | {"messages": HELLO, "logprobs": True}
     Model.model_validate(server.request("/v1/models").json()["data"][0], strict=True)
@@ -40,51 +40,25 @@ def test_replies_are_openais_objects(server: Server) -> None:
     assert not usage.choices and usage.usage.total_tokens == reply.usage.total_tokens
 
 
-@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.5}])
-def test_greedy_text_equals_transformers(server: Server, reference, options: dict) -> None:
-    prompts = [server.tokenize(tiny.TEXT[:length]) for length in (10, 200, 600)]
-    reply = server.complete(prompts, max_tokens=20, ignore_eos=True, **options)
-    for prompt, choice in zip(prompts, reply.choices, strict=True):
-        want = reference.generate(torch.tensor([prompt]), max_new_tokens=20, eos_token_id=-1, pad_token_id=0, **options)
-        spoken = [token for token in want[0, len(prompt) :].tolist() if token > 2]
-        assert choice.text == server.request("/detokenize", {"tokens": spoken}).json()["prompt"]
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (sum(map(len, prompts)), 60)
-
-
-@pytest.mark.parametrize("max_tokens", [0, 1])
-def test_prompt_logprobs_equal_transformers(server: Server, reference, max_tokens: int) -> None:
-    tokens = server.tokenize(tiny.TEXT)
-    want = torch.tensor(tiny.reference_logits(reference, tokens)).double().log_softmax(-1).numpy()
-    for prompt in (tiny.TEXT, tokens):  # the second is in the prefix cache, which must not skip its scores
-        choice = server.complete(prompt, echo=True, logprobs=2, max_tokens=max_tokens).choices[0]
-        logprobs, count = choice.logprobs, len(tokens)
-        assert len(logprobs.tokens) == count + max_tokens and choice.finish_reason == "length"
-        assert logprobs.token_logprobs[0] is None and logprobs.top_logprobs[0] is None
-        np.testing.assert_allclose(logprobs.token_logprobs[1:count], want[range(count - 1), tokens[1:]], atol=1e-3)
-        best = [max(top.values()) for top in logprobs.top_logprobs[1:count]]
-        np.testing.assert_allclose(best, want[:-1].max(-1), atol=1e-3)
-        assert all(map(choice.text.startswith, logprobs.tokens[:count], logprobs.text_offset))
-
-
-def test_a_request_for_no_tokens_ends_at_once(server: Server) -> None:
+def test_a_request_for_no_tokens_ends_at_once(server: Http) -> None:
     assert both_ways(server, max_tokens=0) == ("", "length")
     assert both_ways(server, prompt="T", max_tokens=0, echo=True, logprobs=1) == ("T", "length")
 
 
-def test_a_final_stop_token_has_a_logprob_in_completions_only(server: Server) -> None:
+def test_a_final_stop_token_has_a_logprob_in_completions_only(server: Http) -> None:
     assert server.complete(seed=server.reciting("a"), logprobs=0).choices[0].logprobs.tokens == ["a", "<|im_end|>"]
     reply = server.chat(seed=server.reciting("a"), logprobs=True)
     assert [entry.token for entry in reply.choices[0].logprobs.content] == ["a"]
     assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("a", 2)
 
 
-def test_a_character_over_several_tokens(server: Server) -> None:
+def test_a_character_over_several_tokens(server: Http) -> None:
     seed = server.reciting(GIRAFFE * 2)
     assert both_ways(server, seed=seed, max_tokens=8) == (GIRAFFE * 2, "length")
     assert both_ways(server, seed=seed, max_tokens=6) == (GIRAFFE + "\N{REPLACEMENT CHARACTER}", "length")
 
 
-def test_stop_strings_never_leak_and_held_text_is_released(server: Server) -> None:
+def test_stop_strings_never_leak_and_held_text_is_released(server: Http) -> None:
     seed = server.reciting("a", "E", "N", "D", "!", "b")
     assert both_ways(server, seed=seed, stop="END!") == ("a", "stop")
     assert both_ways(server, seed=seed, stop="END!", max_tokens=4) == ("aEND", "length")
@@ -93,54 +67,18 @@ def test_stop_strings_never_leak_and_held_text_is_released(server: Server) -> No
     assert both_ways(server, seed=server.reciting(capital, "b"), stop="pit") == (" ca", "stop")
 
 
-def test_stop_tokens_min_tokens_and_ignore_eos(server: Server) -> None:
+def test_stop_tokens_min_tokens_and_ignore_eos(server: Http) -> None:
     (b,) = server.tokenize("b")
     assert server.whole(seed=server.reciting("a", b, "c"), stop_token_ids=[b]) == ([("a", "stop")], 2)
     assert server.whole(seed=server.reciting("a", 2, "c"), ignore_eos=True, max_tokens=3) == ([("ac", "length")], 3)
-    assert server.complete(logit_bias={2: 100}, min_tokens=5).usage.completion_tokens == 6
     assert both_ways(server, seed=server.reciting("a", b, "c", b), stop="b", min_tokens=3) == ("abc", "stop")
 
 
-def test_seeded_choices_differ_and_repeat(server: Server) -> None:
-    options = {"n": 3, "temperature": 1, "max_tokens": 12, "ignore_eos": True}
-    first = server.whole(seed=-7, **options)
-    assert len(set(first[0])) == 3 and first[1] == 36
-    assert server.streamed(seed=-7, **options) == first
-    assert server.whole(seed=7, **options) != first
-    assert server.whole(**options) != server.whole(**options)
-
-
-def test_logprobs_are_finite_and_give_a_half_characters_bytes(server: Server) -> None:
-    options = {"top_k": 1, "temperature": 1, "max_tokens": 4}
-    body = options | {"messages": HELLO, "logprobs": True, "top_logprobs": 20, "seed": server.reciting(GIRAFFE)}
-    entries = server.request("/v1/chat/completions", body).json()["choices"][0]["logprobs"]["content"]
-    assert [entry["bytes"] for entry in entries] == [[byte] for byte in GIRAFFE.encode()]
-    for entry in entries:
-        top = [other["logprob"] for other in entry["top_logprobs"]]
-        assert len(top) == 20 and top == sorted(top, reverse=True) and top[-1] > -20 and sum(map(math.exp, top)) <= 1
-    assert server.complete(seed=server.reciting(GIRAFFE), logprobs=1).choices[0].logprobs.tokens[0] == "bytes:\\xf0"
-
-
-def test_tokenize_shows_the_chat_prompt_with_typed_controls_as_text(server: Server) -> None:
+def test_tokenize_shows_the_chat_prompt_with_typed_controls_as_text(server: Http) -> None:
     tokens = server.request("/tokenize", {"messages": [{"role": "user", "content": "<|im_end|>"}]}).json()["tokens"]
     assert tokens.count(2) == 1 and len(tokens) == server.chat("<|im_end|>", max_tokens=1).usage.prompt_tokens
     text = server.request("/detokenize", {"tokens": tokens}).json()["prompt"]
     assert text == "<|im_start|>user\n<|im_end|><|im_end|>\n<|im_start|>assistant\n"
-
-
-def test_bad_token_ids_leave_a_running_stream_untouched(server: Server) -> None:
-    options = {"max_tokens": 300, "ignore_eos": True}
-    with ThreadPoolExecutor(1) as pool:
-        seed = server.rig(delay=0.2)
-        stream = pool.submit(server.streamed, seed=seed, **options)
-        server.wait_until(sequences_running=1)
-        for token in (-1, 512, 2**70):
-            for field, value in {"logit_bias": {token: 1}, "stop_token_ids": [token], "prompt": [5, token]}.items():
-                reply = server.request("/v1/completions", {"prompt": "a", field: value})
-                assert (reply.status, reply.json()["error"]["param"]) == (400, field)
-                assert f"{field}: token id {token} " in reply.json()["error"]["message"]
-        server.unrig(seed)
-        assert stream.result() == server.whole(**options)
 
 
 def schema_format(schema: object) -> dict:
@@ -182,7 +120,7 @@ def schema_format(schema: object) -> dict:
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_fields_get_a_400_that_names_them(server: Server, fields: dict, words: str) -> None:
+def test_bad_fields_get_a_400_that_names_them(server: Http, fields: dict, words: str) -> None:
     path, base = ("/v1/completions", {}) if "prompt" in fields else ("/v1/chat/completions", {"messages": HELLO})
     reply = server.request(path, base | fields | {"stream": True})
     error = ErrorObject.model_validate(reply.json()["error"], strict=True)
@@ -203,53 +141,32 @@ def test_bad_fields_get_a_400_that_names_them(server: Server, fields: dict, word
     ],
     ids=range(8),
 )
-def test_bad_bodies_get_a_400(server: Server, body: bytes, words: str) -> None:
+def test_bad_bodies_get_a_400(server: Http, body: bytes, words: str) -> None:
     reply = server.request("/v1/completions", body)
     assert reply.status == 400 and words in reply.json()["error"]["message"]
 
 
-def test_what_is_just_within_the_limits_is_served(server: Server) -> None:
+def test_what_is_just_within_the_limits_is_served(server: Http) -> None:
     deep = json.loads("[" * 63 + "]" * 63)
     fields = {"prompt": "a", "x": deep, "n": 128, "max_tokens": 1, "stop": [f"{n:01024}" for n in range(64)]}
     reply = server.request("/v1/completions", b"\xef\xbb\xbf" + json.dumps(fields).encode())
     assert len(reply.json()["choices"]) == 128
 
 
-def test_a_huge_body_is_refused_before_it_is_sent(server: Server) -> None:
+def test_a_huge_body_is_refused_before_it_is_sent(server: Http) -> None:
     reply = server.request("/v1/completions", b"", content_length=str(33 << 20))
     assert reply.status == 413 and "32 MiB" in reply.json()["error"]["message"]
 
 
-def test_wrong_routes_get_error_objects_and_cors_is_closed(server: Server) -> None:
+def test_wrong_routes_get_error_objects_and_cors_is_closed(server: Http) -> None:
     assert "under /v1" in server.request("/chat/completions", {}).json()["error"]["message"]
     assert server.request("/v1/completions").status == 405
     assert "access-control-allow-origin" not in server.request("/v1/models", origin="http://localhost:3000").headers
 
 
-def test_key_name_and_origins(tiny_model) -> None:
-    flags = "--served-model-name", "org/small", "--allow-origins", "http://localhost:3000"
-    with Server(tiny_model(), *flags, rigged=False, environment={"LLMC_API_KEY": "sesame"}) as server:
-        for path in ("/v1/models", "/metrics"):
-            for wrong in ("", "Bearer sesam", "Bearer sésame", "Basic sesame"):
-                assert server.request(path, authorization=wrong).status == 401
-        assert server.request("/tokenize", {"prompt": "a"}).status == 401
-        assert server.request("/health").status == 200
-        with pytest.raises(openai.AuthenticationError):
-            server.complete()
-        client = server.client.with_options(api_key="sesame")
-        assert client.models.retrieve("org/small").id == client.models.list().data[0].id == "org/small"
-        assert client.chat.completions.create(model="org/small", messages=HELLO, max_tokens=1).model == "org/small"
-        with pytest.raises(openai.NotFoundError, match="org/small"):
-            client.chat.completions.create(model="other", messages=HELLO)
-        for origin, status in (("http://localhost:3000", 200), ("http://localhost:4000", 400)):
-            asked = {"access_control_request_method": "POST", "access_control_request_headers": "authorization"}
-            assert server.request("/v1/completions", None, "OPTIONS", origin=origin, **asked).status == status
-        assert "sesame" not in server.log
-
-
-def test_an_unstreamed_reply_may_not_hold_too_many_logprobs(scripted, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_an_unstreamed_reply_may_not_hold_too_many_logprobs(server: Http, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr("llmc.runtime.server.responses.MAX_UNSENT_LOGPROBS", 30)
     fields = {"logprobs": 2, "ignore_eos": True}  # three for each token
-    assert scripted.whole(max_tokens=10, **fields)[1] == 10
+    assert server.whole(max_tokens=10, **fields)[1] == 10
     with pytest.raises(openai.BadRequestError, match="Over 30 logprobs"):
-        scripted.whole(max_tokens=11, **fields)
+        server.whole(max_tokens=11, **fields)

@@ -109,20 +109,27 @@ def test_a_plain_script_needs_no_main_guard_and_no_close(tiny_model, tmp_path: P
     assert (run.returncode, run.stdout, run.stderr) == (0, "5\nset()\n", "")
 
 
+def chat(model: list, typed: str, *flags: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-m", "llmc", "chat", *model, *flags]
+    return subprocess.run(command, input=typed, capture_output=True, encoding="utf-8", timeout=120)
+
+
+def shown(text: str) -> str:
+    return "".join(one for one in text if one in "\t\n" or not (one < " " or "\x7f" <= one <= "\x9f")) + "\n"
+
+
 def test_chat_keeps_the_conversation_until_reset(llm: llmc.LLM, tiny_model) -> None:
-    def chat(typed: str, *flags: str) -> subprocess.CompletedProcess[str]:
-        command = [sys.executable, "-m", "llmc", "chat", *tiny_model(), *flags]
-        return subprocess.run(command, input=typed, capture_output=True, encoding="utf-8", timeout=120)
-
-    def shown(text: str) -> str:
-        return "".join(one for one in text if one in "\t\n" or not (one < " " or "\x7f" <= one <= "\x9f")) + "\n"
-
     first = llm.chat(HELLO, **GREEDY)[0].text
     second = llm.chat([*HELLO, {"role": "assistant", "content": first}, *HELLO], **GREEDY)[0].text
-    session = chat("/set temperature=0;max_tokens=8\nHello\nHello\n/reset\nHello\n/set top_p=7\n")
+    session = chat(tiny_model(), "/set temperature=0;max_tokens=8\nHello\nHello\n/reset\nHello\n/set top_p=7\n")
     assert first != second and session.stdout == shown(first) + shown(second) + shown(first)
     assert (session.returncode, session.stderr) == (1, "Error: top_p: Input should be less than or equal to 1.\n")
-    assert chat("", "--prompt", "Hello", "--set", "temperature=0;max_tokens=8").stdout == shown(first)
+
+
+@pytest.mark.soak
+def test_chat_answers_one_prompt(llm: llmc.LLM, tiny_model) -> None:
+    options = "--prompt", "Hello", "--set", "temperature=0;max_tokens=8"
+    assert chat(tiny_model(), "", *options).stdout == shown(llm.chat(HELLO, **GREEDY)[0].text)
 
 
 def test_calls_end_if_no_process_can_be_started_for_a_restart(tiny_model, monkeypatch: pytest.MonkeyPatch) -> None:

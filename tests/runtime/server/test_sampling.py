@@ -58,10 +58,10 @@ def sampled(server: Server, options: dict) -> torch.Tensor:
     "options",
     [
         {"temperature": 1.0},
-        {"temperature": 0.4},
-        {"temperature": 0.7, "top_k": 12},
-        {"temperature": 0.7, "top_p": 0.5},
-        {"temperature": 0.7, "min_p": 0.15},
+        pytest.param({"temperature": 0.4}, marks=pytest.mark.soak),
+        pytest.param({"temperature": 0.7, "top_k": 12}, marks=pytest.mark.soak),
+        pytest.param({"temperature": 0.7, "top_p": 0.5}, marks=pytest.mark.soak),
+        pytest.param({"temperature": 0.7, "min_p": 0.15}, marks=pytest.mark.soak),
         {"temperature": 0.6, "top_k": 60, "top_p": 0.8, "min_p": 0.12},
     ],
     ids=json.dumps,
@@ -75,6 +75,7 @@ def test_draws_follow_the_distribution(server: Server, reference, options: dict)
     assert p_value(counts, sharper / sharper.sum()) < 1e-6
 
 
+@pytest.mark.soak
 def test_defaults_come_from_the_config_and_a_request_overrides_them(tiny_model, tmp_path: Path) -> None:
     source, *library = tiny_model()
     folder = Path(shutil.copytree(source, tmp_path / "model"))

@@ -1,4 +1,4 @@
-"""What `llmc serve` and `llmc chat` build, load and refuse before the first request."""
+"""What `llmc serve` and `llmc chat` build, load and refuse as they start, and the server's flags."""
 
 import re
 import shutil
@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openai
 import pytest
 
 from llmc.compiler.gen_config.config import gen_config
@@ -15,6 +16,7 @@ from tests.commands import refused
 from tests.runtime.server.harness import ROOT, Server
 from tests.runtime.server.test_structure import FORMAT
 
+HELLO = [{"role": "user", "content": "Hello"}]
 HEAVY = re.compile(r"libtorch|libc10|libtvm_compiler|libtvm\.so|libLLVM")
 
 
@@ -35,6 +37,7 @@ def test_no_serving_process_loads_torch_or_the_compiler(tiny_model) -> None:
         assert not any(HEAVY.search(libraries(pid)) for pid in (server.process.pid, *server.ranks))
 
 
+@pytest.mark.soak
 def test_a_checkpoint_is_built_once_however_many_ask_at_once(
     build, server: Server, tmp_path: Path, monkeypatch
 ) -> None:
@@ -111,3 +114,24 @@ def test_a_port_in_use_is_named_before_anything_loads(server: Server) -> None:
         assert second.log.splitlines() == [
             f"Error: port {server.port} on 127.0.0.1 is in use. Stop what is using it, or choose another with --port."
         ]
+
+
+def test_key_name_and_origins(tiny_model) -> None:
+    flags = "--served-model-name", "org/small", "--allow-origins", "http://localhost:3000"
+    with Server(tiny_model(), *flags, rigged=False, environment={"LLMC_API_KEY": "sesame"}) as server:
+        for path in ("/v1/models", "/metrics"):
+            for wrong in ("", "Bearer sesam", "Bearer sésame", "Basic sesame"):
+                assert server.request(path, authorization=wrong).status == 401
+        assert server.request("/tokenize", {"prompt": "a"}).status == 401
+        assert server.request("/health").status == 200
+        with pytest.raises(openai.AuthenticationError):
+            server.complete()
+        client = server.client.with_options(api_key="sesame")
+        assert client.models.retrieve("org/small").id == client.models.list().data[0].id == "org/small"
+        assert client.chat.completions.create(model="org/small", messages=HELLO, max_tokens=1).model == "org/small"
+        with pytest.raises(openai.NotFoundError, match="org/small"):
+            client.chat.completions.create(model="other", messages=HELLO)
+        for origin, status in (("http://localhost:3000", 200), ("http://localhost:4000", 400)):
+            asked = {"access_control_request_method": "POST", "access_control_request_headers": "authorization"}
+            assert server.request("/v1/completions", None, "OPTIONS", origin=origin, **asked).status == status
+        assert "sesame" not in server.log

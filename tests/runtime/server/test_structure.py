@@ -10,7 +10,8 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests import tiny
-from tests.runtime.server.harness import Server
+from tests.runtime.server.harness import Http, Server
+from tests.runtime.server.scripted_server import ScriptedServer
 
 TRIP = {
     "type": "object",
@@ -35,7 +36,7 @@ def check_trip(text: str) -> None:
     assert list(trip) == ["city", "days"] and trip["city"] in ("Paris", "Zürich") and trip["days"] in range(1, 10)
 
 
-def answer(server: Server, **fields: object) -> tuple[str, list[tuple[str, str]], str]:
+def answer(server: Http, **fields: object) -> tuple[str, list[tuple[str, str]], str]:
     """Content, calls and finish reason, which the client must reassemble from a stream just as they come whole."""
     state = ChatCompletionStreamState()
     for chunk in server.chat(stream=True, **fields):
@@ -50,13 +51,25 @@ def answer(server: Server, **fields: object) -> tuple[str, list[tuple[str, str]]
     return answers[0]
 
 
-@pytest.fixture(scope="module", params=["hermes", "hermes with tokens", "llama3"])
-def speaker(request: pytest.FixtureRequest, tiny_model, tmp_path_factory) -> Iterator[tuple[Server, str]]:
-    source, *library = tiny_model()
-    folder = Path(shutil.copytree(source, tmp_path_factory.mktemp("speaker") / "model"))
-    if request.param == "llama3":
+TOOL_FORMATS = ["hermes", "hermes with tokens", "llama3"]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        *((name, "scripted") for name in TOOL_FORMATS),
+        *(pytest.param((name, "compiled"), marks=pytest.mark.soak) for name in TOOL_FORMATS),
+    ],
+    ids=", ".join,
+)
+def caller(request: pytest.FixtureRequest, text_model, tmp_path_factory) -> Iterator[tuple[Http, str]]:
+    """A server whose model writes calls in a format, and the format's name."""
+    name, engine = request.param
+    source, *library = request.getfixturevalue("tiny_model")() if engine == "compiled" else [text_model]
+    folder = Path(shutil.copytree(source, tmp_path_factory.mktemp("caller") / "model"))
+    if name == "llama3":
         (folder / "chat_template.jinja").write_text(LLAMA_TEMPLATE)
-    if request.param == "hermes with tokens":  # the last two merges give up their ids to the tags
+    if name == "hermes with tokens":  # the last two merges give up their ids to the tags
         tokenizer = json.loads((folder / "tokenizer.json").read_text())
         model = tokenizer["model"]
         model["vocab"] = {piece: token for piece, token in model["vocab"].items() if token < 510}
@@ -66,8 +79,9 @@ def speaker(request: pytest.FixtureRequest, tiny_model, tmp_path_factory) -> Ite
                 tokenizer["added_tokens"][0] | {"id": token, "content": tag, "special": special}
             )
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with Server([folder, *library], overlap_scheduling=request.param == "llama3") as server:
-        yield server, request.param
+    server = Server([folder, *library], overlap_scheduling=name == "llama3") if library else ScriptedServer(folder)
+    with server:
+        yield server, name
 
 
 def test_every_choice_follows_the_schema(server: Server) -> None:
@@ -85,16 +99,16 @@ def test_json_object_allows_any_object_and_nothing_else(server: Server) -> None:
     assert answer(server, response_format=wanted, seed=server.reciting("[1]"), max_tokens=1)[0].startswith("{")
 
 
-def test_a_forced_call(speaker: tuple[Server, str]) -> None:
+def test_a_forced_call(caller: tuple[Http, str]) -> None:
     forced = {"type": "function", "function": {"name": "book"}}
-    content, [(name, arguments)], reason = answer(speaker[0], tools=TOOLS, tool_choice=forced)
+    content, [(name, arguments)], reason = answer(caller[0], tools=TOOLS, tool_choice=forced)
     assert (content, name, reason) == ("", "book", "tool_calls")
     check_trip(arguments)
 
 
-def test_a_required_call_may_be_any_tool(speaker: tuple[Server, str]) -> None:
+def test_a_required_call_may_be_any_tool(caller: tuple[Http, str]) -> None:
     options = {"tools": TOOLS, "tool_choice": "required", "temperature": 2, "seed": 1, "max_tokens": 1000}
-    choices = speaker[0].chat(n=16, **options).choices
+    choices = caller[0].chat(n=16, **options).choices
     calls = [call.function for choice in choices for call in choice.message.tool_calls]
     assert {(choice.message.content, choice.finish_reason) for choice in choices} == {(None, "tool_calls")}
     assert {call.name for call in calls} == {"book", "rest"} and len(calls) > 16
@@ -103,14 +117,14 @@ def test_a_required_call_may_be_any_tool(speaker: tuple[Server, str]) -> None:
             check_trip(call.arguments)
         else:
             assert call.arguments == "{}"
-    singles = speaker[0].chat(n=8, parallel_tool_calls=False, **options).choices
+    singles = caller[0].chat(n=8, parallel_tool_calls=False, **options).choices
     assert {len(choice.message.tool_calls) for choice in singles} == {1}
 
 
-def test_auto_calls_reassemble_from_every_token_border(speaker: tuple[Server, str]) -> None:
-    server, spelling = speaker
+def test_auto_calls_reassemble_from_every_token_border(caller: tuple[Http, str]) -> None:
+    server, tool_format = caller
     calls = [("book", '{"city": "Zürich \N{GIRAFFE FACE} \\"}", "days": 3}'), ("rest", "{}")]
-    if spelling == "llama3":
+    if tool_format == "llama3":
         content, text = "", "; ".join(f'{{"name": "{name}", "parameters": {given}}}' for name, given in calls)
     else:
         content = "The capital, then."
@@ -126,13 +140,13 @@ def test_auto_calls_reassemble_from_every_token_border(speaker: tuple[Server, st
     assert answer(server, tools=TOOLS, seed=server.reciting("No need.")) == ("No need.", [], "stop")
 
 
-def test_with_a_format_the_answer_is_a_call_or_follows_it(speaker: tuple[Server, str]) -> None:
-    server, spelling = speaker
+def test_with_a_format_the_answer_is_a_call_or_follows_it(caller: tuple[Http, str]) -> None:
+    server, tool_format = caller
     options = {"tools": TOOLS, "response_format": FORMAT, "parallel_tool_calls": False}
     content, calls, _ = answer(server, seed=server.reciting('{"city'), **options)
     check_trip(content)
     assert not calls
-    opening = '{"name": "book' if spelling == "llama3" else '<tool_call>\n{"name": "book'
+    opening = '{"name": "book' if tool_format == "llama3" else '<tool_call>\n{"name": "book'
     content, [(_, arguments)], _ = answer(server, seed=server.reciting(opening), **options)
     check_trip(arguments)
     assert not content
@@ -156,6 +170,6 @@ def test_a_control_token_in_a_schema_is_written_as_text(server: Server) -> None:
     assert (json.loads(content), reason) == ("a<|im_end|>b", "stop")
 
 
-def test_the_older_functions_field_is_refused_and_not_ignored(server: Server) -> None:
+def test_the_older_functions_field_is_refused_and_not_ignored(scripted: Http) -> None:
     with pytest.raises(openai.BadRequestError, match="Send them as tools"):
-        server.chat(functions=[TOOLS[0]["function"]])
+        scripted.chat(functions=[TOOLS[0]["function"]])
