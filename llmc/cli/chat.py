@@ -59,12 +59,12 @@ def parse_settings(text: str) -> dict[str, Any]:
 class Session:
     def __init__(self, llm: "LLM", system: str | None, settings: dict[str, Any]) -> None:
         self._llm, self._settings = llm, settings
-        self._opening = [{"role": "system", "content": system}] if system else []
+        self._system = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, Any]] = []
         self._images: list[dict[str, Any]] = []  # parts of the next message
         self._stats = "There is no answer yet."
 
-    def obey(self, line: str) -> None:
+    def handle(self, line: str) -> None:
         word, _, rest = line.strip().partition(" ")
         if word == "/help":
             click.echo(HELP)
@@ -83,18 +83,18 @@ class Session:
             self.answer(line)
 
     def add_image(self, typed: str) -> None:
-        """It is read now, so that a fault shows at once, and later turns do not depend on the file."""
+        """It is read now, so that an error shows at once, and later turns do not depend on the file."""
         if not self._llm.takes_images:
             raise LlmcError("this model takes only text. InternVL and SmolVLM take images.")
         if not typed:
             raise LlmcError("give the image's path, as in /image photo.jpg.")
-        from llmc.runtime.frontend.images.decoding import Opened
+        from llmc.runtime.frontend.images.decoding import ImageSource
 
         path = Path(typed)
         with contextlib.suppress(ValueError):  # a terminal quotes the name of a file that is dropped on it
             if not os.path.exists(typed) and len(words := shlex.split(typed)) == 1:
                 path = Path(words[0])
-        self._images.append({"type": "image", "image": Opened(path, "the image").decode()})
+        self._images.append({"type": "image", "image": ImageSource(path, "the image").decode()})
 
     def answer(self, question: str) -> None:
         from llmc.runtime.messages.request import RequestError
@@ -103,7 +103,7 @@ class Session:
         turns = [*self._turns, {"role": "user", "content": [*images, {"type": "text", "text": question}]}]
         while True:
             try:
-                stream = self._llm.stream(self._opening + turns, **self._settings)
+                stream = self._llm.stream(self._system + turns, **self._settings)
                 break
             except RequestError as error:
                 if error.code not in ("context_length_exceeded", "too_many_images") or len(turns) == 1:
@@ -162,7 +162,7 @@ def command(system: str | None, images: tuple[str, ...], prompt: str | None, set
             if line.strip() in ("/exit", "/quit"):
                 return
             try:
-                session.obey(line)
+                session.handle(line)
             except LlmcError as error:
                 if not interactive:
                     raise

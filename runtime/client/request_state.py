@@ -1,4 +1,4 @@
-"""What the supervisor keeps of an order, so that another engine can carry it on."""
+"""What the supervisor keeps of an engine request, so that a restarted engine can resume it."""
 
 import dataclasses
 from typing import Protocol
@@ -8,7 +8,7 @@ from llmc.runtime.messages.step import SampledToken
 
 
 class Listener(Protocol):
-    """Hears of one order until it finishes, fails or is cancelled. Nothing is heard twice, even across a restart."""
+    """Follows one engine request until it finishes, fails or is cancelled. A restart repeats no call."""
 
     def on_start(self, cached_tokens: int) -> None: ...
     def on_scores(self, samples: list[SampledToken]) -> None: ...
@@ -22,13 +22,14 @@ class RequestState:
     request: EngineRequest
     listener: Listener
     output: list[int] = dataclasses.field(default_factory=list)
-    scored: int = 0
+    scored: int = 0  # prompt tokens whose logprobs have arrived
     started: bool = False  # in any engine
     sent: bool = False  # to the present engine
     reached_model: bool = False  # in the present engine
-    suspect: bool = False
+    suspect: bool = False  # it was running when an engine failed, and has not been cleared since
 
     def remainder(self) -> EngineRequest:
+        """The request, with its progress so far."""
         if not self.started:
             return self.request
         scored = None if self.request.scored is None else self.scored

@@ -1,7 +1,8 @@
-"""Keeps an engine process running and every order in it, whatever happens to the process. One event loop's thread only.
+"""Keeps an engine process running, and restarts it with its requests if it fails. For one event loop's thread only.
 
-After a failure, the orders that had reached the model are suspects. They resume one at a time, each on trial until
-it has produced a few tokens. One that is on trial when the engine fails again is blamed; then all the rest resume.
+A request may itself be what crashes the engine. So after a failure, those that had reached the model are suspects, and
+resume one at a time, in isolation, until each has generated a few tokens. If the engine fails again meanwhile, the
+isolated request gets an error, and all the others resume.
 """
 
 import asyncio
@@ -23,13 +24,13 @@ from llmc.runtime.messages.step import EngineLimits
 
 log = logging.getLogger("llmc")
 
-MAX_FAILURES = 5  # within FAILURE_MEMORY seconds, with no order completed in between
-FAILURE_MEMORY = 600
-TRIAL_TOKENS = 3  # the step that failed can be two ahead of the last token reported
+MAX_FAILURES = 5  # within FAILURE_WINDOW seconds, with no request completed in between
+FAILURE_WINDOW = 600
+ISOLATED_TOKENS = 3  # enough to repeat the step that failed, which can be two ahead of the last token received
 
 
 class Supervisor:
-    limits: EngineLimits  # these four exist once `start` has returned
+    limits: EngineLimits  # these four exist once `wait_ready` has returned
     plan: str
     ended: asyncio.Task[str]  # done, with the reason, when the engine has failed too often
     _connection: Connection
@@ -41,15 +42,15 @@ class Supervisor:
         self.ready = False
         self.stats = SchedulerStats()
         self.totals = Totals()
-        self.unstarted = 0
+        self.unstarted = 0  # requests that no engine has scheduled yet
         self._deployment, self._prefix_cache, self._step_timeout = deployment, prefix_cache, step_timeout
         self._states: dict[int, RequestState] = {}  # oldest first
-        self._trial: tuple[RequestState, int] | None = None  # and the length of output that acquits it
-        self._failures: list[float] = []
-        self._refusal: RequestError | None = None
+        self._isolated: tuple[RequestState, int] | None = None  # and the output length that clears it
+        self._failures: list[float] = []  # their times
+        self._refusal: RequestError | None = None  # for new requests, once there will be no engine again
         self._loaded: asyncio.Future[None] | None = None
-        self._heard = 0.0  # when the engine last spoke, or was given work while idle
-        self._owes_reply = False
+        self._last_activity = 0.0  # when the engine last sent a message, or got work while idle
+        self._awaiting_step = False  # the engine has had a command since its last step
         self._watchdog: asyncio.TimerHandle | None = None
 
     @property
@@ -66,7 +67,7 @@ class Supervisor:
     async def wait_ready(self) -> None:
         """Raises LlmcError, with every process ended, if the engine fails to load."""
         if not await self._wait_loaded():
-            raise LlmcError(await self._bury())
+            raise LlmcError(await self._reap())
         self.ended = asyncio.create_task(self._supervise())
 
     async def close(self, grace: float = 2) -> None:
@@ -82,27 +83,27 @@ class Supervisor:
         self.ready = False
 
     def submit(self, requests: Iterable[tuple[EngineRequest, Listener]]) -> None:
-        """The orders must pass `check_fits`, and their ids must be new."""
+        """The requests must pass `check_fits`, and their ids must be new."""
         if self._refusal:
             raise RequestError(str(self._refusal), status=self._refusal.status)
         states = [RequestState(request, listener) for request, listener in requests]
         self._states.update((state.request.id, state) for state in states)
         self.unstarted += len(states)
-        if self.ready and not self._trial:
+        if self.ready and not self._isolated:
             self._send(states)
 
     def cancel(self, request_id: int, *, completed: bool = False) -> None:
-        """`completed` says that the order ended well, at a stop that the engine cannot see."""
+        """`completed` means that it ended normally, at a stop string, which the engine cannot see."""
         if (state := self._remove(request_id)) and state.sent:
             self._command("cancel", [request_id])
-            self._advance_trial()
+            self._advance_isolation()
         if completed:
             self._failures.clear()
 
     # ---- The engine's messages
 
     def _on_message(self, message: Message) -> None:
-        self._heard = time.monotonic()
+        self._last_activity = time.monotonic()
         if message[0] == "step":
             if message[5:] != self.stats:  # most steps change none of them
                 self._on_stats(SchedulerStats(*message[5:]))
@@ -142,7 +143,7 @@ class Supervisor:
     def _on_step(self, step_output: StepOutput) -> None:
         scores, tokens, finished, failed = step_output
         self.totals.generated_tokens += len(tokens)
-        self._owes_reply = False
+        self._awaiting_step = False
         for request_id, samples in scores:
             if state := self._states.get(request_id):
                 state.scored += len(samples)
@@ -161,8 +162,8 @@ class Supervisor:
         for request_id, cause in failed:
             if state := self._remove(request_id):
                 self._notify(state, state.listener.on_failure, RequestError(cause, status=500))
-        if self._trial:
-            self._advance_trial()
+        if self._isolated:
+            self._advance_isolation()
 
     def _notify(self, state: RequestState, method: Callable[[Any], None], argument: object) -> None:
         """Call a listener. If its exception reached the event loop, that would close the channel to the engine."""
@@ -194,22 +195,22 @@ class Supervisor:
     def _command(self, kind: str, items: list[EngineRequest] | list[int]) -> None:
         if not self.ready:
             return
-        if not (self._owes_reply or self.stats.running or self.stats.waiting):
-            self._heard = time.monotonic()
-        self._owes_reply = True
+        if not (self._awaiting_step or self.stats.running or self.stats.waiting):
+            self._last_activity = time.monotonic()
+        self._awaiting_step = True
         self._connection.send(kind, items)
         if not self._watchdog:
-            self._watchdog = asyncio.get_running_loop().call_later(self._step_timeout, self._check)
+            self._watchdog = asyncio.get_running_loop().call_later(self._step_timeout, self._check_step_timeout)
 
-    def _check(self, *, confirming: bool = False) -> None:
+    def _check_step_timeout(self, *, confirming: bool = False) -> None:
         self._watchdog = None
-        if not (self.ready and (self._states or self._owes_reply or self.stats.running or self.stats.waiting)):
+        if not (self.ready and (self._states or self._awaiting_step or self.stats.running or self.stats.waiting)):
             return  # an idle server runs no timer
         loop = asyncio.get_running_loop()
-        if (left := self._heard + self._step_timeout - time.monotonic()) > 0:
-            self._watchdog = loop.call_later(left, self._check)
-        elif not confirming:  # if it was this process that was paused, there is mail to read first
-            self._watchdog = loop.call_later(0.1, lambda: self._check(confirming=True))
+        if (left := self._last_activity + self._step_timeout - time.monotonic()) > 0:
+            self._watchdog = loop.call_later(left, self._check_step_timeout)
+        elif not confirming:  # if this process was the one paused, the engine's messages are still unread
+            self._watchdog = loop.call_later(0.1, lambda: self._check_step_timeout(confirming=True))
         else:
             where = ", here or on another host" if self._hosts > 1 else ""
             cause = self.process.find_stopped() or f"a rank is stuck{where}, or the step needs a longer --step-timeout"
@@ -218,9 +219,9 @@ class Supervisor:
     # ---- Failures
 
     async def _wait_loaded(self) -> bool:
-        """Loading may take any time, but may not stand still for the length of the step timeout."""
+        """Loading may take any time, but fails if it uses no CPU for the length of the step timeout."""
         assert self._loaded
-        lost, moved, ticks = self._connection.lost, time.monotonic(), None
+        lost, progressed, ticks = self._connection.lost, time.monotonic(), None
         either: list[asyncio.Future[Any]] = [self._loaded, lost]
         while not (self._loaded.done() or lost.done()):
             await asyncio.wait(either, timeout=0.5, return_when=asyncio.FIRST_COMPLETED)
@@ -228,16 +229,16 @@ class Supervisor:
                 break
             stopped, before, ticks = self.process.find_stopped(), ticks, self.process.ticks()
             if not stopped and (ticks is None or ticks != before):
-                moved = time.monotonic()
-            elif time.monotonic() - moved > self._step_timeout:
+                progressed = time.monotonic()
+            elif time.monotonic() - progressed > self._step_timeout:
                 idle = "an `llmc worker` has not joined, or is stuck" if self._hosts > 1 else "every process is idle"
                 cause = stopped or idle
                 self._connection.lose(f"loading stood still for {self._step_timeout:g} s: {cause}")
         return self._loaded.done()
 
-    async def _bury(self) -> str:
+    async def _reap(self) -> str:
         """End what is left of a lost engine, and return the cause."""
-        self.ready, self._owes_reply, self.stats = False, False, SchedulerStats()
+        self.ready, self._awaiting_step, self.stats = False, False, SchedulerStats()
         self._connection.transport.abort()
         ending = await asyncio.to_thread(self.process.kill)
         return self._connection.lost.result() or f"the engine (rank 0) {ending}"
@@ -246,9 +247,9 @@ class Supervisor:
         while True:
             await asyncio.wait([self._connection.lost])
             self.ready = False
-            self._judge()
-            cause, now = (await self._bury()).rstrip("."), time.monotonic()
-            self._failures = [*(then for then in self._failures if now - then < FAILURE_MEMORY), now]
+            self._assign_blame()
+            cause, now = (await self._reap()).rstrip("."), time.monotonic()
+            self._failures = [*(then for then in self._failures if now - then < FAILURE_WINDOW), now]
             if len(self._failures) >= MAX_FAILURES:
                 return self._give_up(f"The engine failed {MAX_FAILURES} times in a row. The last time: {cause}.")
             log.error("The engine failed: %s. Restarting it, with %d sequences to resume.", cause, len(self._states))
@@ -267,9 +268,10 @@ class Supervisor:
         self._refuse_all(RequestError(reason, status=500))
         return reason
 
-    def _judge(self) -> None:
-        culprit = self._trial[0] if self._trial and self._trial[0].reached_model else None
-        self._trial = None
+    def _assign_blame(self) -> None:
+        """After a failure: drop the isolated request if it had run, or else suspect all that had."""
+        culprit = self._isolated[0] if self._isolated and self._isolated[0].reached_model else None
+        self._isolated = None
         for state in self._states.values():
             state.suspect |= state.reached_model and not culprit
             state.sent = state.reached_model = False
@@ -278,23 +280,23 @@ class Supervisor:
             self._notify(culprit, culprit.listener.on_failure, error)
 
     def _resume(self) -> None:
-        """Put the next suspect on trial or, if there is none, send all the orders that were held back."""
-        self._trial = None
+        """Run the next suspect in isolation or, if there is none, send all the requests that were held back."""
+        self._isolated = None
         if suspect := next((state for state in self._states.values() if state.suspect), None):
-            self._trial = suspect, len(suspect.output) + TRIAL_TOKENS
+            self._isolated = suspect, len(suspect.output) + ISOLATED_TOKENS
             self._send([suspect])
         else:
             self._send([state for state in self._states.values() if not state.sent])
 
-    def _advance_trial(self) -> None:
-        if self._trial:
-            state, enough = self._trial
+    def _advance_isolation(self) -> None:
+        if self._isolated:
+            state, enough = self._isolated
             if len(state.output) >= enough or state.request.id not in self._states:
                 state.suspect = False
                 self._resume()
 
     def _refuse_all(self, error: RequestError) -> None:
-        self._refusal, self._trial = error, None
+        self._refusal, self._isolated = error, None
         for request_id in list(self._states):
             if state := self._remove(request_id):
                 self._notify(state, state.listener.on_failure, error)

@@ -1,1 +1,1 @@
-"""In the API process, on any thread: from a request to token ids, and from token ids back to text."""
+"""In the API process, on any thread: from a prompt to token ids, and from token ids to events."""

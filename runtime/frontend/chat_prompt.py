@@ -1,4 +1,4 @@
-"""Messages to a prompt's token ids, through the model's chat template. A control string that was typed stays text."""
+"""Renders messages with the model's chat template. A control token's string in a message stays text."""
 
 import json
 import re
@@ -51,7 +51,8 @@ class ChatPrompts:
         turns = [self._turn(message) for message in messages]
         functions = [tool.model_dump(exclude_none=True) for tool in tools]
 
-        # Digits pass unchanged through whatever a template does to text: trim, upper, tojson.
+        # Each control string in the input is replaced by a random number while the template runs, and found again by
+        # it afterwards. Digits pass unchanged through whatever a template does to text: trim, upper, tojson.
         secret, typed = str(secrets.randbits(128) | 1 << 127), list[str]()
 
         def placeholder(match: re.Match[str]) -> str:
@@ -67,7 +68,7 @@ class ChatPrompts:
 
         turns, functions = hide(turns), hide(functions)
         if not self._knows_tools:
-            turns, functions = _spell_out_tools(turns, functions), []
+            turns, functions = _tools_as_text(turns, functions), []
         try:
             text = render(
                 self.template,
@@ -112,7 +113,7 @@ def _as_object(arguments: Any) -> Any:
     return value if isinstance(value, dict) else arguments
 
 
-def _spell_out_tools(turns: list[dict[str, Any]], functions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _tools_as_text(turns: list[dict[str, Any]], functions: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """For a template that knows no tools: put them, the calls and the results into plain turns, as Hermes does."""
     plain: list[dict[str, Any]] = []
     for index, turn in enumerate(turns):

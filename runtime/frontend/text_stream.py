@@ -17,6 +17,7 @@ class TextStream:
         self._held = ""  # text that a stop string starts with
 
     def feed(self, piece: bytes, may_stop: bool = True) -> str:
+        """The text that can now be sent. Unless `may_stop`, a complete stop string is ordinary text."""
         data = self._bytes + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._bytes = data[used:]

@@ -18,7 +18,7 @@ BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a printable byte as itself, and the others as U+0100 and up."""
+    """Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(0x100 + index): byte for index, byte in enumerate(others)}
@@ -28,7 +28,7 @@ BYTE_OF = _byte_alphabet()
 
 
 class Tokenizer:
-    """That of a model with no tokenizer file: it encodes nothing, and writes tokens as their numbers."""
+    """The base class serves a model with no tokenizer file: it encodes nothing, and writes tokens as their numbers."""
 
     drops_first_space = False  # whether encoding puts a space before a text, which decoding takes off again
 
@@ -41,7 +41,7 @@ class Tokenizer:
         raise RequestError("This model has no tokenizer, so a prompt must be a list of token ids.", "prompt")
 
     def encode_with_typed(self, parts: list[str]) -> list[int]:
-        """Encode the parts as one text. Every second one is a control string that someone typed, and stays text."""
+        """Encode the parts as one text. Those at odd indices are control strings from a user, and stay text."""
         return self.encode("".join(parts), add_special_tokens=False)
 
     def starts(self, text: str) -> list[int]:
@@ -49,7 +49,7 @@ class Tokenizer:
         return []
 
     def fewest_tokens(self, text: str) -> int:
-        """A bound that costs nothing, where encoding megabytes would take seconds."""
+        """A lower bound on the text's tokens. It costs nothing, where encoding megabytes would take seconds."""
         return 0
 
     def decode(self, tokens: Iterable[int]) -> str:
@@ -69,7 +69,7 @@ class Tokenizer:
 
 
 class FileTokenizer(Tokenizer):
-    """A tokenizer.json. Any thread may use it, and encoding lets the others run."""
+    """A tokenizer.json. Any thread may use it, and encoding releases the GIL."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -112,7 +112,7 @@ class FileTokenizer(Tokenizer):
 
     @functools.cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int | None, int]]:
-        """A copy that reads control strings as text, and knows the control tokens by names nobody can guess."""
+        """A copy that reads control strings as text, and has the control tokens under random aliases."""
         inner, secret = self._read(), secrets.token_hex(16)
         inner.encode_special_tokens = True
         alias_of = {content: f"<{secret}{index}>" for content, index in self.controls.items()}

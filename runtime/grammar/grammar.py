@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from llmc.config import TOKENIZER_FILE, ModelConfig
 from llmc.files import read_text
-from llmc.runtime.grammar.schema_limits import find_fault
+from llmc.runtime.grammar.schema_limits import find_problem
 from llmc.runtime.messages.request import GrammarMatcher, RequestError
 
 if TYPE_CHECKING:  # imported on first use: most servers never see a grammar
@@ -20,9 +20,9 @@ if TYPE_CHECKING:  # imported on first use: most servers never see a grammar
 # One line with ordinary spacing. Given free whitespace, a model can spend all its tokens on blank lines.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 STACK_PER_CHARACTER = 2048  # bytes; the most deeply nested schemas take under 800
-LEAST_STACK, MOST_STACK = 8 << 20, 512 << 20  # the most is for a schema at the size limit
+LEAST_STACK, MOST_STACK = 8 << 20, 512 << 20  # bytes; a schema at the size limit can need the most
 MAX_GRAMMAR_BYTES = 1 << 20  # of all the schemas that one request has enforced
-CANNOT_FOLLOW = "The grammar cannot be followed: "  # how the engine's reports of a request's own fault begin
+CANNOT_FOLLOW = "The grammar cannot be followed: "  # marks an error in the engine as the client's, so a 400
 JSON_RULE = re.compile(r"^\w+: %json (.*)$", re.MULTILINE)
 Result = TypeVar("Result")
 _stack_size_lock = threading.Lock()
@@ -39,7 +39,7 @@ def literal(text: str, added_tokens: Mapping[str, int]) -> str:
 
 
 def allow_added_tokens_as_text(grammar: str, added_tokens: Iterable[str]) -> str:
-    """llguidance forces a schema's fixed text as the tokenizer encodes it, but then rejects an added token there."""
+    """llguidance fast-forwards fixed text with the tokenizer's ids, then rejects any added token among them."""
     if any(json.dumps(token)[1:-1] in grammar for token in added_tokens):
         return '%llguidance {"no_forcing": true}\n' + grammar
     return grammar
@@ -63,12 +63,12 @@ def check_grammar(grammar: str, param: str) -> None:
 
     if len(grammar) > MAX_GRAMMAR_BYTES:
         raise RequestError(f"{param}: the schemas together are over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB.", param)
-    fault = find_fault([json.loads(schema) for schema in JSON_RULE.findall(grammar)])
-    if not fault:
+    problem = find_problem([json.loads(schema) for schema in JSON_RULE.findall(grammar)])
+    if not problem:
         failed, messages = _on_deep_stack(grammar, lambda: LLMatcher.validate_grammar_with_warnings(grammar))
-        fault = _first_line(messages[0]) if failed else None
-    if fault is not None:
-        raise RequestError(f"{param}: the schema cannot be enforced: {fault}", param)
+        problem = _first_line(messages[0]) if failed else None
+    if problem is not None:
+        raise RequestError(f"{param}: the schema cannot be enforced: {problem}", param)
 
 
 def _first_line(message: str) -> str:
@@ -107,14 +107,14 @@ def _check(matcher: "LLMatcher") -> None:
 
 
 class Grammars:
-    """Makes guides for one model's vocabulary."""
+    """Makes grammar matchers for one model's vocabulary."""
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._folder, self._config = folder, config
-        self._compile = functools.lru_cache(maxsize=32)(self._compile_anew)
+        self._compile = functools.lru_cache(maxsize=32)(self._compile_uncached)
 
     def matcher(self, grammar: str, output: Sequence[int] = ()) -> GrammarMatcher:
-        """A guide that has already accepted `output`."""
+        """A matcher that has already accepted `output`."""
         return LlguidanceMatcher(self._compile(grammar), output, -(-self._config.tokenizer_size // 32) * 4)
 
     @functools.cached_property
@@ -128,7 +128,7 @@ class Grammars:
         except (OSError, ValueError) as error:
             raise RequestError(f"{CANNOT_FOLLOW}this tokenizer will not do: {_first_line(str(error))}") from error
 
-    def _compile_anew(self, grammar: str) -> "LLMatcher":
+    def _compile_uncached(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
 
         matcher = _on_deep_stack(grammar, lambda: LLMatcher(self._tokenizer, grammar, log_level=0))

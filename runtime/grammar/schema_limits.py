@@ -1,4 +1,4 @@
-"""Faults of JSON schemas that llguidance would meet only slowly, or in the middle of an answer."""
+"""Problems in JSON schemas that llguidance would find only slowly, or in the middle of an answer."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,12 +7,12 @@ from urllib.parse import unquote
 
 MAX_PROPERTIES = 5000  # in all; the time to compile an object grows with the square of its properties
 MAX_OPTIONAL = 450  # in one object; each takes four of the 2,000 items that llguidance's parser allows at a place
-_ONE = ("items", "additionalProperties")
-_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_ONE = ("items", "additionalProperties")  # keywords whose value is a schema
+_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")  # keywords whose value is a list of schemas
 Schema = dict[str, Any]
 
 
-def find_fault(schemas: Sequence[Schema]) -> str | None:
+def find_problem(schemas: Sequence[Schema]) -> str | None:
     """Why the schemas of one request cannot be enforced. What is malformed in them is left for llguidance to name."""
     properties = 0
     for root in schemas:
@@ -50,8 +50,9 @@ def _target(schema: Schema, root: Schema) -> Any:
 
 
 def _reachable(root: Schema) -> list[Schema]:
+    """The root and all its subschemas, each once."""
     parts, seen = [root], {id(root)}
-    for part in parts:  # which grows
+    for part in parts:  # the list grows as it is walked
         inner = [_target(part, root), *map(part.get, _ONE), *(one for key in _LISTS for one in _get(part, key, list))]
         for one in (*inner, *_get(part, "properties", dict).values(), *_get(part, "patternProperties", dict).values()):
             if isinstance(one, dict) and id(one) not in seen:
@@ -82,7 +83,7 @@ def _endless_reference(parts: list[Schema], root: Schema) -> str | None:
                 for one in choices:
                     needed_by[id(one)].append((id(part), number))
     finite = [key for key, needs in unmet.items() if not needs]
-    for key in finite:  # which grows
+    for key in finite:  # the list grows as it is walked
         for user, number in needed_by[key]:
             if number in unmet[user]:
                 unmet[user].remove(number)

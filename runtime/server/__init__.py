@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server."""
+"""In the API process: the HTTP server."""

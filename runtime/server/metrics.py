@@ -24,7 +24,7 @@ TOTALS = {
     "drafted_tokens": "Draft tokens that the model has verified",
     "accepted_tokens": "Draft tokens that were accepted",
     "encoded_tiles": "Tiles of images that went through the vision encoder",
-    "preemptions": "Times a sequence gave up its pages to an older one",
+    "preemptions": "Times a sequence was preempted to free its pages",
     "restarts": "Times the engine was restarted",
 }
 RELEASED_NAMES = {"drafted_tokens": "guessed_tokens"}  # dashboards know the metric by this name
@@ -107,7 +107,7 @@ class Metrics(Collector):
                 (totals.generated_tokens - before.generated_tokens) / elapsed,
                 totals.preemptions - before.preemptions,
                 stats.oldest_request_age,
-                f", accepted {accepted} of {drafted} guesses" if drafted else "",
+                f", accepted {accepted} of {drafted} draft tokens" if drafted else "",
             )
             self._status_timer = None
             if stats.requests:

@@ -1,1 +1,1 @@
-"""Images in a request, from their bytes to tiles in a prompt. Only a model that sees imports what needs Pillow."""
+"""Images in a request, from their bytes to tiles in a prompt. Only vision models import this, and so Pillow."""

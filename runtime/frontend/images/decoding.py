@@ -32,40 +32,40 @@ _UPRIGHT = {  # by EXIF orientation
 }
 
 
-class Opened:
+class ImageSource:
     """An image of which only the header has been read. A string is a data URL, and never names a file or a host."""
 
     def __init__(self, source: object, name: str) -> None:
         self._name = name
         self._source = source if isinstance(source, Image.Image) else self._read(source)
-        with self._explaining():
+        with self._as_request_errors():
             self.size = width, height = self._open().size
         if not width * height:
             raise self._refusal("has no pixels.")
         if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-            raise self._too_large(f"is {width} by {height} pixels")
+            raise self._too_many_pixels(f"is {width} by {height} pixels")
 
     def decode(self) -> Image.Image:
         """An image that the caller gave is left as it is."""
-        with self._explaining():
+        with self._as_request_errors():
             image = self._open()
             image.load()
-            turn, image = _orientation(image), _as_rgb(image)
-            if turn is not None:
-                image = image.transpose(turn)
+            transpose, image = _orientation(image), _as_rgb(image)
+            if transpose is not None:
+                image = image.transpose(transpose)
                 image.info = {}  # or it would be turned again, if it were handed back
             return image
 
     def _open(self) -> Image.Image:
-        """Anew each time: an open file may hold far more than its bytes, such as a PNG's unpacked comments."""
+        """Reopened each time: an open image can take far more memory than its file, as PNG comments do."""
         source = self._source
         return source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source), formats=FORMATS)
 
     def _read(self, source: object) -> bytes:
         data = self._read_file(source) if isinstance(source, Path) else self._read_url(source)
         if len(data) > MAX_BYTES:
-            raise self._too_heavy()
-        return _without_packed_notes(data) if data.startswith(_PNG_SIGNATURE) else data
+            raise self._too_many_bytes()
+        return _without_compressed_metadata(data) if data.startswith(_PNG_SIGNATURE) else data
 
     def _read_url(self, url: object) -> bytes:
         if not isinstance(url, str):
@@ -76,7 +76,7 @@ class Opened:
         if not header.lower().endswith(";base64"):
             raise self._refusal(f"is not in base64. {HOW_TO_SEND}")
         if len(payload) > 2 * MAX_BYTES:
-            raise self._too_heavy()
+            raise self._too_many_bytes()
         # Encoders differ in line breaks, alphabet and padding.
         payload = "".join(urllib.parse.unquote(payload).split()).rstrip("=")
         try:
@@ -92,27 +92,27 @@ class Opened:
             raise self._refusal(f"cannot be read from {path}: {getattr(error, 'strerror', error)}.") from None
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _as_request_errors(self) -> Iterator[None]:
         try:
             yield
         except Image.UnidentifiedImageError:
             raise self._refusal("is not a PNG, JPEG, WebP or GIF file. Save it as one of those.") from None
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-            raise self._too_large("has too many pixels") from None
+            raise self._too_many_pixels("has too many pixels") from None
         except Exception as error:  # Pillow's readers report a bad file with any of a dozen types
             raise self._refusal(f"is damaged or cut short ({str(error)[:100]}). Save it again.") from None
 
-    def _too_heavy(self) -> RequestError:
+    def _too_many_bytes(self) -> RequestError:
         return self._refusal(f"is over the limit of {MAX_BYTES >> 20} MiB. Scale it down, or save it as JPEG.")
 
-    def _too_large(self, fault: str) -> RequestError:
-        return self._refusal(f"{fault}; the limit is {MAX_PIXELS:,} in all, and {MAX_SIDE:,} a side. Scale it down.")
+    def _too_many_pixels(self, problem: str) -> RequestError:
+        return self._refusal(f"{problem}; the limit is {MAX_PIXELS:,} in all, and {MAX_SIDE:,} a side. Scale it down.")
 
-    def _refusal(self, fault: str) -> RequestError:
-        return RequestError(f"{self._name} {fault}", "messages", code="invalid_image")
+    def _refusal(self, problem: str) -> RequestError:
+        return RequestError(f"{self._name} {problem}", "messages", code="invalid_image")
 
 
-def _without_packed_notes(png: bytes) -> bytes:
+def _without_compressed_metadata(png: bytes) -> bytes:
     """Editors leave megabytes of history or colour profile in a PNG, and Pillow refuses one that unpacks past 1 MiB."""
     kept, start, at = [], 0, len(_PNG_SIGNATURE)
     while at + 12 <= len(png):
@@ -120,8 +120,8 @@ def _without_packed_notes(png: bytes) -> bytes:
         end = at + 12 + size
         if kind in (b"iCCP", b"zTXt", b"iTXt"):
             keyword, _, rest = png[at + 8 : at + 8 + min(size, 81)].partition(b"\0")
-            packed = kind != b"iTXt" or rest[:1] == b"\1"
-            if packed and keyword != b"Raw profile type exif":  # which says the way up
+            compressed = kind != b"iTXt" or rest[:1] == b"\1"
+            if compressed and keyword != b"Raw profile type exif":  # which holds the orientation
                 kept.append(png[start:at])
                 start = end
         at = end

@@ -21,7 +21,7 @@ NO_GRID = Grid(0, 0)
 class Tiler:
     def __init__(self, vision: Vision) -> None:
         self._tiling, self._side = vision.tiling, vision.encoder.tile_size
-        self._places = vision.tiling.token * vision.encoder.tile_tokens
+        self._placeholders = vision.tiling.token * vision.encoder.tile_tokens
         least, most = vision.tiling.min_tiles, vision.tiling.max_tiles
         grids = (Grid(columns, rows) for columns in range(1, most + 1) for rows in range(1, most // columns + 1))
         self._grids = sorted((grid for grid in grids if math.prod(grid) >= least), key=math.prod)
@@ -55,12 +55,15 @@ class Tiler:
         tiling, pieces = self._tiling, []
         for row in range(1, grid.rows + 1):
             for column in range(1, grid.columns + 1):
-                pieces += [tiling.before_tile.replace("{row}", str(row)).replace("{column}", str(column)), self._places]
+                pieces += [
+                    tiling.before_tile.replace("{row}", str(row)).replace("{column}", str(column)),
+                    self._placeholders,
+                ]
             pieces.append(tiling.after_row)
         if grid != NO_GRID:
             pieces.append(tiling.after_grid)
         if self._has_overview(grid):
-            pieces += [tiling.before_overview, self._places]
+            pieces += [tiling.before_overview, self._placeholders]
         return tiling.opening + "".join(pieces) + tiling.closing
 
     def _has_overview(self, grid: Grid) -> bool:

@@ -1,1 +1,1 @@
-"""One file for each wire protocol."""
+"""One file for each protocol: its routes, its bodies as prompts, and events and errors as its replies."""

@@ -127,7 +127,7 @@ class CompletionReply(OpenAIReply):
             return None
         top: dict[str, float] = {}
         for token, logprob in (*entry.top, (entry.token, entry.logprob)):
-            top.setdefault(self._name(token), _finite(logprob))  # of two tokens spelt alike, the likelier
+            top.setdefault(self._name(token), _finite(logprob))  # of two tokens with one name, the likelier
         return top
 
 

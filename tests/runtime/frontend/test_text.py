@@ -136,7 +136,7 @@ def test_control_tokens_stay_text_in_every_field(folder: Path) -> None:
     assert prompt_text(folder, template, **fields).count("<|im_end|>") == 5
 
 
-def test_tools_are_spelt_out_for_a_template_that_knows_none(folder: Path) -> None:
+def test_tools_are_written_as_text_for_a_template_that_knows_none(folder: Path) -> None:
     call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"q":1}'}}
     messages = [
         {"role": "user", "content": "Well?"},
@@ -158,7 +158,7 @@ def test_tools_are_spelt_out_for_a_template_that_knows_none(folder: Path) -> Non
         ("{{ bos_token }}", {"template": "{{ 1 }}"}, "template cannot be set"),
     ],
 )
-def test_a_template_fault_is_the_requests_alone(folder: Path, template: str, variables: dict, complaint: str) -> None:
+def test_a_template_error_is_a_request_error(folder: Path, template: str, variables: dict, complaint: str) -> None:
     with pytest.raises(RequestError, match=complaint):
         prompt_ids(folder, template, messages=[{"role": "user", "content": "hi"}], chat_template_kwargs=variables)
 

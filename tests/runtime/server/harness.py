@@ -112,7 +112,7 @@ class Http:
         )
 
     def reciting(self, *pieces: str | int) -> int:
-        """A seed under which the model says these tokens and texts, then ends its turn."""
+        """A seed under which the model generates these tokens and texts, then ends its turn."""
         tokens = ([piece] if isinstance(piece, int) else self.tokenize(piece) for piece in pieces)
         return self.rig(script=[*itertools.chain.from_iterable(tokens), 2])
 

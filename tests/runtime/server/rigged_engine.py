@@ -1,8 +1,8 @@
-"""The real engine process, with a model that tests can make recite, dawdle, raise or be signalled.
+"""The real engine process, with a model that tests can make follow a script, slow down, raise or be signalled.
 
 A request's seed names a file of instructions in the folder $LLMC_TEST_RIG:
 
-    script  token ids to say in place of the model's own
+    script  token ids to generate in place of the model's own
     delay   seconds that each of its steps takes
     alone   the same, for the steps that it has to itself
     hold    its step lasts until the file is removed

@@ -20,8 +20,8 @@ def test_greedy_text_equals_transformers(server: Server, reference, options: dic
     reply = server.complete(prompts, max_tokens=20, ignore_eos=True, **options)
     for prompt, choice in zip(prompts, reply.choices, strict=True):
         want = reference.generate(torch.tensor([prompt]), max_new_tokens=20, eos_token_id=-1, pad_token_id=0, **options)
-        spoken = [token for token in want[0, len(prompt) :].tolist() if token > 2]
-        assert choice.text == server.request("/detokenize", {"tokens": spoken}).json()["prompt"]
+        with_text = [token for token in want[0, len(prompt) :].tolist() if token > 2]
+        assert choice.text == server.request("/detokenize", {"tokens": with_text}).json()["prompt"]
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (sum(map(len, prompts)), 60)
 
 

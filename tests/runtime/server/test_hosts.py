@@ -23,7 +23,7 @@ def address() -> str:
 
 def serve(built, address: str, *flags: str, hosts: int = 2) -> Server:
     link = "--hosts", str(hosts), "--controller", address
-    device = built.device.partition(",")[0]  # one card on each host
+    device = built.device.partition(",")[0]  # one GPU on each host
     return Server([built.folder, "--model-lib", built.library], *link, *flags, device=device, wait=False)
 
 

@@ -45,7 +45,7 @@ def test_generation_runs_to_the_limit_by_default(llm: llmc.LLM) -> None:
     assert (len(output.token_ids), output.finish_reason) == (20, "length")
 
 
-def test_leaving_a_stream_frees_the_only_seat(llm: llmc.LLM) -> None:
+def test_leaving_a_stream_cancels_its_request(llm: llmc.LLM) -> None:
     before = llm._client.stats().totals.generated_tokens
     for _ in llm.stream("The", ignore_eos=True):
         break
@@ -72,7 +72,7 @@ def test_it_works_inside_an_event_loop_as_in_a_notebook_and_from_threads(llm: ll
     ],
     ids=range(4),
 )
-def test_mistakes_raise_in_words(llm: llmc.LLM, prompt: str, options: dict, words: str) -> None:
+def test_mistakes_raise_errors_that_name_them(llm: llmc.LLM, prompt: str, options: dict, words: str) -> None:
     with pytest.raises(llmc.RequestError, match=words):
         llm.generate(prompt, **options)
 
@@ -99,13 +99,13 @@ def test_closing_ends_the_engine_and_calls_in_flight(tiny_model, tmp_path: Path)
 
 def test_a_plain_script_needs_no_main_guard_and_no_close(tiny_model, tmp_path: Path) -> None:
     folder, _, library = tiny_model()
-    (tmp_path / "job.py").write_text(
+    (tmp_path / "script.py").write_text(
         "import sys, llmc\n"
         f"llm = llmc.LLM({str(folder)!r}, model_lib={str(library)!r})\n"
         "print(len(llm.generate('The', max_tokens=5, ignore_eos=True)[0].token_ids))\n"
         "print({'torch', 'tvm', 'tvm_ffi', 'starlette'} & set(sys.modules))\n"
     )
-    run = subprocess.run([sys.executable, tmp_path / "job.py"], capture_output=True, text=True, timeout=120)
+    run = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=120)
     assert (run.returncode, run.stdout, run.stderr) == (0, "5\nset()\n", "")
 
 

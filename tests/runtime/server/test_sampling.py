@@ -1,4 +1,4 @@
-"""The sampler's distribution, from the request's fields to the tokens drawn, against transformers' logits warpers."""
+"""The sampler's distribution, from the request's fields to the tokens sampled, against transformers' logits warpers."""
 
 import json
 import shutil
@@ -42,7 +42,7 @@ def p_value(counts: torch.Tensor, probabilities: torch.Tensor) -> float:
 
 
 def sampled(server: Server, options: dict) -> torch.Tensor:
-    """How often each token came in 4,096 draws."""
+    """How often each token came in 4,096 samples."""
     tokens = server.complete(list(range(512)), echo=True, logprobs=0, max_tokens=0).choices[0].logprobs.tokens
     counts: Counter[str] = Counter()
     for seed in range(32):
@@ -66,7 +66,7 @@ def sampled(server: Server, options: dict) -> torch.Tensor:
     ],
     ids=json.dumps,
 )
-def test_draws_follow_the_distribution(server: Server, reference, options: dict) -> None:
+def test_samples_follow_the_distribution(server: Server, reference, options: dict) -> None:
     counts, wanted = sampled(server, options), distribution(reference, options)
     assert counts[wanted == 0].sum() == 0
     assert p_value(counts, wanted) > 0.001

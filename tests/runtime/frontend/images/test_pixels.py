@@ -12,7 +12,7 @@ from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from llmc.runtime.frontend.images.decoding import MAX_BYTES, Opened
+from llmc.runtime.frontend.images.decoding import MAX_BYTES, ImageSource
 from llmc.runtime.frontend.images.tiling import Tiler
 from llmc.runtime.messages.request import RequestError
 from llmc.vision import EncoderArchitecture, Tiling, Vision
@@ -60,7 +60,7 @@ def test_idefics3_tiles_are_the_references(size, longest, split):
 
 
 def decoded(data):
-    image = Opened(url(data), "it").decode()
+    image = ImageSource(url(data), "it").decode()
     assert image.mode == "RGB"
     return np.asarray(image).astype(int)
 
@@ -98,7 +98,7 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
 @pytest.mark.parametrize("scale", [1, 257])
 def test_an_array_of_integers_may_hold_eight_bits_or_sixteen(scale):
     levels = np.arange(256, dtype=np.int32).reshape(16, 16)
-    np.testing.assert_array_equal(Opened(Image.fromarray(levels * scale), "it").decode(), np.dstack([levels] * 3))
+    np.testing.assert_array_equal(ImageSource(Image.fromarray(levels * scale), "it").decode(), np.dstack([levels] * 3))
 
 
 def test_an_editors_notes_do_not_spoil_a_png():
@@ -130,7 +130,9 @@ def test_exif_turns_it_upright(format):
         data = saved(FLAT, format, exif=exif)
         np.testing.assert_array_equal(decoded(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
         assert decoded(data).shape[:2] == ((64, 48) if orientation > 4 else (48, 64))
-        twice = Opened(Opened(Image.open(io.BytesIO(data)), "it").decode(), "it").decode()  # as `llmc chat` does
+        twice = ImageSource(
+            ImageSource(Image.open(io.BytesIO(data)), "it").decode(), "it"
+        ).decode()  # as `llmc chat` does
         np.testing.assert_array_equal(twice, decoded(data))
 
 
@@ -160,14 +162,14 @@ def test_refusals_come_before_decoding(monkeypatch, make, words):
     source = make()
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("it was decoded"))
     with pytest.raises(RequestError, match=words):
-        Opened(source, "it")
+        ImageSource(source, "it")
 
 
 def test_base64_is_read_as_encoders_write_it():
     header, _, payload = url(picture(0, (20, 20))).partition(",")
     broken_in_lines = "\r\n".join(payload[start : start + 76] for start in range(0, len(payload), 76))
     for text in (broken_in_lines, payload.replace("+", "-").replace("/", "_").rstrip("="), payload.replace("+", "%2B")):
-        assert Opened(f"{header},{text}", "it").decode().tobytes() == picture(0, (20, 20)).tobytes()
+        assert ImageSource(f"{header},{text}", "it").decode().tobytes() == picture(0, (20, 20)).tobytes()
 
 
 @pytest.mark.filterwarnings("ignore")

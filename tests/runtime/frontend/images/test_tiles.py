@@ -27,7 +27,7 @@ def request_of(number, images, text, max_tokens):
 
 
 class Checker:
-    """Keeps in its cache what each token was really given, and draws a hash of all that a sequence can see."""
+    """Keeps in its cache what each token was really given, and samples a hash of all that a sequence can see."""
 
     def __init__(self):
         self.slots, self.cache = {}, {}
