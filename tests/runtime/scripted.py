@@ -28,7 +28,7 @@ from tests import tiny
 
 VOCABULARY = tiny.SHAPE["vocab_size"]
 LOGPROB = -math.log(VOCABULARY)
-LIMITS = EngineLimits(pages=2048, max_num_sequence=8, prefill_chunk_size=256, context_window_size=4096)
+LIMITS = EngineLimits(pages=2048, max_num_sequence=8, prefill_chunk_size=256, context_window_size=4096, tile_slots=8)
 
 
 def text_model(folder, conv_template=None):

@@ -115,6 +115,7 @@ def test_a_server_gives_up_on_a_worker_that_never_joins(build, address: str) -> 
         assert "an `llmc worker` has not joined" in server.log.splitlines()[-1]
 
 
+@pytest.mark.soak
 def test_a_controller_address_in_use_is_named(build) -> None:
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"

@@ -7,7 +7,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import openai
 import pytest
@@ -18,6 +17,7 @@ from llmc.runtime.messages.request import RequestError
 from tests import vision_models
 from tests.runtime.server import harness
 from tests.runtime.server.harness import ROOT, Server
+from tests.runtime.server.scripted_server import ScriptedServer
 from tests.vision_models import picture, saved, user
 
 QUESTION = "What is this?"
@@ -151,10 +151,16 @@ def test_a_bad_image_fails_its_own_request_only(vision_server):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == expected
 
 
-def test_the_tiles_in_the_queue_are_bounded(build):
+@pytest.mark.parametrize("engine", ["scripted", pytest.param("compiled", marks=pytest.mark.soak)])
+def test_the_tiles_in_the_queue_are_bounded(build, monkeypatch, engine):
     """The limit is lowered to a byte, so that one request with an image fills it."""
-    program = f"import llmc.cli.serve as serve; serve.MAX_PIXEL_BYTES = 1\n{harness.RIGGED_LLMC}"
-    with mock.patch.object(harness, "RIGGED_LLMC", program), Server(arguments(build, 1)) as server:
+    if engine == "compiled":
+        program = f"import llmc.cli.serve as serve; serve.MAX_PIXEL_BYTES = 1\n{harness.RIGGED_LLMC}"
+        monkeypatch.setattr(harness, "RIGGED_LLMC", program)
+        server = Server(arguments(build, 1))
+    else:
+        server = ScriptedServer(vision_models.built(build, shards=2).folder, max_pixel_bytes=1)
+    with server:
         message = user(picture(0, (50, 50)), QUESTION)
         with server.open(messages=[message], seed=server.rig(delay=0.02)):
             server.wait_until(sequences_running=1)

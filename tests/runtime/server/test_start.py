@@ -8,7 +8,9 @@ from pathlib import Path
 
 import openai
 import pytest
+from click.testing import CliRunner
 
+from llmc.cli import main
 from llmc.compiler.gen_config.config import gen_config
 from llmc.files import cache_home
 from tests import tiny
@@ -69,22 +71,33 @@ def test_a_checkpoint_is_built_once_however_many_ask_at_once(
     assert products() == built and sorted(checkpoint.iterdir()) == sources
 
 
-def refusal(*model: str | Path) -> list[str]:
+def served_refusal(*model: str | Path) -> list[str]:
     with Server(model, rigged=False, wait=False) as server:
         assert server.process.wait(120) == 1
         return server.log.splitlines()
+
+
+def chat_refusal(*model: str | Path) -> list[str]:
+    """`llmc chat` makes the same checks before it starts any process, so it can run in this one."""
+    result = CliRunner().invoke(main, ["chat", *map(str, model), "--device", "cpu"], catch_exceptions=False)
+    assert result.exit_code == 1
+    return result.output.splitlines()
+
+
+REFUSALS = [chat_refusal, pytest.param(served_refusal, marks=pytest.mark.soak)]
 
 
 def test_a_failed_build_is_explained_once_and_leaves_nothing(build, tmp_path: Path, monkeypatch) -> None:
     checkpoint = shutil.copytree(build().checkpoint, tmp_path / "model")
     tiny.edit_json(checkpoint / "config.json", model_type="abacus", architectures=["AbacusForCausalLM"])
     monkeypatch.setenv("LLMC_HOME", str(tmp_path / "cache"))
-    lines = refusal(checkpoint)
+    lines = served_refusal(checkpoint)
     assert len(lines) <= 2 and lines[0].startswith("Error: ") and "abacus" in lines[0].lower()
     assert not list(tmp_path.glob("cache/models/*/*"))
 
 
-def test_a_library_for_another_config_is_refused_with_every_difference(build, tmp_path: Path) -> None:
+@pytest.mark.parametrize("refusal", REFUSALS)
+def test_a_library_for_another_config_is_refused_with_every_difference(build, tmp_path: Path, refusal) -> None:
     checkpoint = tiny.save_checkpoint(tmp_path / "checkpoint", hidden_size=64, num_hidden_layers=3)
     gen_config(str(checkpoint), tmp_path / "other", "q4f16_1")
     flags = "--model-lib", build().library, "--random-weights", "--overrides", "tensor_parallel_shards=2"
@@ -95,7 +108,8 @@ def test_a_library_for_another_config_is_refused_with_every_difference(build, tm
 
 
 @pytest.mark.parametrize(("content", "words"), [(None, "is missing"), (b"\x7fELF\x02\x01", "not a whole llmc model")])
-def test_a_library_that_is_absent_or_cut_short_is_named(build, tmp_path: Path, content: bytes, words: str) -> None:
+@pytest.mark.parametrize("refusal", REFUSALS)
+def test_a_library_that_is_absent_or_cut_short_is_named(build, tmp_path: Path, content, words: str, refusal) -> None:
     library = tmp_path / "lib.so"
     if content:
         library.write_bytes(content)
