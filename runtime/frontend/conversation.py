@@ -58,7 +58,7 @@ class Message(Fields):
     content: Annotated[str | list[str | ImagePart] | None, pydantic.PlainValidator(_read_parts)] = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] = Field([])
+    tool_calls: list[PastCall] = Field(default=[])
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
