@@ -12,6 +12,8 @@ from tvm import relax, tirx
 
 from llmc.compiler.graph import trace_heads, trace_model
 from llmc.compiler.kernels import build
+from llmc.compiler.kernels.generated.build import build_generated
+from llmc.compiler.kernels.sizes import HeadShape
 from llmc.compiler.passes import pipeline, workspace
 from llmc.config import ModelConfig
 from llmc.errors import LlmcError
@@ -25,7 +27,7 @@ def plan_library(
     config: ModelConfig | HeadsConfig,
     target: Target,
     overrides: Mapping[str, int] | None = None,
-    taps: bool = False,
+    capture: bool = False,
     dump: Path | None = None,
 ) -> tuple[tvm.IRModule, Metadata]:
     """Go as far as memory planning, which needs no C++ compiler."""
@@ -34,7 +36,7 @@ def plan_library(
     if isinstance(config, HeadsConfig):
         graph = trace_heads(parse(HeadsConfig, fields, "--overrides"), target)
     else:
-        graph = trace_model(parse(ModelConfig, fields, "--overrides"), target, taps)
+        graph = trace_model(parse(ModelConfig, fields, "--overrides"), target, capture)
     if dump:
         pipeline.write_dump(graph.module, dump, "00-traced")
     module = pipeline.run(pipeline.PLANNING, graph.module, dump)
@@ -60,10 +62,10 @@ def compile_library(
     target: Target,
     output: Path,
     overrides: Mapping[str, int] | None = None,
-    taps: bool = False,
+    capture: bool = False,
     dump: Path | None = None,
 ) -> Metadata:
-    """With `taps`, `step` also returns the input of every matrix, for calibration."""
+    """With `capture`, `step` also returns the input of every matrix, for calibration."""
     if output.is_dir():
         raise LlmcError(f"{output} is a folder. Give -o the name of a file, such as {output / 'lib.so'}.")
     if output.exists() and not output.is_file():  # the library is renamed into place, which would destroy it
@@ -76,11 +78,12 @@ def compile_library(
     with replacing(output) as partial, tempfile.TemporaryDirectory(prefix="llmc-") as temporary:
         partial.touch()  # an output that cannot be written is better found before the work than after
         folder = Path(temporary)
-        module, metadata = plan_library(config, target, overrides, taps, dump)
+        module, metadata = plan_library(config, target, overrides, capture, dump)
         objects = [build.data_object(SECTION, metadata.model_dump_json().encode(), folder)]
         if isinstance(config, ModelConfig):  # heads run on their model's kernels
-            dtype, encoder_head_dim = config.quantization.dtype, config.vision.encoder.head_dim if config.vision else 0
-            objects[:0] = build.build_objects(target, dtype, config.architecture.head_dim, folder, encoder_head_dim)
+            dtype, store = config.quantization.dtype, build.ObjectStore(target, folder)
+            kernels = build.build_objects(target, dtype, _head_shapes(config), store)
+            objects = [*kernels, build_generated(target, dtype, store), *objects]
         if dump:
             (dump / "metadata.json").write_text(metadata.model_dump_json(indent=1), encoding="utf-8")
         module = pipeline.run(pipeline.LOWERING, module, dump)
@@ -92,3 +95,8 @@ def compile_library(
             workspace_dir=temporary,
         )
     return metadata
+
+
+def _head_shapes(config: ModelConfig) -> set[HeadShape]:
+    shapes = {HeadShape(config.architecture.head_dim)}
+    return shapes | {HeadShape(config.vision.encoder.head_dim, causal=False)} if config.vision else shapes

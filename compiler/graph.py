@@ -1,16 +1,19 @@
 """Traces a model into the Relax functions `step`, `features`, `logits`, `sample` and `encode`, or a Medusa head."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import tvm
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn import spec
 
-from llmc.abi import MAX_DRAFTING_SEQUENCES, PAGE_TOKENS, SAMPLE_ROW_WORDS
+from llmc.abi import MAX_DRAFTING_SEQUENCES, PAGE_TOKENS, SAMPLE_ROW, SAMPLED_TOKEN, step_inputs
 from llmc.compiler.kernels.build import backend
+from llmc.compiler.kernels.signatures import SAMPLE
+from llmc.compiler.kernels.sizes import SampleSize
 from llmc.compiler.nn import ops
-from llmc.compiler.nn.decoder import Batch, Decoder, cached_dim
+from llmc.compiler.nn.decoder import Decoder, cached_dim
 from llmc.compiler.nn.encoder import Encoder
 from llmc.compiler.nn.layers import Linear, Weighted
 from llmc.compiler.nn.medusa import Head
@@ -28,7 +31,7 @@ class Graph(NamedTuple):
     facts: dict[str, Any]  # the fields of Metadata that tracing settles
 
 
-def trace_model(config: ModelConfig, target: Target, taps: bool = False) -> Graph:
+def trace_model(config: ModelConfig, target: Target, capture: bool = False) -> Graph:
     arch, dtype, ranks = config.architecture, config.quantization.dtype, config.tensor_parallel_shards
     model = Decoder(arch)
     quantize.quantize(model, config.quantization)
@@ -42,21 +45,30 @@ def trace_model(config: ModelConfig, target: Target, taps: bool = False) -> Grap
     chunk = config.prefill_chunk_size
     bounds = {"tokens": chunk, "wanted": chunk, "rows": min(SAMPLE_ROWS, chunk)}
     bounds |= {"sequences": min(config.max_batch_size, chunk), "context": config.context_window_size}
-    trace = ops.Trace(backend(target), dtype, bounds, {} if taps else None)
+    trace = ops.Trace(backend(target), dtype, bounds, {} if capture else None)
     page = (model.layers[0].kv_heads, 2, PAGE_TOKENS * cached_dim(arch))
     stride = model.embed.packed_rows * ranks
 
-    def step(*inputs: nn.Tensor) -> tuple[nn.Tensor, ...]:
-        hidden = model.step(trace, Batch(*inputs))
-        tapped, trace.taps = trace.taps or {}, None
-        if taps:
-            tapped[(model.head or model.embed).name] = model.norm(hidden)  # type: ignore[misc]
-        tap_names.extend(tapped)
-        return hidden, *tapped.values()
+    def step(**inputs: nn.Tensor) -> tuple[nn.Tensor, ...]:
+        hidden = model.step(trace, inputs)
+        captured, trace.captured = trace.captured or {}, None
+        if capture:
+            captured[(model.head or model.embed).name] = model.norm(trace, hidden)  # type: ignore[misc]
+        captured_names.extend(captured)
+        return hidden, *captured.values()
 
-    def sample(logits: nn.Tensor, *state: nn.Tensor) -> nn.Tensor:
-        usable = min(config.tokenizer_size, arch.vocab_size)
-        return ops.sample(trace, logits, arch.vocab_size, usable, arch.logit_softcap, *state)
+    def sample(logits: nn.Tensor, **state: nn.Tensor) -> nn.Tensor:
+        return trace.call(
+            SAMPLE,
+            [logits.shape[0], SAMPLED_TOKEN.words],
+            "int32",
+            logits=logits,
+            vocab=arch.vocab_size,
+            usable=min(config.tokenizer_size, arch.vocab_size),
+            softcap=arch.logit_softcap,
+            scratch=trace.backend.sample_scratch(SampleSize(trace.most_rows(logits), stride)),
+            **state,
+        )
 
     def ints(*shape: int | str) -> spec.Tensor:
         return spec.Tensor(shape, "int32")
@@ -64,27 +76,20 @@ def trace_model(config: ModelConfig, target: Target, taps: bool = False) -> Grap
     def floats(*shape: int | str) -> spec.Tensor:
         return spec.Tensor(shape, "float32")
 
-    tap_names: list[str] = []
-    batch = Batch(
-        tokens=ints("tokens"),
-        positions=ints("tokens"),
-        slots=ints("tokens"),
-        tree_masks=ints("tokens", 2),
-        sequences=ints("sequences", 4),
-        rows=ints("wanted"),
-        pages=ints("words"),
-        replacements=floats("replaced", arch.hidden_size),
-        last_tokens=ints("seq_indices"),
-        cache=spec.Tensor((arch.num_layers, "pages", *page), dtype),
-    )
-    sampling = {"logits": floats("rows", stride), "settings": ints("rows", SAMPLE_ROW_WORDS)}
+    captured_names: list[str] = []
+    # `step` takes more rows than the other functions, so its count has another name.
+    inputs = {name: ints("wanted") if name == "rows" else ints(*kind.shape) for name, kind in step_inputs(1).items()}
+    del inputs["settings"]
+    inputs |= {"replacements": floats("replaced", arch.hidden_size), "last_tokens": ints("seq_indices")}
+    inputs["cache"] = spec.Tensor((arch.num_layers, "pages", *page), dtype)
+    sampling = {"logits": floats("rows", stride), "row": ints("rows", SAMPLE_ROW.words)}
     sampling |= {"extras": ints("words"), "counts": ints("seq_indices", stride), "last_tokens": ints("seq_indices")}
     methods = {
-        "step": _method(trace, step, batch._asdict()),
+        "step": _method(trace, step, inputs),
         "features": _method(
-            trace, model.features, {"hidden": floats("wanted", arch.hidden_size), "picked": ints("rows")}
+            trace, partial(model.features, trace), {"hidden": floats("wanted", arch.hidden_size), "rows": ints("rows")}
         ),
-        "logits": _method(trace, lambda x: model.logits(trace, x), {"hidden": floats("rows", arch.hidden_size)}),
+        "logits": _method(trace, partial(model.logits, trace), {"hidden": floats("rows", arch.hidden_size)}),
         "sample": _method(trace, sample, sampling),
     }
     encoder_sizes = None
@@ -105,7 +110,7 @@ def trace_model(config: ModelConfig, target: Target, taps: bool = False) -> Grap
         "sample_rows": bounds["rows"],
         "scratch_bytes": round_up(trace.scratch_bytes, ALIGNMENT),
         "padding_share": 1 - stored / laid_out,
-        "taps": tuple(tap_names),
+        "captured": tuple(captured_names),
         "encoder": encoder_sizes,
     }
     return Graph(module, facts)
@@ -120,7 +125,7 @@ def _encode_method(encoder: Encoder, trace: ops.Trace) -> tuple[spec.MethodSpec,
         "cache": spec.Tensor(cache, trace.dtype),
     }
     sizes = EncoderSizes(tile_size=arch.tile_size, tile_tokens=arch.tile_tokens, cache_shape=cache)
-    return _method(trace, lambda *arguments: encoder.encode(trace, *arguments), inputs), sizes
+    return _method(trace, partial(encoder.encode, trace), inputs), sizes
 
 
 def trace_heads(config: HeadsConfig, target: Target) -> Graph:
@@ -130,9 +135,7 @@ def trace_heads(config: HeadsConfig, target: Target) -> Graph:
     described = _make_parameters(list(_weighted(head, "")), dtype)
     trace = ops.Trace(backend(target), dtype, {"rows": MAX_DRAFTING_SEQUENCES})
     inputs = {"features": spec.Tensor(("rows", config.hidden_size), "float32")}
-    module, parameters = _export(
-        head, {"logits": _method(trace, lambda x: head.logits(trace, x), inputs)}, trace.bounds
-    )
+    module, parameters = _export(head, {"logits": _method(trace, partial(head.logits, trace), inputs)}, trace.bounds)
     each = [described[id(parameter)] for parameter in parameters]
     facts = {
         "parameters": tuple(
@@ -183,11 +186,12 @@ def _make_parameters(layers: list[Weighted], dtype: str) -> dict[int, Parameter]
 
 
 def _method(trace: ops.Trace, body: Callable[..., Any], inputs: dict[str, spec.Tensor]) -> spec.MethodSpec:
-    """A function of (*inputs, scratch, parameters)."""
+    """A function of (*inputs, scratch, parameters). `body` takes the inputs by keyword."""
 
     def traced(*arguments: nn.Tensor) -> Any:
-        trace.scratch = arguments[-1]
-        return body(*arguments[:-1])
+        trace.begin_function(scratch=arguments[-1])
+        result = body(**dict(zip(inputs, arguments[:-1], strict=True)))
+        return (trace.end_function(result[0]), *result[1:]) if isinstance(result, tuple) else trace.end_function(result)
 
-    inputs = inputs | {"scratch": spec.Tensor(("scratch_bytes",), "uint8")}
-    return spec.MethodSpec(traced, list(inputs), list(inputs.values()), param_mode="packed", effect_mode="none")
+    specs = inputs | {"scratch": spec.Tensor(("scratch_bytes",), "uint8")}
+    return spec.MethodSpec(traced, list(specs), list(specs.values()), param_mode="packed", effect_mode="none")

@@ -1,10 +1,130 @@
-"""Sizes that are compiled into a library and that the runtime counts on. A change needs a new INTERFACE_VERSION.
+"""What a library and the runtime must agree on: sizes, records, and the inputs of a step.
 
-compiler/kernels/common/backend.h has the kernels' side.
+The kernels get the sizes and records from a header that is generated from this file. A change to any of it needs a
+new INTERFACE_VERSION.
 """
 
+import operator
+import struct
+from typing import NamedTuple
+
 PAGE_TOKENS = 16
+STRIP_ROWS = 32  # a packed matrix has whole strips of rows ...
+COLUMN_TILE = 64  # ... and whole tiles of columns
+GROUP = 32  # weights to a scale, in the formats that the kernels implement
 MAX_TOP_LOGPROBS = 20
-SAMPLE_ROW_WORDS = 16  # how one row of logits is to be sampled
-SAMPLED_WORDS = 2 + 2 * MAX_TOP_LOGPROBS  # (token, logprob) of the draw, then of the likeliest
-MAX_DRAFTING_SEQUENCES = 32  # a larger batch has no guesses
+MAX_DRAFTING_SEQUENCES = 32  # a larger batch has no draft tokens
+IN_PROMPT = 1 << 31  # set in a token's penalty count if the prompt has the token
+
+KERNEL_CONSTANTS = {
+    "kPageTokens": PAGE_TOKENS,
+    "kStripRows": STRIP_ROWS,
+    "kColumnTile": COLUMN_TILE,
+    "kGroup": GROUP,
+    "kMaxTopLogprobs": MAX_TOP_LOGPROBS,
+    "kInPrompt": IN_PROMPT,
+}
+_CODES = {"i32": "i", "u32": "I", "f32": "f"}
+
+
+class Repeated(NamedTuple):
+    """An array inside a record. Python gives and gets it as bytes."""
+
+    element: "str | Record"
+    length: int
+
+
+class Record:
+    """A C struct of 32-bit words, which Python packs by keyword."""
+
+    def __init__(self, name: str, /, **fields: str | Repeated) -> None:
+        self.name, self.fields = name, fields
+        self.word_of: dict[str, int] = {}  # where each field starts
+        self.words, codes = 0, "<"
+        for key, kind in fields.items():
+            self.word_of[key] = self.words
+            if isinstance(kind, str):
+                words, code = 1, _CODES[kind]
+            else:
+                words = kind.length * (kind.element.words if isinstance(kind.element, Record) else 1)
+                code = f"{4 * words}s"
+            self.words, codes = self.words + words, codes + code
+        self.struct = struct.Struct(codes)
+        self._in_order = operator.itemgetter(*fields)
+
+    def pack(self, **values: float | bytes) -> bytes:
+        return self.struct.pack(*self._in_order(values))
+
+
+SEQUENCE = Record(
+    "Sequence",
+    first_token="i32",  # where its new tokens start in the step
+    count="i32",  # how many there are; 0 marks padding
+    length="i32",  # cached and new tokens together
+    first_page="i32",  # where its page table starts in the step's tail
+)
+# How one row of logits is to be sampled or scored. SamplingParams gives the order of the filters.
+SAMPLE_ROW = Record(
+    "SampleRow",
+    seq_index="i32",  # if not negative, sample a token for this sequence
+    target="i32",  # else if not negative, score this token; else the row is padding
+    key=Repeated("u32", 2),  # of the noise: stands for (seed, choice)
+    position="i32",  # of the token to be sampled
+    temperature="f32",  # 0 takes the first of the largest logits
+    top_k="i32",  # 0 is off; tokens that tie with the k-th are kept
+    top_p="f32",  # keeps a token if the likelier ones hold less than this share; the likeliest always stays
+    min_p="f32",
+    presence_penalty="f32",
+    frequency_penalty="f32",
+    repetition_penalty="f32",
+    bias_start="i32",  # in the step's tail: bias_count pairs of (token, bits of a float)
+    bias_count="i32",
+    mask_start="i32",  # in the step's tail; -1 if there is no mask
+    top_logprobs="i32",  # -1 leaves the result's `logprob` and `top` unwritten
+)
+TOP_LOGPROB = Record("TopLogprob", token="i32", logprob="f32")
+SAMPLED_TOKEN = Record(
+    "SampledToken",
+    token="i32",  # -1 if a logit is NaN or +inf, if no token is left, or if the target is not in the vocabulary
+    logprob="f32",  # of the logits as they came (soft-capped), as are those in `top`
+    top=Repeated(TOP_LOGPROB, MAX_TOP_LOGPROBS),  # descending; ties go to the lower id
+)
+# Copies a token's keys and values from one slot to another, in every layer of a cache group.
+MOVE = Record("Move", source="i32", target="i32")
+# counts[target] = counts[source], with `token` counted once more unless it is -1. Both are sequence indices.
+RECOUNT = Record("Recount", source="i32", target="i32", token="i32")
+RECORDS = (SEQUENCE, SAMPLE_ROW, TOP_LOGPROB, SAMPLED_TOKEN, MOVE, RECOUNT)
+
+
+class StepInput(NamedTuple):
+    """One int32 array among the bytes of a step."""
+
+    length: str  # which of the step's sizes it follows: tokens, sequences or rows; `words` takes all that is left
+    words: int = 1  # in each entry
+    per_table: bool = False  # there is one for each page table; see `step_inputs`
+
+    @property
+    def shape(self) -> tuple[str] | tuple[str, int]:
+        return (self.length,) if self.words == 1 else (self.length, self.words)
+
+
+# In the order in which they are packed.
+STEP_INPUTS = {
+    "tokens": StepInput("tokens"),  # an id below 0 stands for the token last sampled for sequence -1 - id
+    "positions": StepInput("tokens"),
+    "tree_masks": StepInput("tokens", 2),  # bit j hides new token j of the same sequence; 0 except in draft trees
+    "slots": StepInput("tokens", per_table=True),  # page * 16 + place in the page; -1 marks padding
+    "sequences": StepInput("sequences", SEQUENCE.words, per_table=True),
+    "rows": StepInput("rows"),  # the tokens whose logits are wanted
+    "settings": StepInput("rows", SAMPLE_ROW.words),
+    "tail": StepInput("words"),  # whatever varies in length: page tables, biases and grammar masks
+}
+
+
+def step_inputs(tables: int) -> dict[str, StepInput]:
+    """STEP_INPUTS for a model with so many page tables: `slots` becomes `slots_0`, `slots_1` and so on."""
+    return {
+        f"{name}_{table}" if kind.per_table else name: kind
+        for name, kind in STEP_INPUTS.items()
+        for table in range(tables if kind.per_table else 1)
+    }

@@ -14,9 +14,7 @@ from llmc.targets import Target
 from llmc.vision import PREFIX
 
 SECTION = ".llmc_metadata"
-INTERFACE_VERSION = 1  # of the library's functions and this record; the runtime takes only its own
-STRIP_ROWS = 32  # a packed matrix has whole strips of rows ...
-COLUMN_TILE = 64  # ... and whole tiles of columns
+INTERFACE_VERSION = 2  # of the library's functions and this record; the runtime takes only its own
 ALIGNMENT = 256  # bytes, of everything placed in an arena
 ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 SIZE_FIELDS = ("context_window_size", "prefill_chunk_size", "max_batch_size", "tensor_parallel_shards")
@@ -105,7 +103,7 @@ class Metadata(Frozen):
     logits_bytes: int  # likewise for the other functions; the workspace argument holds both
     scratch_bytes: int
     padding_share: float  # of the matrices' bytes over all ranks, which sharding spends on zeros and copies
-    taps: tuple[str, ...] = ()  # matrices whose inputs `step` returns after the hidden states
+    captured: tuple[str, ...] = ()  # the activations that `step` returns after the hidden states
     heads: int = 0  # in a library of Medusa heads, which has no cache and no kernels; each has as many parameters
     encoder: EncoderSizes | None = None
 

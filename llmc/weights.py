@@ -36,7 +36,6 @@ from llmc.files import Frozen, parse
 
 WEIGHTS_FILE = "weights.safetensors"
 WEIGHTS_VERSION = 1
-GROUP = 32
 DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("float32"),
     "F16": np.dtype("float16"),

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llmc.abi import GROUP
 from llmc.quantization.quantized import Quantized, pad_columns
-from llmc.weights import GROUP
 
 TOP = 15  # the highest code
 DAMPING = 0.05  # of H's mean diagonal: directions that the sample text missed are not free

@@ -5,8 +5,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from llmc.abi import GROUP
 from llmc.quantization.quantized import Quantized, group_count
-from llmc.weights import GROUP, WeightFormat
+from llmc.weights import WeightFormat
 
 CONFIG_KEYS = ("quantization_config", "compression_config")  # of config.json, that say how a checkpoint is packed
 # Where older packers put their settings, and the method that each file implies.

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from llmc.weights import GROUP
+from llmc.abi import GROUP
 
 
 def group_count(columns: int) -> int:

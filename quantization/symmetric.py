@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from llmc.abi import GROUP
 from llmc.quantization.quantized import Quantized, pad_columns
-from llmc.weights import GROUP
 
 # What the group's largest weight may be divided into. It takes the negative end, which has one more code.
 _STEPS = {4: np.linspace(6.5, 9.5, 13, dtype=np.float32), 8: np.array([127], np.float32)}

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from llmc.abi import GROUP
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.families.settings import Settings
 from llmc.errors import LlmcError
@@ -10,7 +11,7 @@ from llmc.quantization.awq import Awq
 from llmc.quantization.compressed_tensors import CompressedTensors
 from llmc.quantization.gptq import Gptq
 from llmc.quantization.importer import CONFIG_KEYS, SIDE_FILES, Importer
-from llmc.weights import GROUP, Bits, Dtype, WeightFormat
+from llmc.weights import Bits, Dtype, WeightFormat
 
 _ANY_CASE = ("quant_method", "version", "format", "checkpoint_format", "backend")
 

@@ -1,14 +1,19 @@
 """Compiles a back end's sources to object files, each at most once."""
 
+import fcntl
+import functools
 import hashlib
 import os
+import tempfile
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 
 from tvm_ffi import libinfo
 
-from llmc.compiler.kernels import cpu, cuda
+from llmc.compiler.kernels import cpu, cuda, header
+from llmc.compiler.kernels.sizes import HeadShape
 from llmc.compiler.kernels.tools import cxx, run_tool
 from llmc.files import cache_home, replacing
 from llmc.targets import Target
@@ -22,43 +27,87 @@ def backend(target: Target) -> ModuleType:
     return {"cpu": cpu, "cuda": cuda}[target.device]
 
 
-def build_objects(target: Target, dtype: str, head_dim: int, spare: Path, encoder_head_dim: int = 0) -> list[Path]:
-    """The objects to link, exports first. They are kept in llmc's cache, or in `spare` if that cannot be written."""
-    store = cache_home() / "objects"
-    try:
-        store.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        store = spare
-    if not os.access(store, os.W_OK):
-        store = spare
+def host_command() -> list[str]:
+    return [cxx(), "-std=c++17", "-fPIC", "-fvisibility=hidden"]
 
-    # exports.cc gets no instruction-set flags and is linked first, so the library opens on any processor.
-    host = [cxx(), "-std=c++17", "-fPIC", "-fvisibility=hidden"]
-    includes = [f"-isystem{path}" for path in (libinfo.find_include_path(), libinfo.find_dlpack_include_path())]
-    encoder = ["-DLLMC_ENCODER"] if encoder_head_dim else []
-    jobs = [([*host, "-O2", *includes, *encoder], FOLDER / "common/exports.cc", 8)]
-    compiler = backend(target).compile_command(target.arch, dtype, host)
-    for source in sorted((FOLDER / target.device).glob("*.c[cu]")):
-        # Only attention depends on the head size, so the other objects serve every model.
-        jobs.append((compiler, source, head_dim if source.stem.startswith("attention") else 8))
-        if encoder and source.stem.startswith("attention"):
-            jobs.append(([*compiler, *encoder], source, encoder_head_dim))
-    headers = [path for folder in ("common", target.device) for path in sorted((FOLDER / folder).glob("*.*h"))]
-    shared = b"".join(path.read_bytes() for path in headers)
-    versions = [run_tool([tool, "--version"]) for tool in (host[0], compiler[0])]
-    versions.append(os.environ.get("NVCC_APPEND_FLAGS", ""))
 
-    def build(command: list[str], source: Path, dim: int) -> Path:
-        command = [*command, f"-DLLMC_DTYPE={DTYPE_CODES[dtype]}", f"-DLLMC_HEAD_DIM={dim}"]
-        key = hashlib.sha256(repr((command, versions)).encode() + shared + source.read_bytes()).hexdigest()
-        output = store / f"{source.stem}-{key[:24]}.o"
+def compile_command(target: Target, dtype: str) -> list[str]:
+    return backend(target).compile_command(target.arch, dtype, host_command())
+
+
+def ffi_includes() -> list[str]:
+    return [libinfo.find_include_path(), libinfo.find_dlpack_include_path()]
+
+
+class ObjectStore:
+    """Object files, named by a hash of all that goes into them."""
+
+    def __init__(self, target: Target, spare: Path) -> None:
+        """They are kept in llmc's cache, or in `spare` if that cannot be written."""
+        self._folder = cache_home() / "objects"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError:
+            self._folder = spare
+        if not os.access(self._folder, os.W_OK):
+            self._folder = spare
+        self._tools = [run_tool([cxx(), "--version"])]
+        if target.device == "cuda":
+            self._tools += [run_tool([cuda.nvcc(), "--version"]), os.environ.get("NVCC_APPEND_FLAGS", "")]
+
+    def get(self, name: str, inputs: object, make: Callable[[Path], object]) -> Path:
+        """Calls `make` if the object is missing. Another process that wants the same one waits for it."""
+        output = self._folder / f"{name}-{hashlib.sha256(repr((inputs, self._tools)).encode()).hexdigest()[:24]}.o"
         if not output.exists():
-            with replacing(output) as partial:
-                run_tool([*command, f"-I{FOLDER / 'common'}", "-c", str(source), "-o", str(partial)])
+            with (lock := output.with_suffix(".lock")).open("w") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                if not output.exists():
+                    with replacing(output) as partial:
+                        make(partial)
+                lock.unlink(missing_ok=True)
         return output
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(build, *zip(*jobs, strict=True)))
+
+def _jobs(target: Target, dtype: str, shapes: Iterable[HeadShape]) -> list[tuple[list[str], Path]]:
+    """A command for each source, with only the macros that it needs, so that many libraries can share the object."""
+    # The common sources get no instruction-set flags and are linked first, so the library opens on any processor.
+    host, compiler = [*host_command(), "-O2"], compile_command(target, dtype)
+    typed, shapes = f"-DLLMC_DTYPE={DTYPE_CODES[dtype]}", sorted(shapes)
+    listed = " ".join(f"X({shape.namespace}, {shape.head_dim}, {int(shape.causal)})" for shape in shapes)
+    jobs = [
+        ([*host, *(f"-isystem{path}" for path in ffi_includes())], FOLDER / "common/exports.cc"),
+        ([*host, typed, f"-DLLMC_HEAD_SHAPES(X)={listed}"], FOLDER / "common/dispatch.cc"),
+    ]
+    for source in sorted((FOLDER / target.device).rglob("*.c[cu]")):
+        if source.stem.startswith("attention"):
+            for shape in shapes:
+                macros = [f"-DLLMC_STACK={shape.namespace}", f"-DLLMC_HEAD_DIM={shape.head_dim}"]
+                jobs.append(([*compiler, typed, *macros, f"-DLLMC_CAUSAL={int(shape.causal)}"], source))
+        else:
+            jobs.append((compiler if source.stem in backend(target).WITHOUT_DTYPE else [*compiler, typed], source))
+    return jobs
+
+
+def build_objects(target: Target, dtype: str, shapes: Iterable[HeadShape], store: ObjectStore) -> list[Path]:
+    """The hand-written kernels, in the order in which to link them. Attention is compiled for each of `shapes`."""
+    generated, folders = header.sources(), [FOLDER / "common", FOLDER / target.device]
+    headers = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.*h"))]
+    shared = hashlib.sha256(repr((headers, generated)).encode()).hexdigest()
+
+    with tempfile.TemporaryDirectory(prefix="llmc-") as written:
+        for name, text in generated.items():
+            Path(written, name).write_text(text, encoding="utf-8")
+        includes = [f"-I{folder}" for folder in (*folders, written)]
+
+        def compile_to(command: list[str], source: Path, output: Path) -> None:
+            run_tool([*command, *includes, "-c", str(source), "-o", str(output)])
+
+        def build(command: list[str], source: Path) -> Path:
+            inputs = (command, shared, source.read_bytes())
+            return store.get(source.stem, inputs, functools.partial(compile_to, command, source))
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            return list(pool.map(build, *zip(*_jobs(target, dtype, shapes), strict=True)))
 
 
 def link(target: Target, objects: list[Path], output: Path) -> None:

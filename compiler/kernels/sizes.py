@@ -1,6 +1,17 @@
-"""The sizes that a back end's scratch memory depends on, each at its largest."""
+"""The sizes that a back end's code depends on, and those that its scratch memory does, each at its largest."""
 
 from typing import NamedTuple
+
+
+class HeadShape(NamedTuple):
+    """Attention is compiled once for each."""
+
+    head_dim: int
+    causal: bool = True
+
+    @property
+    def namespace(self) -> str:
+        return f"{'causal' if self.causal else 'bidirectional'}_{self.head_dim}"
 
 
 class LinearSize(NamedTuple):

@@ -1,30 +1,19 @@
 """The one decoder. Every family is this model under some Architecture."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from tvm.relax.frontend import nn
 
 from llmc.architecture import Architecture
+from llmc.compiler.kernels.signatures import ATTENTION
 from llmc.compiler.kernels.sizes import AttentionSize
 from llmc.compiler.nn import ops
 from llmc.compiler.nn.layers import Linear, Norm, Rotary
 from llmc.compiler.nn.ops import Trace
 from llmc.metadata import round_up
 
-
-class Batch(NamedTuple):
-    """A ragged batch of new tokens. kernels/common/backend.h defines the fields."""
-
-    tokens: nn.Tensor  # [tokens]
-    positions: nn.Tensor  # [tokens]
-    slots: nn.Tensor  # [tokens]
-    tree_masks: nn.Tensor  # [tokens, 2]
-    sequences: nn.Tensor  # [sequences, 4]
-    rows: nn.Tensor  # [rows]: the tokens whose hidden states are wanted
-    pages: nn.Tensor
-    replacements: nn.Tensor  # [any, hidden]: embeddings for the ids beyond the vocabulary
-    last_tokens: nn.Tensor  # [seats]
-    cache: nn.Tensor  # [layers, pages, kv_heads, 2, 16 * cached_dim]
+# The function's arguments by name: the step's inputs (llmc/abi.py), and the state that graph.py lists.
+Inputs = Mapping[str, nn.Tensor]
 
 
 def _norm(arch: Architecture, wanted: bool = True) -> Norm | None:
@@ -50,32 +39,47 @@ class Layer(nn.Module):
         self.down = Linear(hidden, inner, arch.mlp_bias)
         self.mlp_post_norm = _norm(arch, arch.post_norms)
 
-    def forward(self, trace: Trace, x: nn.Tensor, batch: Batch, rope: nn.Tensor | None) -> nn.Tensor:
+    def forward(self, trace: Trace, x: nn.Tensor, batch: Inputs, rope: nn.Tensor | None) -> nn.Tensor:
         mixed = self._attend(trace, self.qkv(trace, x, norm=self.attention_norm), batch, rope)
         if self.index == self.arch.num_layers - 1:  # the cache is written, and no other token matters from here on
-            x, mixed = ops.gather_rows(x, batch.rows), ops.gather_rows(mixed, batch.rows)
+            x, mixed = ops.gather_rows(trace, x, batch["rows"]), ops.gather_rows(trace, mixed, batch["rows"])
         x = self._join(trace, x, self.out, mixed, self.attention_post_norm)
         inner = self.up(trace, x, norm=self.mlp_norm, activation=self.arch.activation)
         return self._join(trace, x, self.down, inner, self.mlp_post_norm)
 
     @staticmethod
     def _join(trace: Trace, residual: nn.Tensor, linear: Linear, x: nn.Tensor, norm: Norm | None) -> nn.Tensor:
-        return norm(linear(trace, x, to_float=True), residual) if norm else linear(trace, x, residual=residual)
+        return norm(trace, linear(trace, x, to_float=True), residual) if norm else linear(trace, x, residual=residual)
 
-    def _attend(self, trace: Trace, qkv: nn.Tensor, batch: Batch, rope: nn.Tensor | None) -> nn.Tensor:
+    def _attend(self, trace: Trace, qkv: nn.Tensor, batch: Inputs, rope: nn.Tensor | None) -> nn.Tensor:
         arch, bounds = self.arch, trace.bounds
         size = AttentionSize(
             bounds["tokens"], bounds["sequences"], self.heads, self.kv_heads, cached_dim(arch), bounds["context"]
         )
-        arguments = [
-            qkv,
-            *(norm.weight if norm else None for norm in (self.query_norm, self.key_norm)),
-            *(arch.norm_eps, rope, batch.positions, batch.slots, batch.tree_masks, batch.sequences, batch.pages),
-            *(batch.cache, self.index, self.heads, arch.attention_scale or arch.head_dim**-0.5),
-            *(arch.attention_softcap, self.window),
-            trace.take_scratch(trace.backend.attention_scratch(size, trace.dtype)),
-        ]
-        return ops.call("attention", arguments, [qkv.shape[0], self.heads * arch.head_dim], qkv.dtype)
+        return trace.call(
+            ATTENTION,
+            [qkv.shape[0], self.heads * arch.head_dim],
+            qkv.dtype,
+            qkv=qkv,
+            heads=self.heads,
+            head_dim=arch.head_dim,
+            query_norm=self.query_norm and self.query_norm.arguments,
+            key_norm=self.key_norm and self.key_norm.arguments,
+            rope=rope,
+            batch={
+                "positions": batch["positions"],
+                "slots": batch["slots_0"],
+                "hidden": batch["tree_masks"],
+                "sequence": batch["sequences_0"],
+                "pages": batch["tail"],
+            },
+            cache=batch["cache"],
+            layer=self.index,
+            scale=arch.attention_scale or arch.head_dim**-0.5,
+            softcap=arch.attention_softcap,
+            window=self.window,
+            scratch=trace.backend.attention_scratch(size, trace.dtype),
+        )
 
 
 def cached_dim(arch: Architecture) -> int:
@@ -93,13 +97,15 @@ class Decoder(nn.Module):
         self.norm = _norm(arch)
         self.head = None if arch.tied_embeddings else Linear(arch.vocab_size, arch.hidden_size)
 
-    def step(self, trace: Trace, batch: Batch) -> nn.Tensor:
+    def step(self, trace: Trace, batch: Inputs) -> nn.Tensor:
         """Extend the cache by the batch. Returns the hidden states [rows, hidden], before the last norm."""
-        x = self.embed.look_up(batch.tokens, batch.last_tokens, self.arch.embedding_scale, batch.replacements)
+        x = self.embed.look_up(
+            trace, batch["tokens"], batch["last_tokens"], self.arch.embedding_scale, batch["replacements"]
+        )
         if self.positions:
-            x = self.positions.look_up(batch.positions, batch.last_tokens, residual=x)
-        rope = self.rope(batch.positions) if self.rope else None
-        window_rope = self.window_rope(batch.positions) if self.window_rope else rope
+            x = self.positions.look_up(trace, batch["positions"], batch["last_tokens"], residual=x)
+        rope = self.rope(trace, batch["positions"]) if self.rope else None
+        window_rope = self.window_rope(trace, batch["positions"]) if self.window_rope else rope
         for layer in self.layers:
             x = layer(trace, x, batch, window_rope if layer.window else rope)
         return x
@@ -108,6 +114,6 @@ class Decoder(nn.Module):
         """[rows, padded vocabulary], not yet soft-capped."""
         return (self.head or self.embed).scores(trace, hidden, self.norm)
 
-    def features(self, hidden: nn.Tensor, rows: nn.Tensor) -> nn.Tensor:
+    def features(self, trace: Trace, hidden: nn.Tensor, rows: nn.Tensor) -> nn.Tensor:
         """Some of the hidden states after the last norm, which is what Medusa heads are trained on."""
-        return self.norm(ops.gather_rows(hidden, rows))  # type: ignore[misc]
+        return self.norm(trace, ops.gather_rows(trace, hidden, rows))  # type: ignore[misc]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from tvm.relax.frontend import nn
 
+from llmc.compiler.kernels.signatures import ATTENTION, CUT_PATCHES, SUM_SQUARES, WIDE_NORM
 from llmc.compiler.kernels.sizes import AttentionSize
 from llmc.compiler.nn import ops
 from llmc.compiler.nn.layers import Linear, Norm, Weighted, whole
@@ -20,7 +21,7 @@ class Places(Weighted):
 
     def __init__(self, arch: EncoderArchitecture) -> None:
         self.arch = arch
-        self.weight = self.counting = self.unhidden = self.sequence = self.merged = None
+        self.weight = self.counting = self.unhidden = self.sequence = self.merged = self.colours = None
 
     def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
         arch, count = self.arch, self.arch.positions
@@ -40,6 +41,8 @@ class Places(Weighted):
         for part, table in tables.items():
             name, values = f"{self.name}.{part}", tuple(table.ravel().tolist())
             yield part, Parameter(name=name, kind="constant", shape=table.shape, dtype="int32", values=values)
+        name, values = f"{self.name}.colours", (*arch.mean, *arch.deviation)
+        yield "colours", Parameter(name=name, kind="constant", shape=(2, 3), dtype="float32", values=values)
 
 
 class EncoderLayer(nn.Module):
@@ -59,29 +62,46 @@ class EncoderLayer(nn.Module):
         self.down = Linear(hidden, arch.intermediate_size, bias=True)
 
     def forward(self, trace: Trace, x: nn.Tensor, places: Places, cache: nn.Tensor) -> nn.Tensor:
-        qkv = self._norm_queries_and_keys(self.qkv(trace, x, norm=self.attention_norm))
+        qkv = self._norm_queries_and_keys(trace, self.qkv(trace, x, norm=self.attention_norm))
         x = self.out(trace, self._attend(trace, qkv, places, cache), residual=x)
         return self.down(trace, self.up(trace, x, norm=self.mlp_norm, activation=self.arch.activation), residual=x)
 
-    def _norm_queries_and_keys(self, qkv: nn.Tensor) -> nn.Tensor:
+    def _norm_queries_and_keys(self, trace: Trace, qkv: nn.Tensor) -> nn.Tensor:
         if not (self.query_norm and self.key_norm):
             return qkv
-        squares = ops.call("sum_squares", [qkv], [qkv.shape[0], 2])
+        squares = trace.call(SUM_SQUARES, [qkv.shape[0], 2], qkv=qkv)
         if len(self.query_norm.rows) > 1:  # each rank has some of the heads
-            squares = ops.all_reduce(squares)
-        norms = (self.arch.hidden_size, self.query_norm.weight, self.key_norm.weight, self.arch.norm_eps)
-        return ops.call("wide_norm", [qkv, squares, *norms], qkv.shape, qkv.dtype)
+            squares = ops.all_reduce(trace, squares)
+        return trace.call(
+            WIDE_NORM,
+            qkv.shape,
+            qkv.dtype,
+            qkv=qkv,
+            squares=squares,
+            query_weight=self.query_norm.weight,
+            key_weight=self.key_norm.weight,
+            whole_width=self.arch.hidden_size,
+            eps=self.arch.norm_eps,
+        )
 
     def _attend(self, trace: Trace, qkv: nn.Tensor, places: Places, cache: nn.Tensor) -> nn.Tensor:
         count, dim = self.arch.positions, self.arch.head_dim
         size = AttentionSize(count, 1, self.heads, self.heads, round_up(dim, 32), count)
-        arguments = [
-            *(qkv, None, None, 0.0, None),
-            *(places.counting, places.counting, places.unhidden, places.sequence, places.counting),
-            *(cache, 0, self.heads, dim**-0.5, 0.0, 0),
-            trace.take_scratch(trace.backend.attention_scratch(size, trace.dtype)),
-        ]
-        return ops.call("encoder_attention", arguments, [count, self.heads * dim], qkv.dtype)
+        batch = dict.fromkeys(("positions", "slots", "pages"), places.counting)
+        return trace.call(
+            ATTENTION,
+            [count, self.heads * dim],
+            qkv.dtype,
+            qkv=qkv,
+            heads=self.heads,
+            head_dim=dim,
+            causal=False,
+            batch=batch | {"hidden": places.unhidden, "sequence": places.sequence},
+            cache=cache,
+            layer=0,
+            scale=dim**-0.5,
+            scratch=trace.backend.attention_scratch(size, trace.dtype),
+        )
 
 
 class Encoder(nn.Module):
@@ -99,17 +119,24 @@ class Encoder(nn.Module):
     def encode(self, trace: Trace, pixels: nn.Tensor, cache: nn.Tensor) -> nn.Tensor:
         """uint8 [side, side, 3] to [tile_tokens, the decoder's width]. The layers use `cache` one after another."""
         arch = self.arch
-        arguments = [pixels, arch.patch_size, *arch.mean, *arch.deviation, arch.class_token]
-        x = ops.call("cut_patches", arguments, [arch.positions, self.patches.packed_columns], trace.activation_dtype)
+        x = trace.call(
+            CUT_PATCHES,
+            [arch.positions, self.patches.packed_columns],
+            trace.activation_dtype,
+            pixels=pixels,
+            colours=self.places.colours,
+            patch=arch.patch_size,
+            blank_rows=arch.class_token,
+        )
         x = self.patches(trace, x, residual=self.places.weight)
         for layer in self.layers:
             x = layer(trace, x, self.places, cache)
         if self.norm:
-            x = self.norm(x)
+            x = self.norm(trace, x)
         # A token's patches are gathered one after another, so they can be read as one row.
-        x = ops.call("gather_rows", [x, self.places.merged], [arch.tile_tokens, arch.merged_size])
+        x = ops.gather_rows(trace, x, self.places.merged, [arch.tile_tokens, arch.merged_size])
         if self.projector_up:
             x = self.projector_up(trace, x, norm=self.projector_norm, activation="gelu")
         else:
-            x = ops.add(trace, x, None)
+            x = ops.to_activations(trace, x)
         return self.projector(trace, x, to_float=True)

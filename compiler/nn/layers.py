@@ -1,15 +1,17 @@
 """The layers that hold weights. They start whole and unquantized; compiler/passes/shard.py changes that."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from tvm.relax.frontend import nn
 
+from llmc.abi import COLUMN_TILE, GROUP, STRIP_ROWS
 from llmc.architecture import Rope
+from llmc.compiler.kernels.signatures import EMBED, LINEAR, NORMALIZE, ROPE_TABLE
 from llmc.compiler.kernels.sizes import LinearSize
 from llmc.compiler.nn import ops
 from llmc.compiler.nn.ops import Trace
-from llmc.metadata import COLUMN_TILE, ITEM_BYTES, STRIP_ROWS, Parameter, Run, Split, round_up, split_length
-from llmc.weights import GROUP
+from llmc.metadata import ITEM_BYTES, Parameter, Run, Split, round_up, split_length
 
 
 def whole(length: int) -> Split:
@@ -41,8 +43,13 @@ class Norm(Weighted):
                 Parameter(name=name, kind="vector", shape=shape, dtype="float32", stored_shape=stored, rows=rows),
             )
 
-    def forward(self, x: nn.Tensor, residual: nn.Tensor | None = None) -> nn.Tensor:
-        return ops.call("normalize", [x, self.weight, self.bias, self.eps, residual], x.shape)
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """For a kernel that applies it."""
+        return {"weight": self.weight, "bias": self.bias, "eps": self.eps}
+
+    def forward(self, trace: Trace, x: nn.Tensor, residual: nn.Tensor | None = None) -> nn.Tensor:
+        return trace.call(NORMALIZE, x.shape, x=x, norm=self.arguments, residual=residual)
 
 
 class Rotary(Weighted):
@@ -55,9 +62,11 @@ class Rotary(Weighted):
         table = Parameter(name=self.name, kind="constant", shape=(len(values),), dtype="float32", values=values)
         yield "frequencies", table
 
-    def forward(self, positions: nn.Tensor) -> nn.Tensor:
+    def forward(self, trace: Trace, positions: nn.Tensor) -> nn.Tensor:
         shape = [positions.shape[0], 2, self.rope.dims // 2]
-        return ops.call("rope_table", [positions, self.frequencies, self.rope.magnitude], shape)
+        return trace.call(
+            ROPE_TABLE, shape, positions=positions, frequencies=self.frequencies, magnitude=self.rope.magnitude
+        )
 
 
 class Linear(Weighted):
@@ -116,29 +125,39 @@ class Linear(Weighted):
         to_float: bool = False,
     ) -> nn.Tensor:
         """residual + activation(norm(x) @ weight.T + bias)"""
-        if trace.taps is not None:
-            trace.taps[self.name] = norm(x) if norm else x
+        if trace.captured is not None:
+            trace.captured[self.name] = norm(trace, x) if norm else x
         if self.gathers > 1:
             x = ops.all_gather(trace, x, self.gathers)
         to_float = to_float or residual is not None
         size = LinearSize(trace.most_rows(x), self.packed_rows, self.packed_columns, x.shape[1], self.bits, to_float)
-        arguments = [
-            *((x, norm.weight, norm.bias, norm.eps) if norm else (x, None, None, 0.0)),
-            *(self.permutation, self.packed, self.packed_columns, self.bits, self.zeros, self.bias),
-            *(ops.ACTIVATIONS[activation], self.gated, residual, self.summed),
-            trace.take_scratch(trace.backend.linear_scratch(size, trace.dtype)),
-        ]
         dtype = "float32" if to_float else trace.activation_dtype
-        out = ops.call("linear", arguments, [x.shape[0], split_length(self.rows) // (1 + self.gated)], dtype)
-        return ops.all_reduce(out) if self.summed else out
+        out = trace.call(
+            LINEAR,
+            [x.shape[0], split_length(self.rows) // (1 + self.gated)],
+            dtype,
+            x=x,
+            norm=norm and norm.arguments,
+            permutation=self.permutation,
+            weight=self._matrix,
+            bias=self.bias,
+            activation=activation,
+            gated=self.gated,
+            residual=residual,
+            summed=self.summed,
+            float_out=dtype == "float32" and not activation,
+            scratch=trace.backend.linear_scratch(size, trace.dtype),
+        )
+        return ops.all_reduce(trace, out) if self.summed else out
 
     def scores(self, trace: Trace, x: nn.Tensor, norm: Norm | None = None) -> nn.Tensor:
-        """The product in float, with the rows of all ranks."""
+        """The result in float32, with the rows of all ranks."""
         out = self(trace, x, norm=norm, to_float=True)
         return ops.all_gather(trace, out, len(self.rows)) if len(self.rows) > 1 else out
 
     def look_up(
         self,
+        trace: Trace,
         ids: nn.Tensor,
         last_tokens: nn.Tensor,
         scale: float = 1.0,
@@ -147,8 +166,22 @@ class Linear(Weighted):
     ) -> nn.Tensor:
         """residual + scale * weight[ids]"""
         vocab, width = self.stored_shape
-        shared_out = len(self.rows) > 1  # each rank has some of the rows, and gives zeros for the rest
-        table = (self.packed, self.packed_columns, self.bits, vocab)
-        arguments = [ids, last_tokens, *table, scale, replacements, residual, shared_out]
-        out = ops.call("embed", arguments, [ids.shape[0], width])
-        return ops.all_reduce(out) if shared_out else out
+        sharded = len(self.rows) > 1  # each rank has some of the rows, and gives zeros for the rest
+        out = trace.call(
+            EMBED,
+            [ids.shape[0], width],
+            ids=ids,
+            last_tokens=last_tokens,
+            table=self._matrix,
+            scale=scale,
+            replacements=replacements,
+            vocab=vocab,
+            residual=residual,
+            summed=sharded,
+        )
+        return ops.all_reduce(trace, out) if sharded else out
+
+    @property
+    def _matrix(self) -> dict[str, Any]:
+        shape = {"rows": self.packed_rows, "columns": self.packed_columns}
+        return {"data": self.packed, **shape, "bits": self.bits, "zeros": self.zeros}

@@ -2,6 +2,7 @@
 
 from tvm.relax.frontend import nn
 
+from llmc.compiler.kernels.signatures import ADD
 from llmc.compiler.nn import ops
 from llmc.compiler.nn.layers import Linear
 from llmc.compiler.nn.ops import Trace
@@ -16,7 +17,7 @@ class Head(nn.Module):
 
     def logits(self, trace: Trace, features: nn.Tensor) -> nn.Tensor:
         """[rows, padded vocabulary]"""
-        x = ops.add(trace, features, None)
+        x = ops.to_activations(trace, features)
         for block in self.blocks:
-            x = ops.add(trace, x, block(trace, x, activation="silu"))
+            x = trace.call(ADD, x.shape, x.dtype, x=x, y=block(trace, x, activation="silu"))
         return self.projection.scores(trace, x)

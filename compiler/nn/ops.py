@@ -1,4 +1,4 @@
-"""The library's kernels as Relax calls. kernels/common/exports.cc receives these arguments in this order."""
+"""The library's kernels as Relax calls. kernels/signatures.py declares their arguments."""
 
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -8,10 +8,11 @@ from tvm import relax, tirx
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.core import wrap_nested
 
-from llmc.abi import SAMPLED_WORDS
-from llmc.compiler.kernels.sizes import SampleSize
+from llmc.compiler.kernels import signatures
+from llmc.compiler.kernels.arguments import InOut, Op, Scratch
+from llmc.metadata import ITEM_BYTES
 
-ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3}
+AFTER = "llmc_after"  # gives its first argument once the others exist. passes/ordering.py removes it.
 
 
 @dataclass
@@ -21,9 +22,10 @@ class Trace:
     backend: ModuleType
     dtype: str
     bounds: dict[str, int]  # the largest value of each symbolic size
-    taps: dict[str, nn.Tensor] | None = None  # if wanted, each matrix's input
-    scratch: nn.Tensor = field(init=False)  # of the function being traced
-    scratch_bytes: int = 0
+    captured: dict[str, nn.Tensor] | None = None  # if wanted, activations by name, which `step` then returns too
+    scratch_bytes: int = 0  # kernels run one after another, so they share one buffer of the largest size asked for
+    _scratch: nn.Tensor = field(init=False)
+    _last_writes: dict[int, nn.Tensor] = field(init=False)  # by the id of a buffer, the result of its last writer
 
     @property
     def activation_dtype(self) -> str:
@@ -33,48 +35,71 @@ class Trace:
         rows = x.shape[0]
         return rows if isinstance(rows, int) else self.bounds[rows.name]
 
-    def take_scratch(self, nbytes: int) -> nn.Tensor:
-        """Kernels run one after another, so they share one scratch buffer of the largest size asked for."""
-        self.scratch_bytes = max(self.scratch_bytes, nbytes)
-        return self.scratch
+    def begin_function(self, scratch: nn.Tensor) -> None:
+        self._scratch, self._last_writes = scratch, {}
+
+    def end_function(self, result: nn.Tensor) -> nn.Tensor:
+        """`result`, made to depend on every write, so that a call that only writes state is not dropped."""
+        return _after(result, *self._last_writes.values())
+
+    def call(self, op: Op, shape: list[Any], dtype: str = "float32", /, **values: Any) -> nn.Tensor:
+        """Run a kernel whose result has this shape and dtype. A `scratch` argument is given as its size in bytes.
+
+        Relax takes every call to be pure, and may drop or reorder it. So a buffer that a kernel writes in place is made
+        to depend on the result of its last writer.
+        """
+        arguments, written = [], []
+        for kind, value in op.bind(values):
+            if isinstance(kind, Scratch):
+                self.scratch_bytes, value = max(self.scratch_bytes, value), self._scratch
+            if isinstance(kind, InOut):
+                written.append(id(value))
+            if (writer := self._last_writes.get(id(value))) is not None:
+                value = _after(value, writer)
+            arguments.append(_expression(value))
+        call = relax.call_dps_packed(f"llmc_{op.symbol}", relax.Tuple(arguments), out_ty=relax.TensorType(shape, dtype))
+        out = wrap_nested(call, op.symbol)
+        self._last_writes |= dict.fromkeys(written, out)
+        return out
 
 
-def call(kernel: str, arguments: list[Any], shape: list[Any], dtype: str = "float32") -> nn.Tensor:
-    """Run `llmc_<kernel>(*arguments, out)`."""
-
-    def convert(argument: Any) -> relax.Expr:
-        if argument is None:
-            return relax.op.null_value()
-        if isinstance(argument, nn.Tensor):
-            return argument._expr
-        if isinstance(argument, float):
-            return relax.prim_value(tirx.FloatImm("float64", argument))
-        return relax.prim_value(tirx.IntImm("int64", int(argument)))
-
-    inputs = relax.Tuple([convert(argument) for argument in arguments])
-    return wrap_nested(relax.call_dps_packed(f"llmc_{kernel}", inputs, out_ty=relax.TensorType(shape, dtype)), kernel)
+def _expression(argument: Any) -> relax.Expr:
+    if argument is None:
+        return relax.op.null_value()
+    if isinstance(argument, nn.Tensor):
+        return argument._expr
+    if isinstance(argument, float):
+        return relax.prim_value(tirx.FloatImm("float64", argument))
+    return relax.prim_value(tirx.IntImm("int64", int(argument)))
 
 
-def gather_rows(x: nn.Tensor, rows: nn.Tensor) -> nn.Tensor:
-    return call("gather_rows", [x, rows], [rows.shape[0], x.shape[1]], x.dtype)
+def _after(value: nn.Tensor, *earlier: nn.Tensor) -> nn.Tensor:
+    if not earlier:
+        return value
+    arguments = [tensor._expr for tensor in (value, *earlier)]
+    return wrap_nested(relax.call_pure_packed(AFTER, *arguments, ty_args=value._expr.ty), "after")
 
 
-def add(trace: Trace, x: nn.Tensor, y: nn.Tensor | None) -> nn.Tensor:
-    """x + y, or x alone, as activations."""
-    return call("add", [x, y], x.shape, trace.activation_dtype)
+def _row_bytes(x: nn.Tensor) -> int:
+    return x.shape[1] * ITEM_BYTES[str(x.dtype)]
 
 
-def all_reduce(x: nn.Tensor) -> nn.Tensor:
-    return call("all_reduce", [x], x.shape)
+def gather_rows(trace: Trace, x: nn.Tensor, rows: nn.Tensor, shape: list[Any] | None = None) -> nn.Tensor:
+    """x[rows], in another `shape` if that is given."""
+    shape = shape or [rows.shape[0], x.shape[1]]
+    return trace.call(signatures.GATHER_ROWS, shape, x.dtype, x=x, words=_row_bytes(x) // 4, rows=rows)
+
+
+def to_activations(trace: Trace, x: nn.Tensor) -> nn.Tensor:
+    """From float32."""
+    return trace.call(signatures.TO_ACTIVATIONS, x.shape, trace.activation_dtype, x=x)
+
+
+def all_reduce(trace: Trace, x: nn.Tensor) -> nn.Tensor:
+    return trace.call(signatures.ALL_REDUCE, x.shape, x=x)
 
 
 def all_gather(trace: Trace, x: nn.Tensor, ranks: int) -> nn.Tensor:
     """[rows, width] on each rank becomes [rows, ranks * width]."""
-    scratch = trace.take_scratch(trace.most_rows(x) * ranks * x.shape[1] * 4 + 256)
-    return call("all_gather", [x, scratch], [x.shape[0], ranks * x.shape[1]], x.dtype)
-
-
-def sample(trace: Trace, logits: nn.Tensor, vocab: int, usable: int, softcap: float, *state: nn.Tensor) -> nn.Tensor:
-    """`state` is the rows' settings, their extras, the penalty counts and the last tokens."""
-    scratch = trace.take_scratch(trace.backend.sample_scratch(SampleSize(trace.most_rows(logits), logits.shape[1])))
-    return call("sample", [logits, vocab, usable, softcap, *state, scratch], [logits.shape[0], SAMPLED_WORDS], "int32")
+    shape, scratch = [x.shape[0], ranks * x.shape[1]], trace.most_rows(x) * ranks * x.shape[1] * 4 + 256
+    return trace.call(signatures.ALL_GATHER, shape, x.dtype, x=x, row_bytes=_row_bytes(x), scratch=scratch)

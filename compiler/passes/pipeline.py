@@ -6,6 +6,7 @@ from pathlib import Path
 import tvm
 from tvm.relax import transform
 
+from llmc.compiler.passes.ordering import drop_ordering
 from llmc.compiler.passes.workspace import place_in_workspace
 
 Pass = tuple[str, Callable[[tvm.IRModule], tvm.IRModule]]
@@ -15,6 +16,7 @@ PLANNING: list[Pass] = [
     ("drop_unused", transform.DeadCodeElimination()),
     ("leave_dataflow", transform.ToNonDataflow()),
     ("allow_effects", transform.RemovePurityChecking()),
+    ("drop_ordering", drop_ordering),
     ("allocate_outputs", transform.CallTIRRewrite()),
     ("plan_memory", transform.StaticPlanBlockMemory()),
     ("place_in_workspace", place_in_workspace),

@@ -1,10 +1,11 @@
 """Sharding, as a change to a model that knows nothing of it."""
 
+from llmc.abi import GROUP, STRIP_ROWS
 from llmc.compiler.nn.decoder import Decoder, Layer
 from llmc.compiler.nn.encoder import Encoder, EncoderLayer
 from llmc.compiler.nn.medusa import Head
-from llmc.metadata import PADDING, STRIP_ROWS, Run, Split, round_up
-from llmc.weights import GROUP, WeightFormat
+from llmc.metadata import PADDING, Run, Split, round_up
+from llmc.weights import WeightFormat
 
 
 def shard(model: Decoder, ranks: int) -> None:

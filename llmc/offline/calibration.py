@@ -51,7 +51,7 @@ def calibrating(model: str, output: Path, text_file: Path | None, tokens: int, m
         if windows == []:
             raise LlmcError(f"{text_file} has fewer than {size} tokens. Give more text, or leave the flag out.")
         convert_weight(model, folder, "q0f16", model_type=model_type)
-        compile_library(config, choose_target("cpu"), folder / "lib.so", taps=True)
+        compile_library(config, choose_target("cpu"), folder / "lib.so", capture=True)
         limits = {
             "max_num_sequence": BATCH,
             "max_total_seq_length": (size + 16) * (1 if windows else min(BATCH, count)),
@@ -96,9 +96,9 @@ class Calibrator:
         layers = [name.split(".")[1] for name in self._moments]
         for window in tracked(self._windows, f"Measuring the inputs of layers {layers[0]} to {layers[-1]}"):
             for span in chunks(window, 0, len(window), self._executor.limits.prefill_chunk_size):
-                taps = self._executor.taps([span])
+                inputs = self._executor.capture([span])
                 for name, moments in self._moments.items():
-                    calibrated.add_moments(moments, taps[name])
+                    calibrated.add_moments(moments, inputs[name])
         if name := next((name for name, moments in self._moments.items() if not np.isfinite(moments).all()), ""):
             raise LlmcError(f"the inputs of {name} overflow in float16. Use q4bf16_1 for this model.")
 

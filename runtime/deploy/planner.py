@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from llmc.abi import SAMPLED_TOKEN
 from llmc.errors import LlmcError
 from llmc.files import Frozen
 from llmc.metadata import ALIGNMENT, ITEM_BYTES, Metadata, round_up
@@ -94,7 +95,7 @@ def buffer_sizes(metadata: Metadata, limits: EngineLimits, spare_indices: int = 
         workspace=metadata.workspace_bytes + metadata.logits_bytes,
         scratch=scratch_size(metadata),
         inputs=4 * packing.most_words(limits, metadata.logit_stride, spare_indices),
-        samples=4 * packing.SAMPLED_WORDS * limits.prefill_chunk_size,
+        samples=SAMPLED_TOKEN.struct.size * limits.prefill_chunk_size,
         counts=4 * seq_indices * metadata.logit_stride,
         last_tokens=4 * seq_indices,
     )

@@ -4,9 +4,10 @@ from typing import Protocol
 
 import numpy as np
 
+from llmc.abi import GROUP
 from llmc.errors import LlmcError
 from llmc.metadata import Metadata, Parameter, round_up
-from llmc.weights import DTYPES, GROUP
+from llmc.weights import DTYPES
 
 _NUMPY_DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
 

@@ -97,12 +97,12 @@ class Executor:
         logits = logits[: len(step.top_logprobs), : arch.vocab_size]
         return arch.logit_softcap * np.tanh(logits / arch.logit_softcap) if arch.logit_softcap else logits
 
-    def taps(self, spans: Sequence[Span]) -> dict[str, np.ndarray]:
-        """Run a step on a CPU library compiled with taps, and give each matrix's input, float32 [tokens, columns]."""
+    def capture(self, spans: Sequence[Span]) -> dict[str, np.ndarray]:
+        """Run a step on a CPU library built with `capture`. Gives each matrix's input, float32 [tokens, columns]."""
         step = self._prepare(spans, all_rows=True)
-        taps = self._ranks.call("inspect", step.words, *step.shape)
+        captured = self._ranks.call("inspect", step.words, *step.shape)
         columns = {p.name: p.stored_shape[1] for p in self._metadata.parameters if p.kind == "matrix"}
-        return {name: taps[name][:, : columns[name]] for name in self._metadata.taps}
+        return {name: captured[name][:, : columns[name]] for name in self._metadata.captured}
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
         """Run a step kernel by kernel, and give each one's seconds on rank 0, the longest first."""

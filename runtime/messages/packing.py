@@ -1,20 +1,20 @@
 """A step as the 32-bit words that the library reads, and its draws as they come back.
 
-compiler/kernels/common/backend.h defines the records. Where each section starts depends only on the step's Shape, so
+llmc/abi.py defines the inputs and records. Where each section starts depends only on the step's Shape, so
 a captured graph finds its inputs; what varies in length (page tables, biases, masks) comes last.
 """
 
 import functools
 import hashlib
+import math
 import struct
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llmc.abi import SAMPLE_ROW_WORDS, SAMPLED_WORDS
+from llmc.abi import SAMPLE_ROW, SAMPLED_TOKEN, TOP_LOGPROB, step_inputs
 from llmc.runtime.messages.step import (
     MAX_DRAFTING_SEQUENCES,
-    MAX_TOP_LOGPROBS,
     MAX_TREE_TOKENS,
     PAGE_TOKENS,
     PENDING,
@@ -27,10 +27,7 @@ from llmc.runtime.messages.step import (
 
 MAX_SPAN_BIASES = 4096
 SPARE_INDICES = MAX_TREE_TOKENS - 1  # after the sequences' own, one for each guess in a step
-SAMPLE_ROW = struct.Struct("<ii8sififffffiiii")
-_POSITION_WORD, _MASK_WORD = 4, 14  # in such a row
 _BIAS = struct.Struct("<if")
-_TOP = struct.Struct("<f" + "if" * MAX_TOP_LOGPROBS)
 
 
 class Shape(NamedTuple):
@@ -42,21 +39,10 @@ class Shape(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def sections(shape: Shape) -> dict[str, tuple[int, tuple[int, ...]]]:
     """Each section's first word and shape, in order. `tail` takes the rest of the buffer."""
-    tokens, sequences, rows = shape
-    shapes = {
-        "tokens": (tokens,),
-        "positions": (tokens,),
-        "slots": (tokens,),
-        "tree_masks": (tokens, 2),
-        "sequences": (sequences, 4),
-        "rows": (rows,),
-        "settings": (rows, SAMPLE_ROW_WORDS),
-        "tail": (0,),
-    }
-    placed, word = {}, 0
-    for name, sizes in shapes.items():
-        placed[name] = (word, sizes)
-        word += -(-sizes[0] * (sizes[1] if len(sizes) > 1 else 1) // 4) * 4
+    lengths, placed, word = shape._asdict() | {"words": 0}, {}, 0
+    for name, kind in step_inputs(1).items():
+        placed[name] = (word, sizes := (lengths[kind.length], *kind.shape[1:]))
+        word += -(-math.prod(sizes) // 4) * 4  # each starts on 16 bytes
     return placed
 
 
@@ -105,8 +91,9 @@ def _noise_key(seed: int, choice: int) -> bytes:
     return hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest()
 
 
+@functools.lru_cache(maxsize=64)
 def _unsampled_row(target: int, top_logprobs: int) -> bytes:
-    return SAMPLE_ROW.pack(-1, target, bytes(8), 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, -1, top_logprobs)
+    return _row(-1, SamplingParams(), 0, top_logprobs, target=target)
 
 
 def _slots(pages: "array[int]", start: int, end: int) -> "array[int]":
@@ -173,7 +160,7 @@ def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), first_spare
             bias = _add_bias(span.bias, tail) if span.bias else (0, 0)
             rows.append(row)
             tops.append(top)
-            own = _sampled_row(span.seq_index, sampling, positions[row] + 1, top, bias, _add_mask(span.mask, tail))
+            own = _row(span.seq_index, sampling, positions[row] + 1, top, bias, _add_mask(span.mask, tail))
             settings += own
             if span.parents:
                 spare_indices[span.seq_index] = first_spare
@@ -189,7 +176,7 @@ def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), first_spare
         sequences.extend([0, 0, 0, 0] * (shape.sequences - real.sequences))
         rows.extend([0] * (shape.rows - real.rows))
         settings += _unsampled_row(-1, -1) * (shape.rows - real.rows)
-    words = _joined(tokens, positions, slots, masks, sequences, rows, settings) + tail.tobytes()
+    words = _joined(tokens, positions, masks, slots, sequences, rows, settings) + tail.tobytes()
     return PackedStep(shape, words, tops, spare_indices)
 
 
@@ -200,7 +187,7 @@ def pack_rows(
     settings = bytearray()
     for seq_index, (s, position) in enumerate(wanted, start=first_spare):
         unpenalized = SamplingParams(s.seed, s.choice, s.temperature, s.top_k, s.top_p, s.min_p)
-        settings += _sampled_row(seq_index, unpenalized, position, top)
+        settings += _row(seq_index, unpenalized, position, top)
     return PackedStep(Shape(0, 0, len(rows)), _joined(array("i", rows), settings), [top] * len(rows), {})
 
 
@@ -229,40 +216,55 @@ def _add_mask(mask: bytes | None, tail: "array[int]") -> int:
     return len(tail) - len(mask) // 4
 
 
-def _sampled_row(
-    seq_index: int, s: SamplingParams, position: int, top: int, bias: tuple[int, int] = (0, 0), mask_start: int = -1
+def _row(
+    seq_index: int,
+    sampling: SamplingParams,
+    position: int,
+    top_logprobs: int,
+    bias: tuple[int, int] = (0, 0),
+    mask_start: int = -1,
+    target: int = -1,
 ) -> bytes:
     return SAMPLE_ROW.pack(
-        seq_index, -1, _noise_key(s.seed, s.choice), position,
-        # Below this, dividing by the temperature could overflow, and the draw is greedy anyway.
-        s.temperature if s.temperature > 1e-6 else 0.0, min(s.top_k, 2**31 - 1), s.top_p, s.min_p,
-        s.presence_penalty, s.frequency_penalty, s.repetition_penalty,
-        *bias, mask_start, top,
-    )  # fmt: skip
+        seq_index=seq_index,
+        target=target,
+        key=_noise_key(sampling.seed, sampling.choice),
+        position=position,
+        # Below this, dividing by the temperature could overflow, and sampling is greedy anyway.
+        temperature=sampling.temperature if sampling.temperature > 1e-6 else 0.0,
+        top_k=min(sampling.top_k, 2**31 - 1),
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        bias_start=bias[0],
+        bias_count=bias[1],
+        mask_start=mask_start,
+        top_logprobs=top_logprobs,
+    )
 
 
 def _draft_rows(
     row: bytes, first_index: int, positions: "array[int]", masks: Sequence[bytes], tail: "array[int]"
 ) -> "array[int]":
     """Like their sequence's own row, but for the seat, the position and the mask."""
-    words = array("i", row * len(positions))
+    words, width, word_of = array("i", row * len(positions)), SAMPLE_ROW.words, SAMPLE_ROW.word_of
     for index, position in enumerate(positions):
-        words[index * SAMPLE_ROW_WORDS] = first_index + index
-        words[index * SAMPLE_ROW_WORDS + _POSITION_WORD] = position + 1
+        words[index * width + word_of["seq_index"]] = first_index + index
+        words[index * width + word_of["position"]] = position + 1
     for index, mask in enumerate(masks):
-        words[index * SAMPLE_ROW_WORDS + _MASK_WORD] = _add_mask(mask, tail)
+        words[index * width + word_of["mask_start"]] = _add_mask(mask, tail)
     return words
 
 
 def unpack_samples(words: bytes, top_logprobs: Sequence[int]) -> list[SampledToken]:
-    tokens = memoryview(words).cast("i")[::SAMPLED_WORDS]
-    samples = []
+    tokens = memoryview(words).cast("i")[SAMPLED_TOKEN.word_of["token"] :: SAMPLED_TOKEN.words]
+    record, entry, samples = SAMPLED_TOKEN.struct, TOP_LOGPROB.struct, []
     for row, top in enumerate(top_logprobs):
         if top < 0 or tokens[row] < 0:
             samples.append(SampledToken(tokens[row]))
         else:
-            logprob, *best = _TOP.unpack_from(words, 4 * (row * SAMPLED_WORDS + 1))
-            samples.append(
-                SampledToken(tokens[row], logprob, tuple(zip(best[: 2 * top : 2], best[1::2], strict=False)))
-            )
+            token, logprob, likeliest = record.unpack_from(words, row * record.size)
+            samples.append(SampledToken(token, logprob, tuple(entry.iter_unpack(likeliest[: top * entry.size]))))
     return samples

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from llmc.abi import COLUMN_TILE, GROUP, STRIP_ROWS
 from llmc.errors import LlmcError
-from llmc.metadata import ALIGNMENT, COLUMN_TILE, PADDING, STRIP_ROWS, Metadata, Parameter, Run, round_up, split_length
+from llmc.metadata import ALIGNMENT, PADDING, Metadata, Parameter, Run, round_up, split_length
 from llmc.runtime.deploy.weight_sources import Source, matrix_parts
 from llmc.runtime.worker.library import Arena, Library, Tensor
-from llmc.weights import GROUP
 
 BLOCK_BYTES = 4 << 20
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llmc import __version__
+from llmc.abi import IN_PROMPT, SAMPLED_TOKEN
 from llmc.errors import LlmcError
 from llmc.runtime.deploy.deployment import Deployment
 from llmc.runtime.deploy.planner import buffer_sizes, estimated_overhead
@@ -25,8 +26,6 @@ from llmc.runtime.worker.library import Arena, Library, Tensor, host_bytes
 from llmc.runtime.worker.loader import load_parameters
 from llmc.runtime.worker.tvm_runtime import disco, ffi
 from llmc.weights import StoredWeights
-
-IN_PROMPT = 1 << 31
 
 
 def library_digest(deployment: Deployment) -> str:
@@ -211,7 +210,7 @@ class Worker:
         return self.library.read(self._features(Shape(*sizes)))
 
     def inspect(self, words: bytes, *sizes: int) -> dict[str, np.ndarray] | None:
-        """Run a step as `start` would, and return its `logits` and the library's taps."""
+        """Run a step as `start` would, and return its `logits` and the captured activations."""
         shape, staging = Shape(*sizes), self._upload(words)
         kept: dict[str, list[np.ndarray]] = {"logits": [np.empty((0, self.metadata.logit_stride), np.float32)]}
         if shape in self._graphs and shape.rows <= self.metadata.sample_rows:
@@ -243,7 +242,7 @@ class Worker:
         return staging
 
     def _download(self, samples: Tensor, rows: int, staging: StagingBuffers) -> None:
-        sample_bytes = 4 * packing.SAMPLED_WORDS * rows
+        sample_bytes = SAMPLED_TOKEN.struct.size * rows
         if self.rank == 0:
             self.library.copy(samples, staging.samples, sample_bytes)
             self._in_flight.append((staging, sample_bytes))
@@ -272,13 +271,15 @@ class Worker:
     def _forward(self, shape: Shape, kept: dict[str, list[np.ndarray]] | None = None) -> Outputs:
         """Leaves the draws in self._draws."""
         library, inputs, shared = self.library, self._sections(shape), (self._scratch, self._parameters)
-        hidden, *taps = self._functions.step(
+        hidden, *captured = self._functions.step(
             self._workspace,
-            *(inputs[name] for name in ("tokens", "positions", "slots", "tree_masks", "sequences", "rows", "tail")),
+            *(tensor for name, tensor in inputs.items() if name != "settings"),
             *(self._replacements, self._last_tokens, self._cache, *shared),
         )
         if kept is not None:
-            kept |= {name: [library.read(tap)] for name, tap in zip(self.metadata.taps, taps, strict=True)}
+            kept |= {
+                name: [library.read(tensor)] for name, tensor in zip(self.metadata.captured, captured, strict=True)
+            }
 
         def block(tensor: Tensor, first: int, count: int, dtype: str) -> Tensor:
             width = tensor.shape[1]
@@ -289,7 +290,7 @@ class Worker:
             count = min(self.metadata.sample_rows, shape.rows - first)
             logits = self._functions.logits(self._workspace, block(hidden, first, count, "float32"), *shared)
             samples = self._sample(logits, block(inputs["settings"], first, count, "int32"), shape)
-            offset, size = 4 * packing.SAMPLED_WORDS * first, 4 * packing.SAMPLED_WORDS * count
+            offset, size = SAMPLED_TOKEN.struct.size * first, SAMPLED_TOKEN.struct.size * count
             library.copy(
                 samples, library.part(self._samples, offset, (size,), "uint8") if first else self._samples, size
             )

@@ -8,6 +8,7 @@ ARCH_FLAGS = {
     "x86-64-v3": ["-march=x86-64-v3"],
     "generic": [],
 }
+WITHOUT_DTYPE = ("collectives", "device", "gather_rows", "pool")  # sources that are compiled once for all dtypes
 ALIGNMENT = 256  # of each piece of scratch
 SEGMENT_KEYS = 128
 SPLIT_TOKENS = 4  # how many tokens at the full context can have their attention split by segment

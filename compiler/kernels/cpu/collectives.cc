@@ -107,12 +107,13 @@ void connect(const char* address, int rank, int ranks) {
 }
 
 // Every rank adds in the order of the ranks.
-void all_reduce(const float* x, int64_t count, float* out) {
+void all_reduce(const AllReduce& op) {
+  const int64_t count = int64_t(op.rows) * op.width;
   constexpr int64_t kChunk = kChunkBytes / sizeof(float);
   for (int64_t start = 0; start < count; start += kChunk) {
     const int64_t size = count - start < kChunk ? count - start : kChunk;
-    post(x + start, size * sizeof(float));
-    float* __restrict sums = out + start;
+    post(op.x + start, size * sizeof(float));
+    float* __restrict sums = op.out + start;
     memcpy(sums, receive(0), size * sizeof(float));
     for (int rank = 1; rank < group.ranks; ++rank) {
       const float* terms = reinterpret_cast<const float*>(receive(rank));
@@ -121,17 +122,18 @@ void all_reduce(const float* x, int64_t count, float* out) {
   }
 }
 
-void all_gather(const void* x, int rows, int64_t row_bytes, void* out, Scratch) {
-  const int64_t total = rows * row_bytes;
+void all_gather(const AllGather& op, Scratch) {
+  const int64_t row_bytes = op.row_bytes, total = op.rows * row_bytes;
   for (int64_t start = 0; start < total; start += kChunkBytes) {
     const int64_t end = total - start < kChunkBytes ? total : start + kChunkBytes;
-    post(static_cast<const char*>(x) + start, end - start);
+    post(static_cast<const char*>(op.x) + start, end - start);
     for (int rank = 0; rank < group.ranks; ++rank) {
       const char* chunk = receive(rank);
       for (int64_t at = start, size; at < end; at += size) {
         const int64_t row = at / row_bytes, offset = at % row_bytes;
         size = row_bytes - offset < end - at ? row_bytes - offset : end - at;
-        memcpy(static_cast<char*>(out) + (row * group.ranks + rank) * row_bytes + offset, chunk + (at - start), size);
+        char* to = static_cast<char*>(op.out) + (row * group.ranks + rank) * row_bytes + offset;
+        memcpy(to, chunk + (at - start), size);
       }
     }
   }

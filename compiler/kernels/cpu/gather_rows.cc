@@ -6,9 +6,9 @@
 
 namespace llmc {
 
-void gather_rows(const float* x, int width, const int32_t* rows, int count, float* out) {
-  parallel_for(count, 32, [&](int row) {
-    memcpy(out + int64_t(row) * width, x + int64_t(rows[row]) * width, width * sizeof(float));
+void gather_rows(const GatherRows& op) {
+  parallel_for(op.count, 32, [&](int row) {
+    memcpy(op.out + int64_t(row) * op.words, op.x + int64_t(op.rows[row]) * op.words, op.words * sizeof(uint32_t));
   });
 }
 

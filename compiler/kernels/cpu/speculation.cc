@@ -18,8 +18,8 @@ void move_tokens(const Cache& cache, const Move* moves, int count) {
         return static_cast<Element*>(cache.data) + index * 2 * values;
       };
       for (const Move* move = moves; move < moves + count; ++move) {
-        Element *from = page(move->from), *to = page(move->to);
-        const int from_place = move->from % kPageTokens, to_place = move->to % kPageTokens;
+        Element *from = page(move->source), *to = page(move->target);
+        const int from_place = move->source % kPageTokens, to_place = move->target % kPageTokens;
         for (int i = 0; i < dim; ++i) to[i * kPageTokens + to_place] = from[i * kPageTokens + from_place];
         memmove(to + values + to_place * dim, from + values + from_place * dim, dim * sizeof(Element));
       }
@@ -29,15 +29,10 @@ void move_tokens(const Cache& cache, const Move* moves, int count) {
 
 void recount(uint32_t* counts, int stride, const Recount* recounts, int count) {
   for (const Recount* entry = recounts; entry < recounts + count; ++entry) {
-    uint32_t* to = counts + int64_t(entry->to) * stride;
-    memmove(to, counts + int64_t(entry->from) * stride, stride * sizeof(uint32_t));
+    uint32_t* to = counts + int64_t(entry->target) * stride;
+    memmove(to, counts + int64_t(entry->source) * stride, stride * sizeof(uint32_t));
     if (entry->token >= 0) ++to[entry->token];
   }
-}
-
-void add(const void* x, bool, const void* y, int64_t count, void* out) {
-  const float *first = static_cast<const float*>(x), *second = static_cast<const float*>(y);
-  for (int64_t i = 0; i < count; ++i) static_cast<float*>(out)[i] = second ? first[i] + second[i] : first[i];
 }
 
 }  // namespace llmc

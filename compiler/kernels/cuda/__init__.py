@@ -10,6 +10,8 @@ from llmc.errors import LlmcError
 from llmc.metadata import ITEM_BYTES
 from llmc.targets import sm_number
 
+WITHOUT_DTYPE = ("collectives", "device")  # sources that are compiled once for all dtypes
+
 # These repeat constants of the sources, whose kernels refuse to run in too little.
 _CUBLAS_WORKSPACE = 32 << 20
 _MAX_GEMM_TOKENS = 256  # beyond this, a quantized matrix may be dequantized for cuBLAS

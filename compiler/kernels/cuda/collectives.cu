@@ -56,23 +56,24 @@ void connect(const char* address, int rank, int ranks) {
   float* buffer;
   check(cudaMalloc(&buffer, (ranks + 1) * kLargest * sizeof(float)), "connecting the ranks");
   for (int64_t count = 256; count <= kLargest; count *= 4) {
-    all_reduce(buffer, count, buffer + kLargest);
+    nccl("ncclAllReduce", buffer, buffer + kLargest, size_t(count), kFloats, kSum, communicator, stream);
     nccl("ncclAllGather", buffer, buffer + kLargest, size_t(count), kFloats, communicator, stream);
   }
   check(cudaStreamSynchronize(stream), "connecting the ranks");
   check(cudaFree(buffer), "connecting the ranks");
 }
 
-void all_reduce(const float* x, int64_t count, float* out) {
-  nccl("ncclAllReduce", x, out, size_t(count), kFloats, kSum, communicator, stream);
+void all_reduce(const AllReduce& op) {
+  nccl("ncclAllReduce", op.x, op.out, size_t(op.rows) * op.width, kFloats, kSum, communicator, stream);
 }
 
-void all_gather(const void* x, int rows, int64_t row_bytes, void* out, Scratch scratch) {
-  void* gathered = rows == 1 ? out : scratch.take<char>(rank_count * rows * row_bytes);
-  nccl("ncclAllGather", x, gathered, size_t(rows * row_bytes), kBytes, communicator, stream);
-  if (rows == 1) return;
-  launch<interleave>(dim3(rows, rank_count), 1024, 0, static_cast<const uint4*>(gathered), int(row_bytes / 16),
-                     static_cast<uint4*>(out));
+void all_gather(const AllGather& op, Scratch scratch) {
+  const int64_t bytes = int64_t(op.rows) * op.row_bytes;
+  void* gathered = op.rows == 1 ? op.out : scratch.take<char>(rank_count * bytes);
+  nccl("ncclAllGather", op.x, gathered, size_t(bytes), kBytes, communicator, stream);
+  if (op.rows == 1) return;
+  launch<interleave>(dim3(op.rows, rank_count), 1024, 0, static_cast<const uint4*>(gathered), op.row_bytes / 16,
+                     static_cast<uint4*>(op.out));
 }
 
 }  // namespace llmc

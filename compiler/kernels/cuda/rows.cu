@@ -28,32 +28,15 @@ __global__ void pick_rows(const float4* x, int width, const int32_t* rows, float
   for (int i = threadIdx.x; i < width; i += kThreads) out[int64_t(blockIdx.x) * width + i] = from[i];
 }
 
-__global__ void rope_rows(const int32_t* positions, const float* frequencies, int pairs, float magnitude, float* out) {
-  pdl_launch_dependents();
-  pdl_wait();
-  float* row = out + int64_t(blockIdx.x) * 2 * pairs;
-  for (int i = threadIdx.x; i < pairs; i += blockDim.x) {
-    float sine, cosine;
-    sincosf(float(positions[blockIdx.x]) * frequencies[i], &sine, &cosine);
-    row[i] = magnitude * cosine;
-    row[pairs + i] = magnitude * sine;
-  }
-}
-
 }  // namespace
 
-void normalize(const float* x, int tokens, int width, const Norm& norm, const float* residual, float* out) {
-  launch<normalize_rows>(tokens, kThreads, 0, x, width, norm, residual, out);
+void normalize(const Normalize& op) {
+  launch<normalize_rows>(op.tokens, kThreads, 0, op.x, op.width, op.norm, op.residual, op.out);
 }
 
-void gather_rows(const float* x, int width, const int32_t* rows, int count, float* out) {
-  launch<pick_rows>(count, kThreads, 0, reinterpret_cast<const float4*>(x), width / 4, rows,
-                    reinterpret_cast<float4*>(out));
-}
-
-void rope_table(const int32_t* positions, int tokens, const float* frequencies, int pairs, float magnitude,
-                float* out) {
-  launch<rope_rows>(tokens, 64, 0, positions, frequencies, pairs, magnitude, out);
+void gather_rows(const GatherRows& op) {
+  launch<pick_rows>(op.count, kThreads, 0, reinterpret_cast<const float4*>(op.x), op.words / 4, op.rows,
+                    reinterpret_cast<float4*>(op.out));
 }
 
 }  // namespace llmc

@@ -43,7 +43,7 @@ __global__ void move_elements(Cache cache, const __grid_constant__ List<Move> li
                                     threadIdx.x % cache.cached_dim);
     return static_cast<Real*>(cache.data) + page * 2 * kPageTokens * cache.cached_dim + place;
   };
-  for (int i = 0; i < list.count; ++i) *element(list.entries[i].to) = *element(list.entries[i].from);
+  for (int i = 0; i < list.count; ++i) *element(list.entries[i].target) = *element(list.entries[i].source);
 }
 
 __global__ void recount_tokens(uint32_t* counts, int stride, const __grid_constant__ List<Recount> list) {
@@ -52,22 +52,9 @@ __global__ void recount_tokens(uint32_t* counts, int stride, const __grid_consta
   const int token = blockIdx.x * kThreads + threadIdx.x;
   for (int i = 0; token < stride && i < list.count; ++i) {
     const Recount entry = list.entries[i];
-    counts[int64_t(entry.to) * stride + token] = counts[int64_t(entry.from) * stride + token] + (token == entry.token);
+    const uint32_t count = counts[int64_t(entry.source) * stride + token];
+    counts[int64_t(entry.target) * stride + token] = count + (token == entry.token);
   }
-}
-
-template <class First>
-__global__ void add_elements(const First* x, const Real* y, int64_t count, Real* out) {
-  pdl_launch_dependents();
-  pdl_wait();
-  const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (i < count) out[i] = Real(fmaxf(-kLargest, fminf(float(x[i]) + (y ? float(y[i]) : 0.f), kLargest)));
-}
-
-template <class First>
-void add_as(const void* x, const void* y, int64_t count, void* out) {
-  launch<add_elements<First>>(ceil_div(count, kThreads), kThreads, 0, static_cast<const First*>(x),
-                              static_cast<const Real*>(y), count, static_cast<Real*>(out));
 }
 
 }  // namespace
@@ -82,10 +69,6 @@ void recount(uint32_t* counts, int stride, const Recount* recounts, int count) {
   in_lists(recounts, count, [&](const List<Recount>& list) {
     launch<recount_tokens>(ceil_div(stride, kThreads), kThreads, 0, counts, stride, list);
   });
-}
-
-void add(const void* x, bool float_x, const void* y, int64_t count, void* out) {
-  float_x ? add_as<float>(x, y, count, out) : add_as<Real>(x, y, count, out);
 }
 
 }  // namespace llmc

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 import tvm_ffi
 
-from llmc.compiler.kernels.build import backend, build_objects, link
+from llmc.compiler.kernels.arguments import Op
+from llmc.compiler.kernels.build import ObjectStore, backend, build_objects, link
+from llmc.compiler.kernels.sizes import HeadShape
 from llmc.targets import choose_target, cpu_archs
-from tests.parallel import turn_to_compile
 
 DTYPES = {"float16": np.dtype("float16"), "bfloat16": np.dtype(ml_dtypes.bfloat16), "float32": np.dtype("float32")}
 TOKEN_COUNTS = (1, 2, 8, 9, 16, 17, 33, 64, 65, 300, 600)
@@ -41,8 +42,7 @@ def builds(dtypes: tuple[str, ...] = tuple(DTYPES), gpu: bool = True) -> list[An
 def library_path(build: Build) -> Path:
     target = choose_target("cuda") if build.arch == "cuda" else choose_target("cpu", build.arch)
     path = Path(_FOLDER.name) / ("-".join(map(str, build)) + ".so")
-    with turn_to_compile():
-        objects = build_objects(target, build.dtype, build.head_dim, path.parent)
+    objects = build_objects(target, build.dtype, [HeadShape(build.head_dim)], ObjectStore(target, path.parent))
     link(target, objects, path)
     return path
 
@@ -57,7 +57,7 @@ class Array(NamedTuple):
 
 
 class Device:
-    """An open library. `device.linear(...)` calls `llmc_linear`, first uploading any numpy arguments."""
+    """An open library. `device.pack(...)` calls `llmc_pack`, first uploading any numpy arguments."""
 
     def __init__(self, build: Build, path: Path | None = None, threads: int = THREADS) -> None:
         self.build = build
@@ -71,13 +71,16 @@ class Device:
         self._used = 0
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = self.module[f"llmc_{name}"]
+        function = self.module.get_function(f"llmc_{name}", query_imports=True)
 
         def argument(value: Any) -> Any:
             value = self.put(value) if isinstance(value, np.ndarray) else value
             return value.tensor if isinstance(value, Array) else value
 
         return lambda *arguments: function(*map(argument, arguments))
+
+    def run(self, op: Op, out: Array, **values: Any) -> None:
+        getattr(self, op.symbol)(*(value for _, value in op.bind(values)), out)
 
     def clear(self) -> "Device":
         """Forget every array."""

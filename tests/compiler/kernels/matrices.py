@@ -15,6 +15,11 @@ class Matrix(NamedTuple):
     bits: int
     zeros: bool
 
+    @property
+    def arguments(self) -> dict:
+        rows, columns = self.weights.shape
+        return {"data": self.packed, "rows": rows, "columns": columns, "bits": self.bits, "zeros": self.zeros}
+
 
 def random_matrix(
     device: Device, rng: np.random.Generator, kind: str, rows: int, width: int, code: int | None = None

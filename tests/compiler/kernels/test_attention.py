@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from llmc.compiler.kernels.signatures import ATTENTION
 from llmc.compiler.kernels.sizes import AttentionSize
 from llmc.targets import cpu_archs
 from tests.compiler.kernels.harness import (
@@ -101,10 +102,23 @@ class Layer:
         scratch = device.empty((device.backend.attention_scratch(size, device.build.dtype),), np.uint8)
         out = device.empty((len(qkv), options.heads, self.dim), device.act)
         masks = np.array(hidden + [0] * padding, np.uint64)
-        batch = (positions, np.int32(slots + [-1] * padding), masks, np.int32(sequences), np.int32(pages))
-        scores = (options.heads, self.dim**-0.5, options.softcap, options.window)
-        device.attention(
-            qkv, *self.norms, EPS, rope if self.pairs else None, *batch, self.cache, 1, *scores, scratch, out
+        batch = {"positions": positions, "slots": np.int32(slots + [-1] * padding), "hidden": masks}
+        device.run(
+            ATTENTION,
+            out,
+            qkv=qkv,
+            heads=options.heads,
+            head_dim=self.dim,
+            query_norm={"weight": self.norms[0], "eps": EPS},
+            key_norm={"weight": self.norms[1], "eps": EPS},
+            rope=rope if self.pairs else None,
+            batch=batch | {"sequence": np.int32(sequences), "pages": np.int32(pages)},
+            cache=self.cache,
+            layer=1,
+            scale=self.dim**-0.5,
+            softcap=options.softcap,
+            window=options.window,
+            scratch=scratch,
         )
         device.get(scratch)
         result = device.get(out)[:real]

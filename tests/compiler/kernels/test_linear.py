@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from llmc.compiler.kernels.signatures import LINEAR
 from llmc.compiler.kernels.sizes import LinearSize
 from tests.compiler.kernels.harness import (
     THREADS,
@@ -21,7 +22,7 @@ from tests.compiler.kernels.harness import (
 )
 from tests.compiler.kernels.matrices import FORMATS, random_matrix
 
-IDENTITY, SILU, GELU, EXACT_GELU = range(4)
+IDENTITY, SILU, GELU, EXACT_GELU = "", "silu", "gelu_tanh", "gelu"
 EPS = 1e-5
 
 
@@ -30,7 +31,7 @@ class Options:
     norm: str = ""  # "rms" or "layer"
     permuted: bool = False
     bias: bool = False
-    activation: int = IDENTITY
+    activation: str = IDENTITY
     gated: bool = False
     residual: bool = False
     float_out: bool = False
@@ -50,7 +51,7 @@ VARIANTS = [
 ]
 
 
-def activate(x: np.ndarray, activation: int) -> np.ndarray:
+def activate(x: np.ndarray, activation: str) -> np.ndarray:
     if activation == EXACT_GELU:
         return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
     if activation == SILU:
@@ -89,10 +90,20 @@ class Layer:
         size = LinearSize(planned or len(x), rows, columns, self.width, matrix.bits, float_out)
         scratch = device.empty((device.backend.linear_scratch(size, device.build.dtype),), np.uint8)
         out = device.empty((len(x), self.outputs), self.output_dtype)
-        norm = (self.norm_weight, self.norm_bias, EPS)
-        weight = (matrix.packed, columns, matrix.bits, matrix.zeros)
-        finish = (self.bias, options.activation, options.gated, residual, False)
-        device.linear(x, *norm, self.permutation, *weight, *finish, scratch, out)
+        device.run(
+            LINEAR,
+            out,
+            x=x,
+            norm={"weight": self.norm_weight, "bias": self.norm_bias, "eps": EPS},
+            permutation=self.permutation,
+            weight=matrix.arguments,
+            bias=self.bias,
+            activation=options.activation,
+            gated=options.gated,
+            residual=residual,
+            float_out=float_out,
+            scratch=scratch,
+        )
         device.get(scratch)
         return device.get(out)
 

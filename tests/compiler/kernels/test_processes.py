@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from llmc.compiler.kernels.signatures import ALL_GATHER, ALL_REDUCE, EMBED, GATHER_ROWS
 from llmc.targets import cpu_archs
 from tests.compiler.kernels.harness import THREADS, Build, Device, assert_same_bits, device_for, library_path
 from tests.compiler.kernels.matrices import random_matrix
@@ -26,8 +27,8 @@ def exchange(device: Device, rank: int, ranks: int) -> None:
     for shape in [(1, 4), (3, 576), (7, 10004), (1, 100000)] + [(2, 8)] * 200:
         parts = [terms(peer, shape) for peer in range(ranks)]
         total, gathered = device.empty(shape, np.float32), device.empty((shape[0], ranks, shape[1]), np.float32)
-        device.all_reduce(parts[rank], total)
-        device.all_gather(parts[rank], device.empty((256,), np.uint8), gathered)
+        device.run(ALL_REDUCE, total, x=parts[rank])
+        device.run(ALL_GATHER, gathered, x=parts[rank], row_bytes=4 * shape[1], scratch=device.empty((256,), np.uint8))
         assert_same_bits(device.get(total), sum(parts[1:], parts[0]))
         assert_same_bits(device.get(gathered), np.stack(parts, 1))
 
@@ -38,8 +39,10 @@ def look_up_in_shards(device: Device, rank: int, ranks: int) -> None:
     vocab = 32 * ranks - 5
     ids, residual = np.arange(vocab, dtype=np.int32), terms(0, (vocab, 64))
     part, total = device.empty(residual.shape, np.float32), device.empty(residual.shape, np.float32)
-    device.embed(ids, ids, tables[rank].packed, 64, 8, vocab, 1.0, None, residual, True, part)
-    device.all_reduce(part, total)
+    device.run(
+        EMBED, part, ids=ids, last_tokens=ids, table=tables[rank].arguments, vocab=vocab, residual=residual, summed=True
+    )
+    device.run(ALL_REDUCE, total, x=part)
     expected = np.concatenate([table.weights for table in tables])[:vocab] + residual
     np.testing.assert_allclose(device.get(total), expected, atol=1e-6)
 
@@ -121,6 +124,6 @@ def test_the_pool_does_each_item_and_then_sleeps(threads: int) -> None:
     x = terms(0, (100, 8))
     for count in rng.integers(1, 5000, 300):
         rows, out = rng.integers(0, 100, count, np.int32), device.empty((int(count), 8), np.float32)
-        device.gather_rows(x, rows, out)
+        device.run(GATHER_ROWS, out, x=x, words=8, rows=rows)
         assert_same_bits(device.get(out), x[rows])
     assert falls_asleep(os.getpid(), "llmc-kernels")

@@ -1,8 +1,9 @@
-"""The operations that treat each token by itself: embed, normalize, gather_rows and rope_table."""
+"""The operations that treat each token by itself: embed, normalize and gather_rows."""
 
 import numpy as np
 import pytest
 
+from llmc.compiler.kernels.signatures import EMBED, GATHER_ROWS, NORMALIZE
 from tests.compiler.kernels.harness import (
     TOKEN_COUNTS,
     Build,
@@ -11,7 +12,6 @@ from tests.compiler.kernels.harness import (
     builds,
     device_for,
     normed,
-    precision,
 )
 from tests.compiler.kernels.matrices import random_matrix
 
@@ -31,7 +31,17 @@ def test_embed(build: Build, kind: str) -> None:
         for extra, added in ((replacements, residual), (replacements, None), (None, residual), (None, None)):
             rows = np.concatenate([scale * table.weights[:vocab, :width], 0 * replacements if extra is None else extra])
             out = device.empty((tokens, width), np.float32)
-            device.embed(ids, last_tokens, table.packed, 192, table.bits, vocab, scale, extra, added, False, out)
+            device.run(
+                EMBED,
+                out,
+                ids=ids,
+                last_tokens=last_tokens,
+                table=table.arguments,
+                vocab=vocab,
+                scale=scale,
+                replacements=extra,
+                residual=added,
+            )
             assert_within(device.get(out), rows[real] + (0 if added is None else added), 1e-6, tokens)
 
 
@@ -44,7 +54,7 @@ def test_normalize(build: Build) -> None:
         weight, bias = rng.normal(size=(2, width)).astype(np.float32)
         for shift, added in ((None, None), (None, residual), (bias, None), (bias, residual)):
             out = device.empty(x.shape, np.float32)
-            device.normalize(x, weight, shift, 1e-5, added, out)
+            device.run(NORMALIZE, out, x=x, norm={"weight": weight, "bias": shift, "eps": 1e-5}, residual=added)
             assert_within(device.get(out), normed(x, weight, shift, 1e-5) + (0 if added is None else added), 1e-5)
 
 
@@ -55,18 +65,5 @@ def test_gather_rows(build: Build) -> None:
         x = rng.normal(size=(50, 72)).astype(dtype)
         for count in (0, *TOKEN_COUNTS):
             rows, out = rng.integers(0, 50, count, np.int32), device.empty((count, 72), dtype)
-            device.gather_rows(x, rows, out)
+            device.run(GATHER_ROWS, out, x=x, words=x[0].nbytes // 4, rows=rows)
             assert_same_bits(device.get(out), x[rows])
-
-
-@pytest.mark.parametrize("build", builds(("float16",)))
-def test_rope_table(build: Build) -> None:
-    device, rng = device_for(build), np.random.default_rng(0)
-    for tokens, pairs in ((1, 32), (9, 5), (300, 64)):
-        positions = rng.integers(0, 131072, tokens, np.int32)
-        frequencies = (10000.0 ** -(np.arange(pairs) / pairs)).astype(np.float32)
-        angles = (positions.astype(np.float32)[:, None] * frequencies).astype(np.float64)
-        out = device.empty((tokens, 2, pairs), np.float32)
-        device.rope_table(positions, frequencies, 1.25, out)
-        expected = 1.25 * np.stack([np.cos(angles), np.sin(angles)], 1)
-        assert_within(device.get(out), expected, precision(np.dtype("float32")))

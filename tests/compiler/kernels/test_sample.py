@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from llmc.compiler.kernels.signatures import SAMPLE
 from llmc.compiler.kernels.sizes import SampleSize
 from tests.compiler.kernels.harness import Build, Device, builds, device_for
 
@@ -65,7 +66,19 @@ def run(
     last_tokens, out = device.empty((len(rows),), np.int32), device.empty((len(rows), 42), np.int32)
     scratch = device.empty((device.backend.sample_scratch(SampleSize(len(rows), stride)),), np.uint8)
     padded = np.pad(logits.astype(np.float32), padding, constant_values=np.nan)
-    device.sample(padded, vocab, usable or vocab, softcap, words, np.int32(extras), seen, last_tokens, scratch, out)
+    device.run(
+        SAMPLE,
+        out,
+        logits=padded,
+        vocab=vocab,
+        usable=usable or vocab,
+        softcap=softcap,
+        row=words,
+        extras=np.int32(extras),
+        counts=seen,
+        last_tokens=last_tokens,
+        scratch=scratch,
+    )
     device.get(scratch)
     return Result(device.get(out).view(SAMPLED)[:, 0], device.get(seen)[:, :vocab], device.get(last_tokens))
 

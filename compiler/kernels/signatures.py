@@ -1,0 +1,160 @@
+"""Every operation that a model's functions can call, with its arguments. This is the only place that declares them.
+
+header.py turns each of HAND_WRITTEN into a C++ struct and an export, and generated/build.py turns each of GENERATED
+into a kernel's parameters. Python calls both kinds by keyword. Besides plain numbers, there are two element types:
+
+    stored  the library's dtype: scales, zeros, unquantized matrices and the KV cache
+    act     activations between two kernels: float32 on the CPU, and `stored` on CUDA
+
+The residual stream, logits, norm weights and biases are always float32.
+"""
+
+from llmc.abi import SAMPLE_ROW, SAMPLED_TOKEN, SEQUENCE
+from llmc.compiler.kernels.arguments import Choice, Derived, In, InOut, Op, Out, Scratch, Struct
+
+# In the back end's own layout: strips of 32 rows, one after another, each of strip_bytes().
+MATRIX = Struct(
+    "Matrix",
+    "constexpr int64_t strip_bytes() const;",
+    data=In("u8"),
+    rows=int,  # a multiple of STRIP_ROWS
+    columns=int,  # a multiple of COLUMN_TILE; those beyond the input's width hold the weight 0
+    bits=int,  # 4, 8, or 0 for stored values
+    zeros=False,  # only if quantized
+)
+NORM = Struct(
+    "Norm",
+    weight=In("f32", optional=True),  # without it there is no norm
+    bias=In("f32", optional=True),  # with it this is a layer norm, and otherwise an RMS norm
+    eps=0.0,
+)
+# These are the step's inputs of the same meaning; see llmc/abi.py.
+BATCH = Struct(
+    "Batch",
+    positions=In("i32", "tokens"),
+    slots=In("i32"),
+    hidden=In("u64"),  # the tree masks
+    sequence=In(SEQUENCE, "sequences"),
+    pages=In("i32"),  # the tail
+)
+
+# out = residual + activation(permute(norm(x)) * weight^T + bias)
+LINEAR = Op(
+    "linear",
+    x=In("any", "tokens, width"),  # f32 if there is a norm, otherwise act; the width is a multiple of 8
+    norm=NORM,
+    # [weight.columns]: column j takes input permutation[j]. Without it, width <= weight.columns < width + 64.
+    permutation=In("i32", optional=True),
+    weight=MATRIX,
+    bias=In("f32", optional=True),  # [weight.rows]
+    activation=Choice("Activation", "identity", "silu", "gelu_tanh", "gelu"),
+    gated=False,  # each strip is 16 gate rows and then their 16 up rows, and gives 16 outputs: activation(gate) * up
+    residual=In("f32", optional=True),  # like `out`; never with an activation
+    summed=False,  # the ranks' results will be added, so only rank 0 adds the bias and the residual
+    float_out=False,  # otherwise `out` is act; always true with a residual, and never with an activation
+    scratch=Scratch(),
+    out=Out("any", "tokens, outputs"),  # outputs is a multiple of 8; the matrix's further rows are padding
+)
+
+# out[t] = residual[t] + scale * table[id - first_id], or without the last term if the id is not in this rank's table.
+EMBED = Op(
+    "embed",
+    ids=In("i32", "tokens"),  # an id below 0 stands for last_tokens[-1 - id]
+    last_tokens=In("i32"),
+    table=MATRIX,
+    first_id=Derived(),
+    id_count=Derived(),  # rows of the table that are not padding
+    scale=1.0,
+    replacements=In("f32", optional=True),  # [any, width]: id >= vocab takes row id - vocab, not scaled
+    vocab=int,
+    residual=In("f32", optional=True),  # like `out`
+    summed=False,  # each rank has some of the rows, and only rank 0 adds the replacements and the residual
+    out=Out("f32", "tokens, width"),
+)
+
+# out = residual + norm(x)
+NORMALIZE = Op("normalize", x=In("f32", "tokens, width"), norm=NORM, residual=In("f32", optional=True), out=Out("f32"))
+
+# out[r] = x[rows[r]], for rows of `words` 32-bit words
+GATHER_ROWS = Op("gather_rows", x=In("u32"), words=int, rows=In("i32", "count"), out=Out("u32"))
+
+# Norms and rotates queries and keys, writes keys and values to the cache, and attends. New token i of a sequence has
+# index length - count + i. It sees the indices up to its own, except those that its tree mask hides and, if there is a
+# window, those at or below its position - window.
+ATTENTION = Op(
+    "attention",
+    qkv=In("act"),  # [tokens, heads + 2 * kv_heads, head_dim]
+    heads=int,  # a multiple of kv_heads; neighbours share a KV head
+    head_dim=int,  # a multiple of 8, at most 256. The kernels are compiled once for each (head_dim, causal).
+    causal=True,  # otherwise every token sees its whole sequence, and there are neither trees nor windows
+    query_norm=NORM,  # RMS, over one head
+    key_norm=NORM,
+    rope=In("f32", "_, _, rope_pairs", optional=True),  # from ROPE_TABLE; rotates (i, i + rope_pairs)
+    batch=BATCH,
+    # The last axis is 16 tokens of a head that is padded to a multiple of 32, in an order of the back end's choosing.
+    # Pages are reused without clearing, so what lies beyond a sequence's length, or behind its window, must not reach
+    # its result. Page numbers behind a window stay in range, but name other sequences' pages.
+    cache=InOut("stored", "_, cache_pages, kv_heads, _, page_values"),  # the kernel gets only the slice `layer`
+    layer=int,
+    scale=float,
+    softcap=0.0,  # 0 is off
+    window=0,  # 0 is off
+    scratch=Scratch(),
+    out=Out("act"),  # [tokens, heads, head_dim]
+)
+
+# A sample is the argmax of logit / temperature + gumbel() over the tokens that pass the filters. It is also written to
+# last_tokens[seq_index] (0 in place of -1) and, if the row has a penalty, counted in counts[seq_index].
+SAMPLE = Op(
+    "sample",
+    logits=In("f32", "rows, stride"),  # the stride is a multiple of 32, at least `vocab`
+    vocab=int,  # logits from here on do not exist
+    usable=int,  # ids from here on count in logprobs, but are neither sampled nor listed among the likeliest
+    softcap=0.0,
+    row=In(SAMPLE_ROW),
+    extras=In("i32"),  # the step's tail
+    counts=InOut("u32"),  # [sequence indices, stride]: times in the output, plus IN_PROMPT
+    last_tokens=InOut("i32"),
+    scratch=Scratch(),
+    out=Out(SAMPLED_TOKEN),
+)
+
+# Collectives, which give every rank the same bits. ALL_GATHER turns [rows, row_bytes] on each rank into
+# [rows, ranks, row_bytes], where row_bytes is a multiple of 16.
+ALL_REDUCE = Op("all_reduce", x=In("f32", "rows, width"), out=Out("f32"))
+ALL_GATHER = Op("all_gather", x=In("any", "rows"), row_bytes=int, scratch=Scratch(), out=Out("any"))
+
+HAND_WRITTEN = (LINEAR, EMBED, NORMALIZE, GATHER_ROWS, ATTENTION, SAMPLE, ALL_REDUCE, ALL_GATHER)
+
+# ---- Cold operations. generated/ops.py has what each computes. They take only numbers and arrays with whole shapes.
+
+ROPE_TABLE = Op(
+    "rope_table",
+    positions=In("i32", "tokens"),
+    frequencies=In("f32", "pairs"),
+    magnitude=float,
+    out=Out("f32", "tokens, 2, pairs"),
+)
+TO_ACTIVATIONS = Op("to_activations", x=In("f32", "rows, width"), out=Out("act", "rows, width"))
+ADD = Op("add", x=In("act", "rows, width"), y=In("act", "rows, width"), out=Out("act", "rows, width"))
+CUT_PATCHES = Op(
+    "cut_patches",
+    pixels=In("u8", "side, side, 3"),
+    colours=In("f32", "2, 3"),  # the means of red, green and blue, and then their deviations
+    patch=int,
+    blank_rows=int,
+    out=Out("act", "rows, width"),
+)
+SUM_SQUARES = Op("sum_squares", qkv=In("act", "tokens, width"), out=Out("f32", "tokens, 2"))
+WIDE_NORM = Op(
+    "wide_norm",
+    qkv=In("act", "tokens, width"),
+    squares=In("f32", "tokens, 2"),
+    query_weight=In("f32", "part"),
+    key_weight=In("f32", "part"),
+    whole_width=int,
+    eps=float,
+    out=Out("act", "tokens, width"),
+)
+
+GENERATED = (ROPE_TABLE, TO_ACTIVATIONS, ADD, CUT_PATCHES, SUM_SQUARES, WIDE_NORM)

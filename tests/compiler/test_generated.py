@@ -1,0 +1,88 @@
+"""The operations that TVM generates, against float64. They come from a whole library, as a GPU host may lack TVM."""
+
+import numpy as np
+import pytest
+
+from llmc.compiler.kernels.signatures import ADD, CUT_PATCHES, ROPE_TABLE, SUM_SQUARES, TO_ACTIVATIONS, WIDE_NORM
+from llmc.targets import cpu_archs
+from tests import parity
+from tests.compiler.kernels.harness import Build, Device, assert_within, precision
+
+
+@pytest.fixture(scope="module", params=parity.DEVICES)
+def device(request, build):
+    library = build("q4f16_1", device=request.param).library
+    return Device(Build("cuda" if request.param == "cuda" else cpu_archs()[0], "float16"), library)
+
+
+def run(device, op, shape, dtype, **values):
+    out = device.empty(shape, dtype)
+    device.run(op, out, **values)
+    return device.get(out)
+
+
+def assert_rounds_to(device, actual, expected):
+    assert_within(actual, expected, precision(device.act) * np.abs(expected) + 1e-6)
+
+
+@pytest.mark.parametrize(("tokens", "pairs"), [(0, 8), (1, 32), (9, 5), (300, 64)])
+def test_rope_table(device, tokens, pairs):
+    positions = np.random.default_rng(0).integers(0, 131072, tokens, np.int32)
+    frequencies = (10000.0 ** -(np.arange(pairs) / pairs)).astype(np.float32)
+    angles = (positions.astype(np.float32)[:, None] * frequencies).astype(np.float64)
+    out = run(
+        device, ROPE_TABLE, (tokens, 2, pairs), np.float32, positions=positions, frequencies=frequencies, magnitude=1.25
+    )
+    assert_within(out, 1.25 * np.stack([np.cos(angles), np.sin(angles)], 1), precision(np.dtype("float32")))
+
+
+def test_sums_and_casts_saturate(device):
+    x, y = np.random.default_rng(0).normal(size=(2, 37, 72)).astype(np.float32)
+    x[0, :2], y[0, :2], largest = (1e6, -1e6), (60000, -60000), float(np.finfo(device.act).max)
+    narrowed = run(device, TO_ACTIVATIONS, x.shape, device.act, x=x)
+    assert_rounds_to(device, narrowed, x.astype(np.float64).clip(-largest, largest))
+    total = run(device, ADD, x.shape, device.act, x=narrowed, y=(y := y.astype(device.act)))
+    assert_rounds_to(device, total, (narrowed.astype(np.float64) + y).clip(-largest, largest))
+
+
+@pytest.mark.parametrize(("side", "patch", "blank_rows"), [(16, 4, 0), (30, 7, 1)])
+def test_cut_patches(device, side, patch, blank_rows):
+    pixels = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
+    colours, across = np.float32([[0.4, 0.5, 0.6], [0.2, 0.3, 0.25]]), side // patch
+    normed = (pixels[: across * patch, : across * patch] / 255 - colours[0]) / colours[1]
+    rows = normed.reshape(across, patch, across, patch, 3).transpose(0, 2, 4, 1, 3).reshape(across**2, -1)
+    expected = np.pad(rows, ((blank_rows, 0), (0, -rows.shape[1] % 64)))
+    out = run(
+        device,
+        CUT_PATCHES,
+        expected.shape,
+        device.act,
+        pixels=pixels,
+        colours=colours,
+        patch=patch,
+        blank_rows=blank_rows,
+    )
+    assert_rounds_to(device, out, expected)
+
+
+@pytest.mark.parametrize(("tokens", "part"), [(1, 8), (17, 520)])
+def test_a_norm_over_all_heads(device, tokens, part):
+    rng = np.random.default_rng(0)
+    qkv, weights = rng.normal(0, 2, (tokens, 3 * part)).astype(device.act), np.float32(rng.uniform(1, 2, (2, part)))
+    exact = qkv.astype(np.float64).reshape(tokens, 3, part)
+    squares = run(device, SUM_SQUARES, (tokens, 2), np.float32, qkv=qkv)
+    np.testing.assert_allclose(squares, (exact[:, :2] ** 2).sum(-1), rtol=1e-5)
+    exact[:, :2] *= weights / np.sqrt(squares.astype(np.float64)[..., None] / (2 * part) + 0.01)
+    out = run(
+        device,
+        WIDE_NORM,
+        qkv.shape,
+        device.act,
+        qkv=qkv,
+        squares=squares,
+        query_weight=weights[0],
+        key_weight=weights[1],
+        whole_width=2 * part,
+        eps=0.01,
+    )
+    assert_rounds_to(device, out, exact.reshape(qkv.shape))
