@@ -98,5 +98,5 @@ def compile_library(
 
 
 def _head_shapes(config: ModelConfig) -> set[HeadShape]:
-    shapes = {HeadShape(config.architecture.head_dim)}
+    shapes = {HeadShape(attention.head_dim) for attention in config.architecture.attentions}
     return shapes | {HeadShape(config.vision.encoder.head_dim, causal=False)} if config.vision else shapes

@@ -1,26 +1,28 @@
 """Traces a model into the Relax functions `step`, `features`, `logits`, `sample` and `encode`, or a Medusa head."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import tvm
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn import spec
 
-from llmc.abi import MAX_DRAFTING_SEQUENCES, PAGE_TOKENS, SAMPLE_ROW, SAMPLED_TOKEN, step_inputs
+from llmc.abi import MAX_DRAFTING_SEQUENCES, SAMPLE_ROW, SAMPLED_TOKEN, step_inputs
 from llmc.compiler.kernels.build import backend
 from llmc.compiler.kernels.signatures import SAMPLE
 from llmc.compiler.kernels.sizes import SampleSize
-from llmc.compiler.nn import ops
-from llmc.compiler.nn.decoder import Decoder, cached_dim
+from llmc.compiler.nn.block import Block
+from llmc.compiler.nn.decoder import Decoder
 from llmc.compiler.nn.encoder import Encoder
 from llmc.compiler.nn.layers import Linear, Weighted
 from llmc.compiler.nn.medusa import Head
-from llmc.compiler.passes import quantize, shard
+from llmc.compiler.nn.ops import Trace
+from llmc.compiler.passes.quantize import quantize
+from llmc.compiler.passes.shard import shard
 from llmc.config import ModelConfig
 from llmc.heads import HeadsConfig
-from llmc.metadata import ALIGNMENT, EncoderSizes, Parameter, round_up
+from llmc.metadata import ALIGNMENT, CacheGroup, EncoderSizes, Parameter, page_tables, round_up
 from llmc.targets import Target
 
 SAMPLE_ROWS = 64  # bounds the logits' memory; more rows go through in blocks
@@ -34,26 +36,20 @@ class Graph(NamedTuple):
 def trace_model(config: ModelConfig, target: Target, capture: bool = False) -> Graph:
     arch, dtype, ranks = config.architecture, config.quantization.dtype, config.tensor_parallel_shards
     model = Decoder(arch)
-    quantize.quantize(model, config.quantization)
-    shard.shard(model, ranks)
-    if config.vision:
-        model.vision = Encoder(config.vision.encoder, arch.hidden_size)
-        shard.fit_encoder(model.vision, config.quantization, ranks)
-    layers = list(_weighted(model, ""))
-    described = _make_parameters(layers, dtype)
+    encoder = Encoder(config.vision.encoder, arch.hidden_size) if config.vision else None
+    layers = _fit([model, encoder] if encoder else [model], config)
+    groups, stride = model.cache_groups(dtype, config.context_window_size), model.head.packed_rows * ranks
 
     chunk = config.prefill_chunk_size
     bounds = {"tokens": chunk, "wanted": chunk, "rows": min(SAMPLE_ROWS, chunk)}
     bounds |= {"sequences": min(config.max_batch_size, chunk), "context": config.context_window_size}
-    trace = ops.Trace(backend(target), dtype, bounds, {} if capture else None)
-    page = (model.layers[0].kv_heads, 2, PAGE_TOKENS * cached_dim(arch))
-    stride = model.embed.packed_rows * ranks
+    trace, captured_names = Trace(backend(target), dtype, bounds, {} if capture else None), list[str]()
 
     def step(**inputs: nn.Tensor) -> tuple[nn.Tensor, ...]:
-        hidden = model.step(trace, inputs)
+        hidden = model.step(trace, inputs, groups)
         captured, trace.captured = trace.captured or {}, None
         if capture:
-            captured[(model.head or model.embed).name] = model.norm(trace, hidden)  # type: ignore[misc]
+            captured[model.head.name] = model.norm(trace, hidden)
         captured_names.extend(captured)
         return hidden, *captured.values()
 
@@ -70,41 +66,27 @@ def trace_model(config: ModelConfig, target: Target, capture: bool = False) -> G
             **state,
         )
 
-    def ints(*shape: int | str) -> spec.Tensor:
-        return spec.Tensor(shape, "int32")
-
-    def floats(*shape: int | str) -> spec.Tensor:
-        return spec.Tensor(shape, "float32")
-
-    captured_names: list[str] = []
-    # `step` takes more rows than the other functions, so its count has another name.
-    inputs = {name: ints("wanted") if name == "rows" else ints(*kind.shape) for name, kind in step_inputs(1).items()}
-    del inputs["settings"]
-    inputs |= {"replacements": floats("replaced", arch.hidden_size), "last_tokens": ints("seq_indices")}
-    inputs["cache"] = spec.Tensor((arch.num_layers, "pages", *page), dtype)
-    sampling = {"logits": floats("rows", stride), "row": ints("rows", SAMPLE_ROW.words)}
-    sampling |= {"extras": ints("words"), "counts": ints("seq_indices", stride), "last_tokens": ints("seq_indices")}
+    features = {"hidden": _floats("wanted", arch.hidden_size), "rows": _ints("rows")}
+    sampling = {"logits": _floats("rows", stride), "row": _ints("rows", SAMPLE_ROW.words), "extras": _ints("words")}
+    sampling |= {"counts": _ints("seq_indices", stride), "last_tokens": _ints("seq_indices")}
     methods = {
-        "step": _method(trace, step, inputs),
-        "features": _method(
-            trace, partial(model.features, trace), {"hidden": floats("wanted", arch.hidden_size), "rows": ints("rows")}
-        ),
-        "logits": _method(trace, partial(model.logits, trace), {"hidden": floats("rows", arch.hidden_size)}),
+        "step": _method(trace, step, _step_arguments(arch.hidden_size, groups)),
+        "features": _method(trace, functools.partial(model.features, trace), features),
+        "logits": _method(trace, functools.partial(model.logits, trace), {"hidden": _floats("rows", arch.hidden_size)}),
         "sample": _method(trace, sample, sampling),
     }
     encoder_sizes = None
-    if config.vision:
-        methods["encode"], encoder_sizes = _encode_method(model.vision, trace)
-    module, parameters = _export(model, methods, bounds)
+    if encoder:
+        methods["encode"], encoder_sizes = _encode_method(encoder, trace)
+    module, parameters = _export(layers, methods, trace)
 
     matrices = [layer for layer in layers if isinstance(layer, Linear)]
-    stored = sum(m.stored_shape[0] * m.stored_shape[1] * m.bytes_per_weight(dtype) for m in matrices)
+    stored = sum(m.spec.shape[0] * m.spec.shape[1] * m.bytes_per_weight(dtype) for m in matrices)
     laid_out = ranks * sum(m.packed_rows * m.packed_columns * m.bytes_per_weight(dtype) for m in matrices)
     facts = {
-        "parameters": tuple(described[id(parameter)] for parameter in parameters),
-        "cache_dtype": dtype,
-        "cache_layers": arch.num_layers,
-        "cache_page": page,
+        "parameters": tuple(parameters),
+        "dtype": dtype,
+        "cache_groups": groups,
         "hidden_size": arch.hidden_size,
         "logit_stride": stride,
         "sample_rows": bounds["rows"],
@@ -116,36 +98,21 @@ def trace_model(config: ModelConfig, target: Target, capture: bool = False) -> G
     return Graph(module, facts)
 
 
-def _encode_method(encoder: Encoder, trace: ops.Trace) -> tuple[spec.MethodSpec, EncoderSizes]:
-    arch = encoder.arch
-    page = (encoder.layers[0].kv_heads, 2, PAGE_TOKENS * round_up(arch.head_dim, 32))
-    cache = (1, -(-arch.positions // PAGE_TOKENS), *page)
-    inputs = {
-        "pixels": spec.Tensor((arch.tile_size, arch.tile_size, 3), "uint8"),
-        "cache": spec.Tensor(cache, trace.dtype),
-    }
-    sizes = EncoderSizes(tile_size=arch.tile_size, tile_tokens=arch.tile_tokens, cache_shape=cache)
-    return _method(trace, partial(encoder.encode, trace), inputs), sizes
-
-
 def trace_heads(config: HeadsConfig, target: Target) -> Graph:
     """One function, `logits`, which takes the parameters of any one head."""
-    head, dtype, ranks = Head(config), config.quantization.dtype, config.tensor_parallel_shards
-    shard.fit_head(head, config.quantization, ranks)
-    described = _make_parameters(list(_weighted(head, "")), dtype)
-    trace = ops.Trace(backend(target), dtype, {"rows": MAX_DRAFTING_SEQUENCES})
-    inputs = {"features": spec.Tensor(("rows", config.hidden_size), "float32")}
-    module, parameters = _export(head, {"logits": _method(trace, partial(head.logits, trace), inputs)}, trace.bounds)
-    each = [described[id(parameter)] for parameter in parameters]
+    head, dtype = Head(config), config.quantization.dtype
+    layers, trace = _fit([head], config), Trace(backend(target), dtype, {"rows": MAX_DRAFTING_SEQUENCES})
+    logits = _method(trace, functools.partial(head.logits, trace), {"features": _floats("rows", config.hidden_size)})
+    module, of_first = _export(layers, {"logits": logits}, trace)
     facts = {
         "parameters": tuple(
-            p.model_copy(update={"name": f"heads.{h}.{p.name}"}) for h in range(config.heads) for p in each
+            parameter.model_copy(update={"name": parameter.name.replace("heads.0.", f"heads.{number}.")})
+            for number in range(config.heads)
+            for parameter in of_first
         ),
-        "cache_dtype": dtype,
-        "cache_layers": 0,
-        "cache_page": (),
+        "dtype": dtype,
         "hidden_size": config.hidden_size,
-        "logit_stride": head.projection.packed_rows * ranks,
+        "logit_stride": head.projection.packed_rows * config.tensor_parallel_shards,
         "sample_rows": MAX_DRAFTING_SEQUENCES,
         "scratch_bytes": round_up(trace.scratch_bytes, ALIGNMENT),
         "padding_share": 0.0,
@@ -154,38 +121,44 @@ def trace_heads(config: HeadsConfig, target: Target) -> Graph:
     return Graph(module, facts)
 
 
-def _export(
-    model: nn.Module, methods: dict[str, spec.MethodSpec], bounds: dict[str, int]
-) -> tuple[tvm.IRModule, list[nn.Parameter]]:
-    module, parameters = model.export_tvm(spec.ModuleSpec(model, list(methods), list(methods.values())))
-    for name in methods:
-        attributes = {"tir_var_upper_bound": bounds, "relax.memory_plan_dynamic_func_output": True}
-        module[name] = module[name].with_attrs(attributes)
-    return module, [parameter for _, parameter in parameters]
+def _fit(models: Sequence[Block], config: ModelConfig | HeadsConfig) -> list[Weighted]:
+    """Quantize and shard them, and give all their layers that have parameters."""
+    for model in models:
+        quantize(model, config.quantization)
+        shard(model, config.tensor_parallel_shards)
+    return [layer for model in models for layer in model.weighted()]
 
 
-def _weighted(module: nn.Module, prefix: str) -> Iterator[Weighted]:
-    """Every layer with weights, named by its path, which is also its name in the weights file."""
-    children = enumerate(module) if isinstance(module, nn.ModuleList) else vars(module).items()
-    for key, child in children:
-        if isinstance(child, Weighted):
-            child.name = f"{prefix}{key}"
-            yield child
-        elif isinstance(child, nn.Module):
-            yield from _weighted(child, f"{prefix}{key}.")
+def _ints(*shape: int | str) -> spec.Tensor:
+    return spec.Tensor(shape, "int32")
 
 
-def _make_parameters(layers: list[Weighted], dtype: str) -> dict[int, Parameter]:
-    described = {}
-    for layer in layers:
-        for attribute, description in layer.describe(dtype):
-            parameter = nn.Parameter(description.shape, description.dtype)
-            setattr(layer, attribute, parameter)
-            described[id(parameter)] = description
-    return described
+def _floats(*shape: int | str) -> spec.Tensor:
+    return spec.Tensor(shape, "float32")
 
 
-def _method(trace: ops.Trace, body: Callable[..., Any], inputs: dict[str, spec.Tensor]) -> spec.MethodSpec:
+def _step_arguments(hidden_size: int, groups: Sequence[CacheGroup]) -> dict[str, spec.Tensor]:
+    """In the order in which runtime/worker/worker.py gives them."""
+    inputs = step_inputs(tables=1 + max(page_tables(groups)))
+    arguments = {name: _ints(*kind.shape) for name, kind in inputs.items() if name != "settings"}
+    arguments["rows"] = _ints("wanted")  # the other functions take fewer at a time, so theirs have another bound
+    arguments |= {"replacements": _floats("replaced", hidden_size), "last_tokens": _ints("seq_indices")}
+    for number, group in enumerate(groups):
+        arguments[f"cache_{number}"] = spec.Tensor((len(group.layers), f"pages_{number}", *group.shape), group.dtype)
+    return arguments
+
+
+def _encode_method(encoder: Encoder, trace: Trace) -> tuple[spec.MethodSpec, EncoderSizes]:
+    arch = encoder.arch
+    inputs = {
+        "pixels": spec.Tensor((arch.tile_size, arch.tile_size, 3), "uint8"),
+        "cache": spec.Tensor(encoder.cache_shape, trace.dtype),
+    }
+    sizes = EncoderSizes(tile_size=arch.tile_size, tile_tokens=arch.tile_tokens, cache_shape=encoder.cache_shape)
+    return _method(trace, functools.partial(encoder.encode, trace), inputs), sizes
+
+
+def _method(trace: Trace, body: Callable[..., Any], inputs: dict[str, spec.Tensor]) -> spec.MethodSpec:
     """A function of (*inputs, scratch, parameters). `body` takes the inputs by keyword."""
 
     def traced(*arguments: nn.Tensor) -> Any:
@@ -195,3 +168,20 @@ def _method(trace: ops.Trace, body: Callable[..., Any], inputs: dict[str, spec.T
 
     specs = inputs | {"scratch": spec.Tensor(("scratch_bytes",), "uint8")}
     return spec.MethodSpec(traced, list(specs), list(specs.values()), param_mode="packed", effect_mode="none")
+
+
+def _export(
+    layers: Iterable[Weighted], methods: dict[str, spec.MethodSpec], trace: Trace
+) -> tuple[tvm.IRModule, list[Parameter]]:
+    """Make the layers' parameters, and trace the methods. Gives the parameters in the order that those take them."""
+    holder, described = nn.Module(), {}
+    holder.layers = nn.ModuleList(list(layers))
+    for layer in holder.layers:
+        for attribute, description in layer.describe(trace.dtype):
+            setattr(layer, attribute, parameter := nn.Parameter(description.shape, description.dtype))
+            described[id(parameter)] = description
+    module, parameters = holder.export_tvm(spec.ModuleSpec(holder, list(methods), list(methods.values())))
+    for name in methods:
+        attributes = {"tir_var_upper_bound": trace.bounds, "relax.memory_plan_dynamic_func_output": True}
+        module[name] = module[name].with_attrs(attributes)
+    return module, [described[id(parameter)] for _, parameter in parameters]

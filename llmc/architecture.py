@@ -1,10 +1,16 @@
-"""The shape and maths of a decoder, in terms that belong to no model family."""
+"""The shape and maths of a decoder, in terms that belong to no model family.
 
-from typing import Literal, Self
+A layer is a mixer, which combines tokens, and a feed-forward block. Each kind of either has a spec here, which lists
+its weights, and a file in compiler/nn, which computes it.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from llmc.files import Frozen
+from llmc.weight_specs import Extent, WeightSpec, vector
 
 
 class Rope(Frozen):
@@ -28,43 +34,132 @@ class Rope(Frozen):
         return [self.theta ** (-2 * pair / self.dims) / divisor for pair, divisor in enumerate(divisors)]
 
 
-class Architecture(Frozen):
-    vocab_size: PositiveInt
-    hidden_size: int = Field(gt=0, multiple_of=8)
-    intermediate_size: PositiveInt
-    num_layers: PositiveInt
-    num_heads: PositiveInt
-    num_kv_heads: PositiveInt
+class Attention(Frozen):
+    type: Literal["attention"] = "attention"
+    heads: PositiveInt
+    kv_heads: PositiveInt
     head_dim: int = Field(gt=0, le=256, multiple_of=8)
-    tied_embeddings: bool = False
-    embedding_scale: PositiveFloat = 1.0
-    learned_positions: NonNegativeInt = 0  # rows of a position table that is added to the embeddings
-
-    norm: Literal["rms", "layer"] = "rms"  # layer norms have a bias
-    norm_eps: PositiveFloat = 1e-5
-    post_norms: bool = False  # attention's and the MLP's outputs are normalized before they join the residual
-
+    window: NonNegativeInt = 0  # how many tokens a query sees, itself included; 0 is all
     rope: Rope | None = None
-    windows: tuple[NonNegativeInt, ...] = ()  # per layer, how many tokens a query sees, itself included; 0 is all
-    window_rope: Rope | None = None  # replaces `rope` in layers that have a window
     qk_norm: bool = False  # an RMS norm over each query and key head, before RoPE
     qkv_bias: bool = False
     out_bias: bool = False
-    attention_scale: PositiveFloat | None = None  # 1 / sqrt(head_dim) if absent
-    attention_softcap: NonNegativeFloat = 0.0  # scores become cap * tanh(score / cap); 0 is off
+    scale: PositiveFloat | None = None  # 1 / sqrt(head_dim) if absent
+    softcap: NonNegativeFloat = 0.0  # scores become cap * tanh(score / cap); 0 is off
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} KV heads equally")
+        if self.rope and self.rope.dims > self.head_dim:
+            raise ValueError(f"RoPE over {self.rope.dims} dimensions does not fit heads of {self.head_dim}")
+        return self
+
+    @property
+    def label(self) -> str:
+        return "sliding_attention" if self.window else "full_attention"
+
+    def weights(self, hidden: Extent) -> Iterator[WeightSpec]:
+        queries, keys = Extent(self.heads * self.head_dim, "queries"), Extent(self.kv_heads * self.head_dim, "keys")
+        yield WeightSpec("qkv", (queries, keys, keys), hidden, self.qkv_bias)
+        if self.qk_norm:
+            yield from (vector(kind, self.head_dim) for kind in ("query_norm", "key_norm"))
+        yield WeightSpec("out", (hidden,), queries, self.out_bias)
+
+
+class Mlp(Frozen):
+    type: Literal["mlp"] = "mlp"
+    intermediate_size: PositiveInt
     activation: Literal["silu", "gelu_tanh"] = "silu"
-    gated_mlp: bool = True
-    mlp_bias: bool = False
+    gated: bool = True
+    bias: bool = False
+
+    def weights(self, hidden: Extent) -> Iterator[WeightSpec]:
+        inner = Extent(self.intermediate_size, "inner")
+        yield WeightSpec("up", (inner, inner) if self.gated else (inner,), hidden, self.bias, self.gated)
+        yield WeightSpec("down", (hidden,), inner, self.bias)
+
+
+# A further kind joins one of these in a union, where its `type` tells it apart.
+Mixer = Attention
+FeedForward = Mlp
+
+
+class LayerSpec(Frozen):
+    mixer: Mixer
+    feed_forward: FeedForward
+    post_norms: bool = False  # each block's output is normalized before it joins the residual
+
+
+class LayerWeights(NamedTuple):
+    norms: list[WeightSpec]
+    mixer: list[WeightSpec]
+    feed_forward: list[WeightSpec]
+
+
+class Architecture(Frozen):
+    vocab_size: PositiveInt
+    hidden_size: int = Field(gt=0, multiple_of=8)
+    kinds: dict[str, LayerSpec]
+    layers: tuple[str, ...] = Field(min_length=1)  # each layer's key in `kinds`
+    tied_embeddings: bool = False
+    embedding_scale: PositiveFloat = 1.0
+    learned_positions: NonNegativeInt = 0  # rows of a position table that is added to the embeddings
+    norm: Literal["rms", "layer"] = "rms"  # layer norms have a bias
+    norm_eps: PositiveFloat = 1e-5
     logit_softcap: NonNegativeFloat = 0.0
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.num_heads % self.num_kv_heads:
-            raise ValueError(f"{self.num_heads} heads cannot share {self.num_kv_heads} KV heads equally")
-        if len(self.windows) not in (0, self.num_layers):
-            raise ValueError(f"{len(self.windows)} windows for {self.num_layers} layers")
-        for rope in (self.rope, self.window_rope):
-            if rope and rope.dims > self.head_dim:
-                raise ValueError(f"RoPE over {rope.dims} dimensions does not fit heads of {self.head_dim}")
+        if unknown := set(self.layers) - self.kinds.keys():
+            raise ValueError(f"layers names {min(unknown)!r}, which is not among the kinds")
         return self
+
+    @classmethod
+    def of_layers(cls, layers: Sequence[LayerSpec], **fields: Any) -> Self:
+        """Names each distinct kind of layer after its mixer."""
+        names: dict[LayerSpec, str] = {}
+        for spec in dict.fromkeys(layers):
+            alike = sum(other.mixer.label == spec.mixer.label for other in names)
+            names[spec] = spec.mixer.label + (f"_{alike + 1}" if alike else "")
+        kinds = {name: spec for spec, name in names.items()}
+        return cls(kinds=kinds, layers=tuple(names[spec] for spec in layers), **fields)
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """One for each kind of layer that attends."""
+        return [spec.mixer for spec in self.kinds.values() if isinstance(spec.mixer, Attention)]
+
+    def layer(self, index: int) -> LayerSpec:
+        return self.kinds[self.layers[index]]
+
+    def outer_weights(self) -> Iterator[WeightSpec]:
+        """Those that belong to no layer."""
+        hidden, vocabulary = Extent(self.hidden_size), (Extent(self.vocab_size, "vocabulary"),)
+        yield WeightSpec("embed", vocabulary, hidden)
+        if self.learned_positions:
+            yield WeightSpec("positions", (Extent(self.learned_positions),), hidden, quantizable=False)
+        yield vector("norm", hidden, self.norm == "layer")
+        if not self.tied_embeddings:
+            yield WeightSpec("head", vocabulary, hidden)
+
+    def layer_weights(self, index: int) -> LayerWeights:
+        spec, hidden = self.layer(index), Extent(self.hidden_size)
+        kinds = ["attention_norm", "mlp_norm"] + ["attention_post_norm", "mlp_post_norm"] * spec.post_norms
+
+        def placed(weights: Iterable[WeightSpec]) -> list[WeightSpec]:
+            return [weight._replace(layer=index) for weight in weights]
+
+        norms = (vector(kind, hidden, self.norm == "layer") for kind in kinds)
+        return LayerWeights(*map(placed, (norms, spec.mixer.weights(hidden), spec.feed_forward.weights(hidden))))
+
+    def weights(self) -> Iterator[WeightSpec]:
+        """All of them, the layers in order."""
+        yield from self.outer_weights()
+        for index in range(self.num_layers):
+            for part in self.layer_weights(index):
+                yield from part

@@ -12,17 +12,18 @@ from pydantic import (
     model_validator,
 )
 
+from llmc import format_1
 from llmc.architecture import Architecture
 from llmc.errors import LlmcError
 from llmc.files import Frozen, parse, read_json, replacing
 from llmc.vision import Vision
-from llmc.weights import WeightFormat
+from llmc.weight_format import WeightFormat
 
 CONFIG_FILE = "llmc-config.json"
 MLC_CONFIG = "mlc-chat-config.json"  # what MLC-LLM's folders have in its place
 TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"  # absent when the model has no chat template
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 
 
 class SamplingDefaults(Frozen):
@@ -61,7 +62,7 @@ class ModelConfig(Frozen):
     def _check(self) -> Self:
         if 0 < (positions := self.architecture.learned_positions) < self.context_window_size:
             raise ValueError(f"context_window_size is {self.context_window_size}; the model has {positions} positions")
-        for rope in (self.architecture.rope, self.architecture.window_rope):
+        for rope in (attention.rope for attention in self.architecture.attentions):
             if rope and 0 < rope.longest_context < self.context_window_size:
                 raise ValueError(
                     f"context_window_size is {self.context_window_size}, and these RoPE frequencies are the model's "
@@ -81,6 +82,8 @@ class ModelConfig(Frozen):
             raise LlmcError(f"{file} is not an llmc config: it has no format_version. Run `llmc gen_config` first.")
         if version > CONFIG_VERSION:
             raise LlmcError(f"{file} has format {version}; this llmc reads {CONFIG_VERSION}. Upgrade llmc.")
+        if version <= 1:
+            fields = format_1.upgrade(fields, file) | {"format_version": CONFIG_VERSION}
         return parse(cls, fields, file)
 
     def save(self, folder: Path) -> None:

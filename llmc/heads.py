@@ -9,12 +9,14 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from llmc import format_1
 from llmc.errors import LlmcError
 from llmc.files import Frozen, parse, read_json, replacing
-from llmc.weights import WeightFormat
+from llmc.weight_format import WeightFormat
+from llmc.weight_specs import Extent, WeightSpec
 
 HEADS_FILE = "llmc-heads.json"
-HEADS_VERSION = 1
+HEADS_VERSION = 2
 MODEL_TYPE = "medusa"
 PUBLISHED_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 
@@ -35,9 +37,16 @@ class HeadsConfig(Frozen):
         if not file.is_file():
             return None
         fields = read_json(file)
-        if isinstance(version := fields.get("format_version"), int) and version > HEADS_VERSION:
+        if isinstance(version := fields.get("format_version", 1), int) and version > HEADS_VERSION:
             raise LlmcError(f"{file} has format {version}; this llmc reads {HEADS_VERSION}. Upgrade llmc.")
+        if version in (0, 1):
+            fields = format_1.upgrade(fields, file) | {"format_version": HEADS_VERSION}
         return parse(cls, fields, file)
+
+    def weights(self, head: int) -> list[WeightSpec]:
+        hidden, prefix = Extent(self.hidden_size), f"heads.{head}."
+        blocks = [WeightSpec(f"blocks.{layer}", (hidden,), hidden, True, prefix=prefix) for layer in range(self.layers)]
+        return [*blocks, WeightSpec("projection", (Extent(self.vocab_size, "vocabulary"),), hidden, prefix=prefix)]
 
     def save(self, folder: Path) -> None:
         with replacing(folder / HEADS_FILE) as partial:

@@ -1,8 +1,10 @@
 """What a model library says about itself. It is JSON in an ELF section, so it is read without running the library."""
 
+import itertools
 import json
 import math
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -12,6 +14,7 @@ from llmc.files import Frozen, parse
 from llmc.heads import HeadsConfig
 from llmc.targets import Target
 from llmc.vision import PREFIX
+from llmc.weight_format import FLOAT, MatrixFormat
 
 SECTION = ".llmc_metadata"
 INTERFACE_VERSION = 2  # of the library's functions and this record; the runtime takes only its own
@@ -50,8 +53,7 @@ class Parameter(Frozen):
     rows: Split = ()  # of the first axis
     columns: Split = ()  # of a matrix; they start at multiples of 32
     gated: bool = False  # the two halves of the rows alternate, 16 at a time
-    bits: int = 0
-    zeros: bool = False
+    format: MatrixFormat = FLOAT  # of a matrix
     inputs: tuple[Run, ...] = ()  # of a permutation: where the stored inputs lie in the row that it indexes
     values: tuple[float, ...] = ()  # of a constant
 
@@ -60,20 +62,41 @@ class Parameter(Frozen):
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
+def flatten(value: Any, name: str = "") -> dict[str, Any]:
+    """Nested dicts as one, by dotted name."""
+    if not isinstance(value, dict):
+        return {name.lstrip("."): value}
+    return {key: leaf for part, inner in value.items() for key, leaf in flatten(inner, f"{name}.{part}").items()}
+
+
 def fingerprint(config: ModelConfig | HeadsConfig) -> dict[str, Any]:
     """The fields of a config that shape its library, by dotted name."""
-
-    def flatten(value: Any, name: str) -> dict[str, Any]:
-        if not isinstance(value, dict):
-            return {name.lstrip("."): value}
-        return {key: leaf for part, inner in value.items() for key, leaf in flatten(inner, f"{name}.{part}").items()}
-
     fields = {"architecture", "quantization", "tokenizer_size", *SIZE_FIELDS}
     fields |= {"heads", "layers", "hidden_size", "vocab_size"}
     dumped = config.model_dump(mode="json", include=fields)
     if isinstance(config, ModelConfig) and config.vision:
         dumped["vision"] = config.vision.encoder.model_dump(mode="json")
-    return flatten(dumped, "")
+    return flatten(dumped)
+
+
+class CacheGroup(Frozen):
+    """Layers whose pages are alike and are kept for as long. On a rank it is one tensor: [layers, pages, *shape]."""
+
+    kind: Literal["full", "window"]
+    layers: tuple[int, ...]
+    shape: tuple[int, ...]  # of one layer's page on a rank
+    dtype: str
+    window: int = 0  # tokens; a page that lies wholly behind it is freed
+
+    @property
+    def page_bytes(self) -> int:
+        return len(self.layers) * math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+def page_tables(groups: Sequence[CacheGroup]) -> list[int]:
+    """The page table that each group goes by. Groups of the kind `full` share table 0; the others have their own."""
+    numbers = itertools.count(1)
+    return [0 if group.kind == "full" else next(numbers) for group in groups]
 
 
 class EncoderSizes(Frozen):
@@ -93,9 +116,8 @@ class Metadata(Frozen):
     overrides: dict[str, int]
 
     parameters: tuple[Parameter, ...]
-    cache_dtype: str
-    cache_layers: int
-    cache_page: tuple[int, ...]  # the shape of one layer's page on a rank
+    dtype: str  # of scales and unquantized matrices
+    cache_groups: tuple[CacheGroup, ...] = ()
     hidden_size: int
     logit_stride: int  # the vocabulary with its padding
     sample_rows: int  # the most rows in one call of `logits` or `sample`
@@ -122,7 +144,11 @@ class Metadata(Frozen):
 
     @property
     def page_bytes(self) -> int:
-        return self.cache_layers * math.prod(self.cache_page) * ITEM_BYTES[self.cache_dtype]
+        return sum(group.page_bytes for group in self.cache_groups)
+
+    @property
+    def cache_layers(self) -> int:
+        return sum(len(group.layers) for group in self.cache_groups)
 
 
 def read_metadata(library: Path) -> Metadata:

@@ -1,10 +1,12 @@
-"""How a model sees: its encoder's shape, and how an image becomes tiles in a prompt. Neither belongs to a family."""
+"""A vision model's encoder, and how an image becomes tiles in a prompt. Neither belongs to a family."""
 
+from collections.abc import Iterator
 from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from llmc.files import Frozen
+from llmc.weight_specs import Extent, WeightSpec, vector
 
 PREFIX = "vision."  # of the encoder's names in the weights file
 
@@ -61,6 +63,41 @@ class EncoderArchitecture(Frozen):
     def tile_tokens(self) -> int:
         """What a tile takes of the prompt."""
         return (self.across // self.merge) ** 2
+
+    def outer_weights(self, decoder_width: int) -> list[WeightSpec]:
+        """Those that belong to no layer."""
+        hidden, merged, out = Extent(self.hidden_size), Extent(self.merged_size), Extent(decoder_width)
+        weights = [
+            WeightSpec("patches", (hidden,), Extent(3 * self.patch_size**2), quantizable=False),
+            vector("places", self.positions * self.hidden_size),
+            *[vector("norm", hidden, bias=True)] * self.last_norm,
+        ]
+        if self.projector == "linear":
+            weights.append(WeightSpec("projector", (out,), merged))
+        else:
+            inner = Extent(decoder_width, "inner")
+            weights.append(vector("projector_norm", merged, bias=True))
+            weights.append(WeightSpec("projector_up", (inner,), merged, bias=True))
+            weights.append(WeightSpec("projector", (out,), inner, bias=True))
+        return [weight._replace(prefix=PREFIX) for weight in weights]
+
+    def layer_weights(self, index: int) -> list[WeightSpec]:
+        hidden, inner = Extent(self.hidden_size), Extent(self.intermediate_size, "inner")
+        queries, keys = Extent(self.hidden_size, "queries"), Extent(self.hidden_size, "keys")
+        weights = [
+            *(vector(kind, hidden, self.norm == "layer") for kind in ("attention_norm", "mlp_norm")),
+            *[vector("query_norm", queries), vector("key_norm", keys)] * self.qk_norm,
+            WeightSpec("qkv", (queries, keys, keys), hidden, self.qkv_bias),
+            WeightSpec("out", (hidden,), queries, bias=True),
+            WeightSpec("up", (inner,), hidden, bias=True),
+            WeightSpec("down", (hidden,), inner, bias=True),
+        ]
+        return [weight._replace(prefix=PREFIX, layer=index) for weight in weights]
+
+    def weights(self, decoder_width: int) -> Iterator[WeightSpec]:
+        yield from self.outer_weights(decoder_width)
+        for index in range(self.num_layers):
+            yield from self.layer_weights(index)
 
 
 class Tiling(Frozen):

@@ -1,10 +1,10 @@
 """The stored weights: one safetensors file, unsharded and the same for every device.
 
-A matrix NAME of [rows, columns], rows being outputs, is stored as
+A matrix NAME of [rows, columns], rows being outputs, is stored as its MatrixFormat says:
 
     NAME.weight       dtype   [rows, columns]               when it is not quantized, or else
     NAME.codes        uint8   [rows, groups * 4 * bits]     4-bit codes two to a byte, the low nibble first
-    NAME.scales       dtype   [rows, groups]                groups = ceil(columns / 32)
+    NAME.scales       dtype   [rows, groups]                groups = ceil(columns / group)
     NAME.zeros        dtype   [rows, groups]                if the format has zeros
     NAME.permutation  int32   [columns]                     if it is permuted: column j takes input permutation[j]
     NAME.bias         float32 [rows]                        if the layer has one
@@ -12,10 +12,8 @@ A matrix NAME of [rows, columns], rows being outputs, is stored as
 and a weight is (code - zero) * scale, where zero is 2 ** (bits - 1) unless it is stored. A norm is NAME.weight,
 which multiplies as it is, and for a layer norm NAME.bias, both float32.
 
-Matrices: `embed`, `positions` (never quantized), `head` (absent if tied), and in each `layers.N.`: `qkv` (queries,
-keys, values), `out`, `up` (the gate's rows first, if gated) and `down` (never permuted: its order is folded into
-`up`). Norms: `norm`, and in each layer `attention_norm`, `mlp_norm`, `query_norm`, `key_norm`,
-`attention_post_norm` and `mlp_post_norm`.
+llmc/architecture.py lists a decoder's weights. A fused matrix has the rows of its parts in turn: queries, keys and
+values in `qkv`, and the gate's before the others in `up`. `down` is never permuted: its order is folded into `up`.
 
 A vision encoder's names start with `vision.`. Its layers are named like the decoder's, with any layer scale folded
 into `out` and `down`. Around them are `patches` (never quantized), `places` (a float32 vector: each position's
@@ -26,16 +24,18 @@ import json
 import math
 import mmap
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from llmc import format_1
 from llmc.errors import LlmcError
-from llmc.files import Frozen, parse
+from llmc.files import parse
+from llmc.weight_format import WeightFormat
 
 WEIGHTS_FILE = "weights.safetensors"
-WEIGHTS_VERSION = 1
+WEIGHTS_VERSION = 2
 DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("float32"),
     "F16": np.dtype("float16"),
@@ -44,24 +44,12 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "I32": np.dtype("int32"),
 }
 
-Dtype = Literal["float32", "float16", "bfloat16"]
-Bits = Literal[0, 4, 8]  # 0: not quantized
 
-
-class WeightFormat(Frozen):
-    """What a library must know of the weights, besides their shapes."""
-
-    name: str  # the scheme, such as q4f16_1
-    dtype: Dtype  # of scales, unquantized matrices, the KV cache, and activations on a GPU
-    bits: Bits  # of the layers' matrices
-    embedding_bits: Bits  # of `embed` and `head`, which have neither zeros nor a permutation
-    zeros: bool = False
-    permuted: bool = False
-
-    @property
-    def encoder_bits(self) -> Bits:
-        """Of a vision encoder's matrices. Their time goes on arithmetic, not on reading them, so 4 would gain none."""
-        return 8 if self.bits else 0
+def header_metadata(format: WeightFormat) -> dict[str, str]:
+    """What a weights file says of itself."""
+    old = format_1.header_for(format)
+    version, text = (1, old) if old else (WEIGHTS_VERSION, format.model_dump_json())
+    return {"llmc_format_version": str(version), "llmc_weight_format": text}
 
 
 class StoredWeights:
@@ -79,7 +67,9 @@ class StoredWeights:
             version = int(metadata["llmc_format_version"])
             if version > WEIGHTS_VERSION:
                 raise LlmcError(f"{self.path} has format {version}; this llmc reads {WEIGHTS_VERSION}. Upgrade llmc.")
-            self.format = parse(WeightFormat, json.loads(metadata["llmc_weight_format"]), self.path)
+            fields = {"quantization": json.loads(metadata["llmc_weight_format"])}
+            fields = format_1.upgrade(fields, self.path) if version == 1 else fields
+            self.format = parse(WeightFormat, fields["quantization"], self.path)
             size = self._start + max(entry["data_offsets"][1] for entry in self._entries.values())
         except FileNotFoundError as error:
             raise LlmcError(f"{self.path} is missing. Run `llmc convert_weight MODEL -o {folder}` first.") from error

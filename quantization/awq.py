@@ -6,7 +6,7 @@ import numpy as np
 
 from llmc.quantization.importer import Parts, regroup, unpack
 from llmc.quantization.quantized import Quantized
-from llmc.weights import WeightFormat
+from llmc.weight_format import WeightFormat
 
 _NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]  # a word holds outputs 0, 2, 4, 6, 1, 3, 5, 7, lowest bits first
 

@@ -7,7 +7,7 @@ import numpy as np
 from llmc.quantization.gptq import group_order
 from llmc.quantization.importer import Parts, regroup, unpack
 from llmc.quantization.quantized import Quantized
-from llmc.weights import WeightFormat
+from llmc.weight_format import WeightFormat
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 from llmc.errors import LlmcError
 from llmc.quantization.importer import Parts, regroup, unpack
 from llmc.quantization.quantized import Quantized
-from llmc.weights import WeightFormat
+from llmc.weight_format import WeightFormat
 
 
 def group_order(group_of_input: np.ndarray, group_size: int) -> np.ndarray | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from llmc.abi import GROUP
 from llmc.quantization.quantized import Quantized, group_count
-from llmc.weights import WeightFormat
+from llmc.weight_format import WeightFormat
 
 CONFIG_KEYS = ("quantization_config", "compression_config")  # of config.json, that say how a checkpoint is packed
 # Where older packers put their settings, and the method that each file implies.

@@ -8,7 +8,7 @@ from llmc.errors import LlmcError
 from llmc.quantization.importer import Parts, unpack
 from llmc.quantization.quantized import Quantized, group_count
 from llmc.quantization.schemes import SCHEMES
-from llmc.weights import WeightFormat
+from llmc.weight_format import WeightFormat
 
 # Each of MLC's schemes, and ours with the same dtypes.
 SAME_AS = {name: name for name in ("q0f16", "q0bf16", "q0f32", "q4f16_1", "q4bf16_1", "q4f32_1")}
@@ -26,7 +26,7 @@ class Mlc:
     def format(self) -> WeightFormat:
         name = SAME_AS[self.scheme]
         bits, dtype, _ = SCHEMES[name]
-        return WeightFormat(name=name, dtype=dtype, bits=bits, embedding_bits=0 if self.scheme == "q4f16_2" else bits)
+        return WeightFormat.uniform(name, dtype, bits, embedding_bits=0 if self.scheme == "q4f16_2" else bits)
 
     def shapes(self, rows: int, columns: int, table: bool) -> dict[str, tuple[int, ...]]:
         groups, step = group_count(columns), -1 if self._transposed(table) else 1

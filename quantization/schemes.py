@@ -4,7 +4,7 @@ import difflib
 from typing import Literal, NamedTuple
 
 from llmc.errors import LlmcError
-from llmc.weights import Bits, Dtype, WeightFormat
+from llmc.weight_format import Bits, Dtype, WeightFormat
 
 
 class Scheme(NamedTuple):
@@ -62,6 +62,6 @@ def weight_format(typed: str, tied_embeddings: bool, embedding_bits: int | None 
         table_bits = checked_embedding_bits(embedding_bits)
     elif scheme.bits and tied_embeddings:
         table_bits = 8  # a tied table is the head too, and is where 4 bits cost the most quality
-    return WeightFormat(
+    return WeightFormat.uniform(
         name=name, dtype=scheme.dtype, bits=scheme.bits, embedding_bits=table_bits, zeros=scheme.calibrated
     )

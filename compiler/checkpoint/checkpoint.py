@@ -13,7 +13,7 @@ from llmc.config import MLC_CONFIG
 from llmc.errors import LlmcError
 from llmc.files import nearest_existing
 from llmc.quantization.importer import Importer
-from llmc.weights import WeightFormat
+from llmc.weight_format import WeightFormat
 
 
 class Checkpoint:

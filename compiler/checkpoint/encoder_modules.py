@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from llmc.compiler.families.registry import VisionSource
-from llmc.compiler.weight_layout import Module, encoder_modules
 from llmc.errors import LlmcError
 from llmc.quantization.importer import Tensor
+from llmc.weight_specs import WeightSpec
 
 
 class EncoderModules:
@@ -18,7 +18,7 @@ class EncoderModules:
     ) -> None:
         self.architecture, self._map = vision_source.vision.encoder, vision_source.family.weights
         self._tensors = {key.removeprefix("model."): tensor for key, tensor in tensors.items()}
-        self.all = list(encoder_modules(self.architecture, decoder_width))
+        self.all = list(self.architecture.weights(decoder_width))
         wanted = {key: shape for module in self.all for key, shape in self._shapes(module).items()}
         for key, shape in wanted.items():
             if key not in self._tensors:
@@ -41,10 +41,10 @@ class EncoderModules:
                     "bias keys; otherwise llmc lacks this architecture."
                 )
 
-    def origin(self, module: Module) -> str:
+    def origin(self, module: WeightSpec) -> str:
         return self._map.positions if module.kind == "places" else " or ".join(self._sources(module))
 
-    def read(self, module: Module) -> dict[str, np.ndarray]:
+    def read(self, module: WeightSpec) -> dict[str, np.ndarray]:
         """Its `weight` and any `bias`, in float32."""
         if module.kind == "places":
             return {"weight": self._places().ravel()}
@@ -73,17 +73,17 @@ class EncoderModules:
             raise LlmcError(f"{key} holds {array.dtype}. Use a checkpoint whose vision encoder is not quantized.")
         return array.astype(np.float32)
 
-    def _sources(self, module: Module) -> list[str]:
+    def _sources(self, module: WeightSpec) -> list[str]:
         if module.layer is None:
             return [self._map.model[module.kind]]
         found, prefix = self._map.layer[module.kind], self._map.layer_prefix.format(module.layer)
         return [prefix + name for name in ([found] if isinstance(found, str) else found)]
 
-    def _scale(self, module: Module) -> str | None:
+    def _scale(self, module: WeightSpec) -> str | None:
         scale = self._map.scales.get(module.kind)
         return scale and self._map.layer_prefix.format(module.layer) + scale
 
-    def _shapes(self, module: Module) -> dict[str, tuple[int, ...]]:
+    def _shapes(self, module: WeightSpec) -> dict[str, tuple[int, ...]]:
         """The tensors that make up `module`, each with its shape but for axes of length 1."""
         arch, width = self.architecture, self.architecture.hidden_size
         if module.kind == "places":

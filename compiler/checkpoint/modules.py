@@ -9,11 +9,11 @@ import numpy as np
 from llmc.architecture import Architecture
 from llmc.compiler.checkpoint.encoder_modules import EncoderModules
 from llmc.compiler.families.family import Family
-from llmc.compiler.weight_layout import Module, modules
 from llmc.errors import LlmcError
 from llmc.quantization.importer import Importer, Tensor
 from llmc.quantization.quantized import Quantized
-from llmc.weights import WeightFormat
+from llmc.weight_format import FLOAT, WeightFormat
+from llmc.weight_specs import WeightSpec
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +50,11 @@ class Modules:
         for full_name, tensor in tensors.items():
             module, _, last = full_name.rpartition(".")
             self._parts[module][last] = tensor
-        self.all = list(modules(architecture))
+        self.all = list(architecture.weights())
         used = {name for module in self.all for name in self._check(module)}
         self._check_unused(set(tensors) - used)
 
-    def matrix(self, module: Module) -> np.ndarray | Quantized:
+    def matrix(self, module: WeightSpec) -> np.ndarray | Quantized:
         """Quantized if the checkpoint's is, and if its parts can be fused as they are."""
         parts = [self._read(module, source, shape) for source, shape in self._sources(module)]
         packed = [part for part in parts if isinstance(part, Quantized)]
@@ -66,43 +66,44 @@ class Modules:
             matrix = _stack(plain)
         return matrix if (rows := self._rows(module)) is None else matrix[rows]
 
-    def bias(self, module: Module) -> np.ndarray:
+    def bias(self, module: WeightSpec) -> np.ndarray:
         bias = _stack([self._parts[source]["bias"].read() for source, _ in self._sources(module)])
         return bias if (rows := self._rows(module)) is None else bias[rows]
 
-    def norm(self, module: Module) -> np.ndarray:
+    def norm(self, module: WeightSpec) -> np.ndarray:
         ((source, _),) = self._sources(module)
         return self._parts[source]["weight"].read().astype(np.float32) + np.float32(self._map.norm_offset)
 
-    def origin(self, module: Module) -> str:
+    def origin(self, module: WeightSpec) -> str:
         return " or ".join(source for source, _ in self._sources(module))
 
-    def stays_packed(self, module: Module) -> bool:
+    def stays_packed(self, module: WeightSpec) -> bool:
         if not all(self._is_packed(source) for source, _ in self._sources(module)):
             return False
         first, *others = self._permutations(module)
         return all(np.array_equal(first, other) for other in others)  # type: ignore[arg-type]
 
-    def permutation(self, module: Module) -> np.ndarray | None:
+    def permutation(self, module: WeightSpec) -> np.ndarray | None:
         return self._permutations(module)[0]
 
     def imported_format(self, format: WeightFormat) -> WeightFormat:
         """`format`, corrected by what the tensors hold: configs are not always right about zeros and order."""
         assert self._importer
         matrices = [module for module in self.all if module.is_matrix and module.layer is not None]
-        if loose := next((module for module in matrices if not self.stays_packed(module)), None):
-            name = f"q0{format.dtype.replace('loat', '')}"
+        packed = [module for module in matrices if self.stays_packed(module)]
+        sources = [source for module in packed for source, _ in self._sources(module)]
+        zeros = format.default.zeros or any(self._importer.has_zeros(self._parts[source]) for source in sources)
+        permuted = any(self.permutation(module) is not None for module in packed if module.kind != "down")
+        format = format.changed(zeros=zeros, permuted=format.default.permuted or permuted)
+        if loose := [module for module in matrices if module not in packed]:
+            others = f" The same goes for {len(loose) - 1} more matrices." if len(loose) > 1 else ""
             log.warning(
-                f"Note: {self.origin(loose)} is not quantized like the rest, or the parts differ in activation order. "
-                f"To keep every value, the weights are stored dequantized, as {name}."
+                f"Note: {self.origin(loose[0])} is not quantized like the rest, or the parts differ in activation "
+                f"order. To keep every value, it is stored in {format.dtype}.{others}"
             )
-            return WeightFormat(name=name, dtype=format.dtype, bits=0, embedding_bits=0)
-        sources = [source for module in matrices for source, _ in self._sources(module)]
-        zeros = format.zeros or any(self._importer.has_zeros(self._parts[source]) for source in sources)
-        permuted = any(self.permutation(module) is not None for module in matrices if module.kind != "down")
-        return format.model_copy(update={"zeros": zeros, "permuted": format.permuted or permuted})
+        return format.model_copy(update={"matrices": format.matrices | {module.name: FLOAT for module in loose}})
 
-    def _sources(self, module: Module) -> list[tuple[str, tuple[int, ...]]]:
+    def _sources(self, module: WeightSpec) -> list[tuple[str, tuple[int, ...]]]:
         """The checkpoint's modules that make up `module`, each with its shape."""
         if module.layer is None:
             names = [self._map.model[module.kind]]
@@ -112,10 +113,7 @@ class Modules:
             found = self._map.layer[module.kind]
             prefix = self._map.layer_prefix.format(module.layer)
             names = [prefix + name for name in ([found] if isinstance(found, str) else found)]
-        rows = [module.shape[0] // len(names)] * len(names)
-        if module.kind == "qkv" and len(names) == 3:
-            keys = self.architecture.num_kv_heads * self.architecture.head_dim
-            rows = [module.shape[0] - 2 * keys, keys, keys]
+        rows = [extent.length for extent in module.rows] if len(names) > 1 else module.shape[:1]
         return [(self._locate(name), (count, *module.shape[1:])) for name, count in zip(names, rows, strict=True)]
 
     def _locate(self, name: str) -> str:
@@ -130,19 +128,21 @@ class Modules:
     def _is_packed(self, source: str) -> bool:
         return self._importer is not None and self._importer.codes_name in self._parts[source]
 
-    def _is_transposed(self, module: Module) -> bool:
+    def _is_transposed(self, module: WeightSpec) -> bool:
         return self._map.transposed and module.is_matrix and module.layer is not None
 
-    def _permutations(self, module: Module) -> list[np.ndarray | None]:
+    def _permutations(self, module: WeightSpec) -> list[np.ndarray | None]:
         return [
             self._importer.permutation(self._parts[source]) if self._importer and self._is_packed(source) else None
             for source, _ in self._sources(module)
         ]
 
-    def _rows(self, module: Module) -> np.ndarray | None:
-        return self._map.qkv_rows(self.architecture) if module.kind == "qkv" and self._map.qkv_rows else None
+    def _rows(self, module: WeightSpec) -> np.ndarray | None:
+        if module.kind == "qkv" and module.layer is not None and self._map.qkv_rows:
+            return self._map.qkv_rows(self.architecture.layer(module.layer).mixer)
+        return None
 
-    def _read(self, module: Module, source: str, shape: tuple[int, ...]) -> np.ndarray | Quantized:
+    def _read(self, module: WeightSpec, source: str, shape: tuple[int, ...]) -> np.ndarray | Quantized:
         if self._importer and self._is_packed(source):
             return self._importer.read(self._parts[source], shape[0], shape[1], module.kind in ("embed", "positions"))
         weight = self._parts[source]["weight"].read()
@@ -153,7 +153,7 @@ class Modules:
             )
         return weight.T if self._is_transposed(module) else weight
 
-    def _check(self, module: Module) -> list[str]:
+    def _check(self, module: WeightSpec) -> list[str]:
         """The names of the tensors that `module` accounts for."""
         used = []
         for source, shape in self._sources(module):
@@ -178,12 +178,12 @@ class Modules:
         """Old GPTQ packers give every matrix a bias, of zeros where the model has none."""
         return "bias" in self._parts[source] and not self._parts[source]["bias"].read().any()
 
-    def _why_missing(self, module: Module) -> str:
+    def _why_missing(self, module: WeightSpec) -> str:
         if module.kind == "head":
             return "If the model shares its embedding with its head, set tie_word_embeddings to true in the config."
         return "Check that the download is whole, and that the config came with these weights."
 
-    def _blame(self, module: Module, source: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> str:
+    def _blame(self, module: WeightSpec, source: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> str:
         by_axis = _SHAPED_BY.get(module.kind, (_HIDDEN,))
         if self._is_packed(source):
             by_axis += (("group_size",),)

@@ -11,7 +11,7 @@ from llmc.quantization.awq import Awq
 from llmc.quantization.compressed_tensors import CompressedTensors
 from llmc.quantization.gptq import Gptq
 from llmc.quantization.importer import CONFIG_KEYS, SIDE_FILES, Importer
-from llmc.weights import Bits, Dtype, WeightFormat
+from llmc.weight_format import Bits, Dtype, WeightFormat
 
 _ANY_CASE = ("quant_method", "version", "format", "checkpoint_format", "backend")
 
@@ -59,12 +59,12 @@ def choose_format(
             )
         format = format.model_copy(update={"dtype": scheme.dtype})
     if embedding_bits is not None:
-        format = format.model_copy(update={"embedding_bits": schemes.checked_embedding_bits(embedding_bits)})
+        format = format.changed(embedding_bits=schemes.checked_embedding_bits(embedding_bits))
     return format
 
 
 def _format(name: str, bits: Bits, zeros: bool, permuted: bool = False, dtype: Dtype = "float16") -> WeightFormat:
-    return WeightFormat(name=name, dtype=dtype, bits=bits, embedding_bits=0, zeros=zeros, permuted=permuted)
+    return WeightFormat.uniform(name, dtype, bits, embedding_bits=0, zeros=zeros, permuted=permuted)
 
 
 def _bits(packing: Settings, key: str) -> Bits:

@@ -16,7 +16,7 @@ from llmc.compiler.checkpoint.encoder_modules import EncoderModules
 from llmc.compiler.checkpoint.modules import Modules
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.convert.writer import writing_weights
-from llmc.compiler.weight_layout import Module, layout, parameter_count, stored_bytes
+from llmc.compiler.weight_layout import layout, parameter_count, stored_bytes
 from llmc.config import CONFIG_FILE, ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import nearest_existing
@@ -24,7 +24,9 @@ from llmc.progress import progress
 from llmc.quantization import symmetric
 from llmc.quantization.quantized import Quantized
 from llmc.quantization.schemes import SCHEMES
-from llmc.weights import WEIGHTS_FILE, WeightFormat
+from llmc.weight_format import MatrixFormat, WeightFormat
+from llmc.weight_specs import WeightSpec
+from llmc.weights import WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 
@@ -76,16 +78,16 @@ def convert_weight(
 
 def _store(modules: Modules, format: WeightFormat, output: Path, fit: Fit | None) -> Converted:
     encoder = modules.encoder
-    encoder_architecture = encoder.architecture if encoder else None
-    tensors = layout(modules.architecture, format, encoder_architecture)
-    converted = Converted(format, stored_bytes(tensors), parameter_count(modules.architecture, encoder_architecture))
+    specs = [*modules.all, *(encoder.all if encoder else ())]
+    tensors = layout(specs, format)
+    converted = Converted(format, stored_bytes(tensors), parameter_count(specs))
     _check_room(output, converted.size)
     with (
         writing_weights(output, tensors, format) as write,
         progress(f"Converting to {format.name}", converted.parameters) as advance,
     ):
 
-        def store(module: Module, arrays: dict[str, np.ndarray], origin: str) -> None:
+        def store(module: WeightSpec, arrays: dict[str, np.ndarray], origin: str) -> None:
             for last, array in arrays.items():
                 name = f"{module.name}.{last}"
                 write(name, _narrow(array, tensors[name][0], origin))
@@ -108,53 +110,62 @@ def _check_room(output: Path, size: int) -> None:
         )
 
 
-def _convert(modules: Modules, module: Module, format: WeightFormat, fit: Fit | None) -> dict[str, np.ndarray]:
+def _convert(modules: Modules, module: WeightSpec, format: WeightFormat, fit: Fit | None) -> dict[str, np.ndarray]:
     """The module's stored tensors, by the last part of their names."""
     arrays = {"bias": modules.bias(module)} if module.bias else {}
     if not module.is_matrix:
         return arrays | {"weight": modules.norm(module)}
-    matrix, bits = modules.matrix(module), module.bits(format)
-    # The embedding and the head are stored with neither zeros nor a permutation.
-    if isinstance(matrix, Quantized) and (matrix.bits != bits or (module.layer is None and not _is_plain(matrix))):
-        matrix = matrix.dequantized()
-    if not isinstance(matrix, Quantized):
-        if not bits:
-            return arrays | {"weight": matrix}
-        matrix = _quantize(matrix, module, format, modules.origin(module), None if module.layer is None else fit)
-    elif module.kind == "up" and (order := modules.permutation(module._replace(kind="down"))) is not None:
-        # Producing the MLP's values in the order that `down` wants spares it a permutation, on any shard count.
+    matrix, wanted = modules.matrix(module), format.of(module)
+    # Producing the MLP's values in the order that `down` wants spares it a permutation, on any shard count.
+    if module.kind == "up" and (order := _folded_order(modules, module, format)) is not None:
         rows = (order + np.arange(0, module.shape[0], len(order))[:, None]).ravel()
         matrix, arrays = matrix[rows], {last: array[rows] for last, array in arrays.items()}
-    elif module.kind == "down":
+    elif module.kind == "down" and isinstance(matrix, Quantized) and wanted.bits:
         matrix = replace(matrix, permutation=None)
+    if isinstance(matrix, Quantized) and not _can_hold(wanted, matrix):
+        matrix = matrix.dequantized()
+    if not isinstance(matrix, Quantized):
+        if not wanted.bits:
+            return arrays | {"weight": matrix}
+        matrix = _quantize(matrix, module, format, modules.origin(module), None if module.layer is None else fit)
     arrays |= {"codes": matrix.packed_codes(), "scales": matrix.scales}
-    if module.has_zeros(format):
+    if wanted.zeros:
         arrays["zeros"] = matrix.all_zeros()
-    if module.is_permuted(format):
+    if wanted.permuted:
         arrays["permutation"] = np.arange(module.shape[1]) if matrix.permutation is None else matrix.permutation
     return arrays
 
 
-def _convert_encoder(encoder: EncoderModules, module: Module, format: WeightFormat) -> dict[str, np.ndarray]:
+def _folded_order(modules: Modules, up: WeightSpec, format: WeightFormat) -> np.ndarray | None:
+    down = next(module for module in modules.all if (module.kind, module.layer) == ("down", up.layer))
+    return modules.permutation(down) if format.of(down).bits else None
+
+
+def _convert_encoder(encoder: EncoderModules, module: WeightSpec, format: WeightFormat) -> dict[str, np.ndarray]:
     arrays = encoder.read(module)
-    if not module.bits(format):
+    if not format.of(module).bits:
         return arrays
     matrix = _quantize(arrays.pop("weight"), module, format, encoder.origin(module))
     return arrays | {"codes": matrix.packed_codes(), "scales": matrix.scales}
 
 
 def _quantize(
-    array: np.ndarray, module: Module, format: WeightFormat, origin: str, fit: Fit | None = None
+    array: np.ndarray, module: WeightSpec, format: WeightFormat, origin: str, fit: Fit | None = None
 ) -> Quantized:
     _check_finite(array, origin)
-    matrix = fit(module.name, array) if fit else symmetric.quantize(array, module.bits(format), np.dtype(format.dtype))
+    matrix = (
+        fit(module.name, array) if fit else symmetric.quantize(array, format.of(module).bits, np.dtype(format.dtype))
+    )
     if not np.isfinite(matrix.scales).all():
         raise _overflow(origin, matrix.scales.dtype)
     return matrix
 
 
-def _is_plain(matrix: Quantized) -> bool:
-    return matrix.permutation is None and bool((matrix.all_zeros() == matrix.middle).all())
+def _can_hold(format: MatrixFormat, matrix: Quantized) -> bool:
+    """Whether the matrix can be stored with its own codes."""
+    if matrix.bits != format.bits or not (format.permuted or matrix.permutation is None):
+        return False
+    return format.zeros or matrix.zeros is None or bool((matrix.zeros == matrix.middle).all())
 
 
 def _check_finite(array: np.ndarray, origin: str) -> None:

@@ -10,15 +10,15 @@ import numpy as np
 
 from llmc.compiler.weight_layout import Layout
 from llmc.files import replacing
-from llmc.weights import DTYPES, WEIGHTS_FILE, WEIGHTS_VERSION, WeightFormat
+from llmc.weight_format import WeightFormat
+from llmc.weights import DTYPES, WEIGHTS_FILE, header_metadata
 
 
 @contextlib.contextmanager
 def writing_weights(folder: Path, tensors: Layout, format: WeightFormat) -> Iterator[Callable[[str, np.ndarray], None]]:
     """Yield a function that writes a tensor. The file takes its place once every tensor is written, and not before."""
     codes = {dtype: code for code, dtype in DTYPES.items()}
-    metadata = {"llmc_format_version": str(WEIGHTS_VERSION), "llmc_weight_format": format.model_dump_json()}
-    entries: dict[str, object] = {"__metadata__": metadata}
+    entries: dict[str, object] = {"__metadata__": header_metadata(format)}
     pending, end = {}, 0
     # safetensors allows no gaps, so the widest types go first to keep every tensor aligned.
     for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from llmc.architecture import Architecture
+from llmc.architecture import Architecture, Attention
 from llmc.compiler.families.settings import Settings
 from llmc.conv_templates.named import Template
 from llmc.vision import Vision
@@ -20,7 +20,7 @@ class WeightMap:
     layer: Mapping[str, str | tuple[str, ...]]
     prefixes: tuple[str, ...] = ("model.", "")  # what may come before every name
     foreign: tuple[str, ...] = ()  # tensors whose names hold one of these are not the text model's
-    qkv_rows: Callable[[Architecture], np.ndarray] | None = None  # the checkpoint's row for each stored row of qkv
+    qkv_rows: Callable[[Attention], np.ndarray] | None = None  # the checkpoint's row for each stored row of qkv
     transposed: bool = False  # the layers' matrices are [inputs, outputs]
     norm_offset: float = 0.0  # norms multiply by this plus their weight
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from llmc.architecture import Architecture
+from llmc.architecture import Architecture, LayerSpec, Rope
 from llmc.compiler.families import llama
 from llmc.compiler.families.family import Family
 from llmc.compiler.families.rope import read_rope
@@ -26,27 +26,31 @@ _DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256
 _DEFAULTS |= {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "tie_word_embeddings": True}
 
 
-def _read(config: Settings, context: int, period: int, **differences: Any) -> Architecture:
-    """Every `period`th layer sees the whole context."""
+def _read(
+    config: Settings, context: int, period: int, full_rope: Rope, window_rope: Rope, **attention: Any
+) -> Architecture:
+    """Every `period`th layer sees the whole context. `attention` holds fields of Attention."""
     config.choice("use_bidirectional_attention", False)
-    bias = config.flag("attention_bias", False)
-    return llama.read_llama_like(
+    bias, scale = config.flag("attention_bias", False), config.number("query_pre_attn_scalar", 256) ** -0.5
+    activation = llama.ACTIVATIONS[config.choice("hidden_activation", "gelu_pytorch_tanh", "gelu_new", "silu")]
+    mlp, layers = llama.read_mlp(config, activation=activation), []
+    attention |= {"qkv_bias": bias, "out_bias": bias, "scale": scale}
+    for window in llama.read_windows(config, lambda layer: (layer + 1) % period != 0):
+        mixer = llama.read_attention(
+            config, context, window=window, rope=window_rope if window else full_rope, **attention
+        )
+        layers.append(LayerSpec(mixer=mixer, feed_forward=mlp, post_norms=True))
+    return llama.read_decoder(
         config,
-        context,
-        activation=llama.ACTIVATIONS[config.choice("hidden_activation", "gelu_pytorch_tanh", "gelu_new", "silu")],
+        layers,
         embedding_scale=config.count("hidden_size") ** 0.5,
-        post_norms=True,
-        qkv_bias=bias,
-        out_bias=bias,
-        windows=llama.read_windows(config, lambda layer: (layer + 1) % period != 0),
-        attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
         logit_softcap=config.number("final_logit_softcapping", 0),
-        **differences,
     )
 
 
 def _read_gemma2(config: Settings, context: int) -> Architecture:
-    return _read(config, context, 2, attention_softcap=config.number("attn_logit_softcapping", 0))
+    rope = read_rope(config, llama.head_dim(config), context)
+    return _read(config, context, 2, rope, rope, softcap=config.number("attn_logit_softcapping", 0))
 
 
 def _read_gemma3(config: Settings, context: int) -> Architecture:
@@ -56,14 +60,8 @@ def _read_gemma3(config: Settings, context: int) -> Architecture:
     if "rope_scaling" in config:
         full = config.section("rope_scaling").with_defaults(**full.values)
     local = by_layer.section("sliding_attention").with_defaults(rope_theta=config.number("rope_local_base_freq", 1e4))
-    return _read(
-        config,
-        context,
-        config.count("sliding_window_pattern", 6),
-        qk_norm=True,
-        rope=read_rope(config, head_dim, context, full),
-        window_rope=read_rope(config, head_dim, context, local),
-    )
+    full_rope, window_rope = (read_rope(config, head_dim, context, section) for section in (full, local))
+    return _read(config, context, config.count("sliding_window_pattern", 6), full_rope, window_rope, qk_norm=True)
 
 
 GEMMA2 = Family(

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from llmc.architecture import Architecture, Rope
+from llmc.architecture import Architecture, Attention, LayerSpec, Mlp, Rope
 from llmc.compiler.families import llama
 from llmc.compiler.families.family import Family, WeightMap
 from llmc.compiler.families.settings import Settings
 
 
-def _qkv_rows(architecture: Architecture) -> np.ndarray:
+def _qkv_rows(attention: Attention) -> np.ndarray:
     """Move pair (2i, 2i + 1) to (i, i + dims / 2). Queries and keys move alike, so their products do not change."""
-    assert architecture.rope
-    dims, kv_heads = architecture.rope.dims, architecture.num_kv_heads
-    rows = np.arange((architecture.num_heads + 2 * kv_heads) * architecture.head_dim).reshape(-1, architecture.head_dim)
+    assert attention.rope
+    dims, kv_heads = attention.rope.dims, attention.kv_heads
+    rows = np.arange((attention.heads + 2 * kv_heads) * attention.head_dim).reshape(-1, attention.head_dim)
     rows[:-kv_heads, :dims] = np.hstack([rows[:-kv_heads, 0:dims:2], rows[:-kv_heads, 1:dims:2]])
     return rows.ravel()
 
@@ -34,19 +34,20 @@ def _read_chatglm(config: Settings, context: int) -> Architecture:
         rope = Rope(dims=head_dim // 2, theta=10000, divisors=(ratio,) * (head_dim // 4))
     else:
         rope = Rope(dims=head_dim // 2, theta=10000 * ratio)
-    return Architecture(
-        vocab_size=config.count("padded_vocab_size"),
-        hidden_size=config.count("hidden_size"),
-        intermediate_size=config.count("ffn_hidden_size"),
-        num_layers=config.count("num_layers"),
-        num_heads=heads,
-        num_kv_heads=config.count("multi_query_group_num", 1) if config.flag("multi_query_attention", False) else heads,
+    mixer = Attention(
+        heads=heads,
+        kv_heads=config.count("multi_query_group_num", 1) if config.flag("multi_query_attention", False) else heads,
         head_dim=head_dim,
-        norm_eps=config.number("layernorm_epsilon", 1e-5),
         rope=rope,
         qkv_bias=bias or config.flag("add_qkv_bias", False),
         out_bias=bias,
-        mlp_bias=bias,
+    )
+    mlp = Mlp(intermediate_size=config.count("ffn_hidden_size"), bias=bias)
+    return Architecture.of_layers(
+        [LayerSpec(mixer=mixer, feed_forward=mlp)] * config.count("num_layers"),
+        vocab_size=config.count("padded_vocab_size"),
+        hidden_size=config.count("hidden_size"),
+        norm_eps=config.number("layernorm_epsilon", 1e-5),
     )
 
 

@@ -1,6 +1,6 @@
 """GPT-2: learned positions, layer norms, biases, and an MLP with no gate."""
 
-from llmc.architecture import Architecture
+from llmc.architecture import Architecture, Attention, LayerSpec, Mlp
 from llmc.compiler.families.family import Family, WeightMap
 from llmc.compiler.families.settings import Settings
 
@@ -28,24 +28,17 @@ def _read(config: Settings, context: int) -> Architecture:
     config.choice("scale_attn_by_inverse_layer_idx", False)
     config.choice("add_cross_attention", False)
     hidden, heads = config.count("n_embd"), config.count("n_head")
-    return Architecture(
+    scale = None if config.flag("scale_attn_weights", True) else 1.0
+    mixer = Attention(heads=heads, kv_heads=heads, head_dim=hidden // heads, qkv_bias=True, out_bias=True, scale=scale)
+    mlp = Mlp(intermediate_size=config.count("n_inner", 4 * hidden), activation="gelu_tanh", gated=False, bias=True)
+    return Architecture.of_layers(
+        [LayerSpec(mixer=mixer, feed_forward=mlp)] * config.count("n_layer"),
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden,
-        intermediate_size=config.count("n_inner", 4 * hidden),
-        num_layers=config.count("n_layer"),
-        num_heads=heads,
-        num_kv_heads=heads,
-        head_dim=hidden // heads,
         tied_embeddings=config.flag("tie_word_embeddings", True),
         learned_positions=config.count("n_positions"),
         norm="layer",
         norm_eps=config.number("layer_norm_epsilon", 1e-5),
-        qkv_bias=True,
-        out_bias=True,
-        attention_scale=None if config.flag("scale_attn_weights", True) else 1.0,
-        activation="gelu_tanh",
-        gated_mlp=False,
-        mlp_bias=True,
     )
 
 

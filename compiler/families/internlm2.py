@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from llmc.architecture import Architecture
+from llmc.architecture import Architecture, Attention
 from llmc.compiler.families import llama
 from llmc.compiler.families.family import Family, WeightMap
 from llmc.compiler.families.settings import Settings
 
 
-def _qkv_rows(architecture: Architecture) -> np.ndarray:
+def _qkv_rows(attention: Attention) -> np.ndarray:
     """`wqkv` holds, for each KV head in turn, its query heads, its key and its value."""
-    heads, kv_heads, width = architecture.num_heads, architecture.num_kv_heads, architecture.head_dim
+    heads, kv_heads, width = attention.heads, attention.kv_heads, attention.head_dim
     rows = np.arange((heads + 2 * kv_heads) * width).reshape(kv_heads, -1, width)
     return np.concatenate([rows[:, :-2], rows[:, -2], rows[:, -1]], axis=None)
 

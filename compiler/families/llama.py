@@ -1,9 +1,9 @@
 """Llama 1 to 3 and Vicuna, and the config keys that most other families share with them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from llmc.architecture import Architecture
+from llmc.architecture import Architecture, Attention, LayerSpec, Mlp
 from llmc.compiler.families.family import Family, WeightMap
 from llmc.compiler.families.rope import read_rope
 from llmc.compiler.families.settings import Settings
@@ -30,28 +30,49 @@ def head_dim(config: Settings) -> int:
     return config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"))
 
 
-def read_llama_like(config: Settings, context: int, **differences: Any) -> Architecture:
-    heads = config.count("num_attention_heads")
-    fields: dict[str, Any] = {
-        "vocab_size": config.count("vocab_size"),
-        "hidden_size": config.count("hidden_size"),
-        "intermediate_size": config.count("intermediate_size"),
-        "num_layers": config.count("num_hidden_layers"),
-        "num_heads": heads,
-        "num_kv_heads": config.count("num_key_value_heads", heads),
-        "head_dim": head_dim(config),
-        "tied_embeddings": config.flag("tie_word_embeddings", False),
-        "norm_eps": config.number("rms_norm_eps", 1e-6),
-    }
-    if "activation" not in differences:
-        fields["activation"] = ACTIVATIONS[config.choice("hidden_act", *ACTIVATIONS)]
+def read_attention(config: Settings, context: int, **differences: Any) -> Attention:
+    heads, dim = config.count("num_attention_heads"), head_dim(config)
     if "rope" not in differences:
-        fields["rope"] = read_rope(config, head_dim(config), context)
-    return Architecture(**fields | differences)
+        differences["rope"] = read_rope(config, dim, context)
+    return Attention(heads=heads, kv_heads=config.count("num_key_value_heads", heads), head_dim=dim, **differences)
+
+
+def read_mlp(config: Settings, **differences: Any) -> Mlp:
+    if "activation" not in differences:
+        differences["activation"] = ACTIVATIONS[config.choice("hidden_act", *ACTIVATIONS)]
+    return Mlp(intermediate_size=config.count("intermediate_size"), **differences)
+
+
+def read_decoder(config: Settings, layers: Sequence[LayerSpec], **differences: Any) -> Architecture:
+    return Architecture.of_layers(
+        layers,
+        vocab_size=config.count("vocab_size"),
+        hidden_size=config.count("hidden_size"),
+        tied_embeddings=config.flag("tie_word_embeddings", False),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        **differences,
+    )
+
+
+def read_llama_like(
+    config: Settings,
+    context: int,
+    windows: Sequence[int] = (),
+    mlp_bias: bool = False,
+    post_norms: bool = False,
+    **attention: Any,
+) -> Architecture:
+    """Layers that differ at most in their windows. `attention` holds fields of Attention."""
+    mixer, mlp = read_attention(config, context, **attention), read_mlp(config, bias=mlp_bias)
+    layers = [
+        LayerSpec(mixer=mixer.model_copy(update={"window": window}), feed_forward=mlp, post_norms=post_norms)
+        for window in windows or (0,) * config.count("num_hidden_layers")
+    ]
+    return read_decoder(config, layers)
 
 
 def read_windows(config: Settings, slides: Callable[[int], bool]) -> tuple[int, ...]:
-    """`layer_types` says which layers have the window; in configs without it, `slides` does."""
+    """Each layer's window, or 0. `layer_types` says which have one; in configs without it, `slides` does."""
     layers = range(config.count("num_hidden_layers"))
     kinds = config.values.get("layer_types") or ["sliding_attention" if slides(n) else "full_attention" for n in layers]
     if not isinstance(kinds, list) or len(kinds) != len(layers):
@@ -59,8 +80,7 @@ def read_windows(config: Settings, slides: Callable[[int], bool]) -> tuple[int, 
     if any(kind not in ("sliding_attention", "full_attention") for kind in kinds):
         config.refuse("layer_types", "It implements full_attention and sliding_attention.")
     window = config.count("sliding_window", 0, least=0)
-    windows = tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
-    return windows if any(windows) else ()
+    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
 
 
 def _read(config: Settings, context: int) -> Architecture:

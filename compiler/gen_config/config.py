@@ -11,7 +11,8 @@ from llmc.config import ModelConfig, SamplingDefaults
 from llmc.errors import LlmcError
 from llmc.files import parse
 from llmc.quantization.schemes import describes
-from llmc.weights import WEIGHTS_FILE, StoredWeights, WeightFormat
+from llmc.weight_format import WeightFormat
+from llmc.weights import WEIGHTS_FILE, StoredWeights
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def gen_config(
     checkpoint = Checkpoint(model, context_window_size, model_type)
     checkpoint.check_output(output)
     described, source = checkpoint.described, checkpoint.source
-    window = max(described.architecture.windows, default=0)
+    window = max(attention.window for attention in described.architecture.attentions)
     if sliding_window_size not in (None, -1, window):
         own = f"own, of {window}" if window else "own, and this one has none"
         raise LlmcError(f"llmc cannot honour --sliding-window-size: the window is the model's {own}. Leave it out.")

@@ -1,119 +1,93 @@
 """The one decoder. Every family is this model under some Architecture."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from tvm.relax.frontend import nn
 
+from llmc.abi import STEP_INPUTS, STRIP_ROWS
 from llmc.architecture import Architecture
-from llmc.compiler.kernels.signatures import ATTENTION
-from llmc.compiler.kernels.sizes import AttentionSize
-from llmc.compiler.nn import ops
+from llmc.compiler.nn import ops, splits
+from llmc.compiler.nn.attention import Attention, MixerInputs
+from llmc.compiler.nn.block import Block
 from llmc.compiler.nn.layers import Linear, Norm, Rotary
+from llmc.compiler.nn.mlp import Mlp
 from llmc.compiler.nn.ops import Trace
-from llmc.metadata import round_up
+from llmc.metadata import CacheGroup, Split, page_tables
 
-# The function's arguments by name: the step's inputs (llmc/abi.py), and the state that graph.py lists.
-Inputs = Mapping[str, nn.Tensor]
-
-
-def _norm(arch: Architecture, wanted: bool = True) -> Norm | None:
-    return Norm(arch.hidden_size, arch.norm_eps, centred=arch.norm == "layer") if wanted else None
+# By the `type` of their specs. Calling one gives the input of its `output`, which then joins the residual stream.
+MIXERS = {"attention": Attention}
+FEED_FORWARDS = {"mlp": Mlp}
 
 
-class Layer(nn.Module):
+class Layer(Block):
     def __init__(self, arch: Architecture, index: int) -> None:
-        self.arch, self.index = arch, index
-        self.heads, self.kv_heads = arch.num_heads, arch.num_kv_heads
-        self.window = arch.windows[index] if arch.windows else 0
-        hidden, inner = arch.hidden_size, arch.intermediate_size
+        spec, weights, eps = arch.layer(index), arch.layer_weights(index), arch.norm_eps
+        super().__init__(weights.norms, eps)
+        self.mixer = MIXERS[spec.mixer.type](spec.mixer, weights.mixer, eps)
+        self.feed_forward = FEED_FORWARDS[spec.feed_forward.type](spec.feed_forward, weights.feed_forward, eps)
+        self.children = [self.mixer, self.feed_forward]
 
-        self.attention_norm = _norm(arch)
-        self.qkv = Linear((self.heads + 2 * self.kv_heads) * arch.head_dim, hidden, arch.qkv_bias)
-        self.query_norm = Norm(arch.head_dim, arch.norm_eps) if arch.qk_norm else None
-        self.key_norm = Norm(arch.head_dim, arch.norm_eps) if arch.qk_norm else None
-        self.out = Linear(hidden, self.heads * arch.head_dim, arch.out_bias)
-        self.attention_post_norm = _norm(arch, arch.post_norms)
-
-        self.mlp_norm = _norm(arch)
-        self.up = Linear(inner * (1 + arch.gated_mlp), hidden, arch.mlp_bias, arch.gated_mlp)
-        self.down = Linear(hidden, inner, arch.mlp_bias)
-        self.mlp_post_norm = _norm(arch, arch.post_norms)
-
-    def forward(self, trace: Trace, x: nn.Tensor, batch: Inputs, rope: nn.Tensor | None) -> nn.Tensor:
-        mixed = self._attend(trace, self.qkv(trace, x, norm=self.attention_norm), batch, rope)
-        if self.index == self.arch.num_layers - 1:  # the cache is written, and no other token matters from here on
-            x, mixed = ops.gather_rows(trace, x, batch["rows"]), ops.gather_rows(trace, mixed, batch["rows"])
-        x = self._join(trace, x, self.out, mixed, self.attention_post_norm)
-        inner = self.up(trace, x, norm=self.mlp_norm, activation=self.arch.activation)
-        return self._join(trace, x, self.down, inner, self.mlp_post_norm)
-
-    @staticmethod
-    def _join(trace: Trace, residual: nn.Tensor, linear: Linear, x: nn.Tensor, norm: Norm | None) -> nn.Tensor:
-        return norm(trace, linear(trace, x, to_float=True), residual) if norm else linear(trace, x, residual=residual)
-
-    def _attend(self, trace: Trace, qkv: nn.Tensor, batch: Inputs, rope: nn.Tensor | None) -> nn.Tensor:
-        arch, bounds = self.arch, trace.bounds
-        size = AttentionSize(
-            bounds["tokens"], bounds["sequences"], self.heads, self.kv_heads, cached_dim(arch), bounds["context"]
-        )
-        return trace.call(
-            ATTENTION,
-            [qkv.shape[0], self.heads * arch.head_dim],
-            qkv.dtype,
-            qkv=qkv,
-            heads=self.heads,
-            head_dim=arch.head_dim,
-            query_norm=self.query_norm and self.query_norm.arguments,
-            key_norm=self.key_norm and self.key_norm.arguments,
-            rope=rope,
-            batch={
-                "positions": batch["positions"],
-                "slots": batch["slots_0"],
-                "hidden": batch["tree_masks"],
-                "sequence": batch["sequences_0"],
-                "pages": batch["tail"],
-            },
-            cache=batch["cache"],
-            layer=self.index,
-            scale=arch.attention_scale or arch.head_dim**-0.5,
-            softcap=arch.attention_softcap,
-            window=self.window,
-            scratch=trace.backend.attention_scratch(size, trace.dtype),
-        )
+    def __call__(self, trace: Trace, x: nn.Tensor, inputs: MixerInputs, rows: nn.Tensor | None) -> nn.Tensor:
+        """With `rows`, only those tokens go on once the mixer has written its cache."""
+        mixed = self.mixer(trace, x, self.norms["attention_norm"], inputs)
+        if rows is not None:
+            x, mixed = ops.gather_rows(trace, x, rows), ops.gather_rows(trace, mixed, rows)
+        x = _join(trace, x, self.mixer.output, mixed, self.norms.get("attention_post_norm"))
+        inner = self.feed_forward(trace, x, self.norms["mlp_norm"])
+        return _join(trace, x, self.feed_forward.output, inner, self.norms.get("mlp_post_norm"))
 
 
-def cached_dim(arch: Architecture) -> int:
-    return round_up(arch.head_dim, 32)
+def _join(trace: Trace, residual: nn.Tensor, output: Linear, x: nn.Tensor, post_norm: Norm | None) -> nn.Tensor:
+    if post_norm:
+        return post_norm(trace, output(trace, x, to_float=True), residual)
+    return output(trace, x, residual=residual)
 
 
-class Decoder(nn.Module):
+class Decoder(Block):
     def __init__(self, arch: Architecture) -> None:
-        self.arch = arch
-        self.embed = Linear(arch.vocab_size, arch.hidden_size)
-        self.positions = Linear(arch.learned_positions, arch.hidden_size) if arch.learned_positions else None
-        self.rope = Rotary(arch.rope) if arch.rope else None
-        self.window_rope = Rotary(arch.window_rope) if arch.window_rope else None
-        self.layers = nn.ModuleList([Layer(arch, index) for index in range(arch.num_layers)])
-        self.norm = _norm(arch)
-        self.head = None if arch.tied_embeddings else Linear(arch.vocab_size, arch.hidden_size)
+        super().__init__(arch.outer_weights(), arch.norm_eps)
+        self.arch, self.norm = arch, self.norms["norm"]
+        self.embed = self.matrices["embed"]
+        self.head = self.matrices.get("head", self.embed)
+        ropes = dict.fromkeys(attention.rope for attention in arch.attentions if attention.rope)
+        self.rotaries = {rope: Rotary(f"rope.{number}", rope) for number, rope in enumerate(ropes)}
+        self.layers = [Layer(arch, index) for index in range(arch.num_layers)]
+        self.constants, self.children = [*self.rotaries.values()], [*self.layers]
 
-    def step(self, trace: Trace, batch: Inputs) -> nn.Tensor:
-        """Extend the cache by the batch. Returns the hidden states [rows, hidden], before the last norm."""
-        x = self.embed.look_up(
-            trace, batch["tokens"], batch["last_tokens"], self.arch.embedding_scale, batch["replacements"]
-        )
-        if self.positions:
-            x = self.positions.look_up(trace, batch["positions"], batch["last_tokens"], residual=x)
-        rope = self.rope(trace, batch["positions"]) if self.rope else None
-        window_rope = self.window_rope(trace, batch["positions"]) if self.window_rope else rope
-        for layer in self.layers:
-            x = layer(trace, x, batch, window_rope if layer.window else rope)
+    def split(self, ranks: int) -> dict[str, Split]:
+        return {"vocabulary": splits.even(self.arch.vocab_size, ranks, STRIP_ROWS)}
+
+    def cache_groups(self, dtype: str, context: int) -> tuple[CacheGroup, ...]:
+        members: dict[CacheGroup, list[int]] = defaultdict(list)
+        for index, layer in enumerate(self.layers):
+            members[layer.mixer.cache(dtype, context)].append(index)
+        return tuple(group.model_copy(update={"layers": tuple(layers)}) for group, layers in members.items())
+
+    def step(self, trace: Trace, inputs: Mapping[str, nn.Tensor], groups: Sequence[CacheGroup]) -> nn.Tensor:
+        """Extend the cache by a step's tokens. Returns the hidden states [rows, hidden], before the last norm.
+
+        `inputs` are the step's (llmc/abi.py), then `replacements` and `last_tokens` as the kernel `embed` takes them,
+        and `cache_0`, `cache_1` and so on for `groups`.
+        """
+        positions, last_tokens = inputs["positions"], inputs["last_tokens"]
+        x = self.embed.look_up(trace, inputs["tokens"], last_tokens, self.arch.embedding_scale, inputs["replacements"])
+        if table := self.matrices.get("positions"):
+            x = table.look_up(trace, positions, last_tokens, residual=x)
+        ropes = {rope: rotary(trace, positions) for rope, rotary in self.rotaries.items()}
+        of_layer = {}
+        for number, (group, page_table) in enumerate(zip(groups, page_tables(groups), strict=True)):
+            own = {name: inputs[f"{name}_{page_table}"] for name, kind in STEP_INPUTS.items() if kind.per_table}
+            for place, index in enumerate(group.layers):
+                of_layer[index] = MixerInputs({**inputs, **own}, ropes, inputs[f"cache_{number}"], place)
+        for index, layer in enumerate(self.layers):
+            x = layer(trace, x, of_layer[index], inputs["rows"] if layer is self.layers[-1] else None)
         return x
 
     def logits(self, trace: Trace, hidden: nn.Tensor) -> nn.Tensor:
         """[rows, padded vocabulary], not yet soft-capped."""
-        return (self.head or self.embed).scores(trace, hidden, self.norm)
+        return self.head.scores(trace, hidden, self.norm)
 
     def features(self, trace: Trace, hidden: nn.Tensor, rows: nn.Tensor) -> nn.Tensor:
         """Some of the hidden states after the last norm, which is what Medusa heads are trained on."""
-        return self.norm(trace, ops.gather_rows(trace, hidden, rows))  # type: ignore[misc]
+        return self.norm(trace, ops.gather_rows(trace, hidden, rows))

@@ -5,72 +5,67 @@ from collections.abc import Iterator
 import numpy as np
 from tvm.relax.frontend import nn
 
+from llmc.abi import GROUP, PAGE_TOKENS, SEQUENCE
 from llmc.compiler.kernels.signatures import ATTENTION, CUT_PATCHES, SUM_SQUARES, WIDE_NORM
 from llmc.compiler.kernels.sizes import AttentionSize
-from llmc.compiler.nn import ops
-from llmc.compiler.nn.layers import Linear, Norm, Weighted, whole
+from llmc.compiler.nn import ops, splits
+from llmc.compiler.nn.attention import cached_dim, page_shape
+from llmc.compiler.nn.block import Block
+from llmc.compiler.nn.layers import Weighted
 from llmc.compiler.nn.ops import Trace
-from llmc.metadata import Parameter, round_up
-from llmc.vision import EncoderArchitecture
+from llmc.metadata import Parameter, Split
+from llmc.vision import PREFIX, EncoderArchitecture
 
 PROJECTOR_EPS = 1e-5
 
 
-class Places(Weighted):
-    """What depends only on a patch's place in the tile."""
+class PatchTables(Weighted):
+    """What depends only on the tile's shape and the image processor's settings."""
 
     def __init__(self, arch: EncoderArchitecture) -> None:
-        self.arch = arch
-        self.weight = self.counting = self.unhidden = self.sequence = self.merged = self.colours = None
+        self.name, self.arch = f"{PREFIX}tables", arch
+        self.counting = self.no_masks = self.sequence = self.merged = self.colours = None
 
     def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
         arch, count = self.arch, self.arch.positions
-        shape = (count * arch.hidden_size,)
-        learned = Parameter(
-            name=f"{self.name}.weight", kind="vector", shape=shape, dtype="float32", stored_shape=shape,
-            rows=whole(shape[0]),
-        )  # fmt: skip
-        yield "weight", learned
         squares = np.arange(arch.class_token, count).reshape(arch.across // arch.merge, arch.merge, -1, arch.merge)
         tables = {
             "counting": np.arange(count),  # serves attention as positions, slots and page table
-            "unhidden": np.zeros((count, 2)),
-            "sequence": np.array([[0, count, count, 0]]),
+            "no_masks": np.zeros((count, 2), int),
+            "sequence": np.frombuffer(SEQUENCE.pack(first_token=0, count=count, length=count, first_page=0), "i4")[
+                None
+            ],
             "merged": squares.transpose(0, 2, 1, 3).ravel(),  # the patches, token by token
+            "colours": np.array([arch.mean, arch.deviation]),
         }
         for part, table in tables.items():
             name, values = f"{self.name}.{part}", tuple(table.ravel().tolist())
-            yield part, Parameter(name=name, kind="constant", shape=table.shape, dtype="int32", values=values)
-        name, values = f"{self.name}.colours", (*arch.mean, *arch.deviation)
-        yield "colours", Parameter(name=name, kind="constant", shape=(2, 3), dtype="float32", values=values)
+            element = "float32" if table.dtype.kind == "f" else "int32"
+            yield part, Parameter(name=name, kind="constant", shape=table.shape, dtype=element, values=values)
 
 
-class EncoderLayer(nn.Module):
-    def __init__(self, arch: EncoderArchitecture) -> None:
-        self.arch = arch
-        self.heads = self.kv_heads = arch.num_heads
-        hidden, centred = arch.hidden_size, arch.norm == "layer"
+class EncoderLayer(Block):
+    def __init__(self, arch: EncoderArchitecture, index: int) -> None:
+        super().__init__(arch.layer_weights(index), arch.norm_eps)
+        self.arch, self.heads = arch, arch.num_heads  # on this rank
 
-        self.attention_norm = Norm(hidden, arch.norm_eps, centred)
-        self.qkv = Linear(3 * hidden, hidden, arch.qkv_bias)
-        self.query_norm = Norm(hidden, arch.norm_eps) if arch.qk_norm else None
-        self.key_norm = Norm(hidden, arch.norm_eps) if arch.qk_norm else None
-        self.out = Linear(hidden, hidden, bias=True)
+    def split(self, ranks: int) -> dict[str, Split]:
+        self.heads, _, axes = splits.by_heads(self.heads, self.heads, self.arch.head_dim, ranks)
+        return axes | {"inner": splits.even(self.arch.intermediate_size, ranks, GROUP)}
 
-        self.mlp_norm = Norm(hidden, arch.norm_eps, centred)
-        self.up = Linear(arch.intermediate_size, hidden, bias=True)
-        self.down = Linear(hidden, arch.intermediate_size, bias=True)
-
-    def forward(self, trace: Trace, x: nn.Tensor, places: Places, cache: nn.Tensor) -> nn.Tensor:
-        qkv = self._norm_queries_and_keys(trace, self.qkv(trace, x, norm=self.attention_norm))
-        x = self.out(trace, self._attend(trace, qkv, places, cache), residual=x)
-        return self.down(trace, self.up(trace, x, norm=self.mlp_norm, activation=self.arch.activation), residual=x)
+    def __call__(self, trace: Trace, x: nn.Tensor, tables: PatchTables, cache: nn.Tensor) -> nn.Tensor:
+        matrices = self.matrices
+        qkv = matrices["qkv"](trace, x, norm=self.norms["attention_norm"])
+        if self.arch.qk_norm:
+            qkv = self._norm_queries_and_keys(trace, qkv)
+        x = matrices["out"](trace, self._attend(trace, qkv, tables, cache), residual=x)
+        inner = matrices["up"](trace, x, norm=self.norms["mlp_norm"], activation=self.arch.activation)
+        return matrices["down"](trace, inner, residual=x)
 
     def _norm_queries_and_keys(self, trace: Trace, qkv: nn.Tensor) -> nn.Tensor:
-        if not (self.query_norm and self.key_norm):
-            return qkv
+        query_norm, key_norm = self.norms["query_norm"], self.norms["key_norm"]
         squares = trace.call(SUM_SQUARES, [qkv.shape[0], 2], qkv=qkv)
-        if len(self.query_norm.rows) > 1:  # each rank has some of the heads
+        if len(query_norm.rows) > 1:  # each rank has some of the heads
             squares = ops.all_reduce(trace, squares)
         return trace.call(
             WIDE_NORM,
@@ -78,16 +73,16 @@ class EncoderLayer(nn.Module):
             qkv.dtype,
             qkv=qkv,
             squares=squares,
-            query_weight=self.query_norm.weight,
-            key_weight=self.key_norm.weight,
+            query_weight=query_norm.weight,
+            key_weight=key_norm.weight,
             whole_width=self.arch.hidden_size,
             eps=self.arch.norm_eps,
         )
 
-    def _attend(self, trace: Trace, qkv: nn.Tensor, places: Places, cache: nn.Tensor) -> nn.Tensor:
+    def _attend(self, trace: Trace, qkv: nn.Tensor, tables: PatchTables, cache: nn.Tensor) -> nn.Tensor:
         count, dim = self.arch.positions, self.arch.head_dim
-        size = AttentionSize(count, 1, self.heads, self.heads, round_up(dim, 32), count)
-        batch = dict.fromkeys(("positions", "slots", "pages"), places.counting)
+        size = AttentionSize(count, 1, self.heads, self.heads, cached_dim(dim), count)
+        batch = dict.fromkeys(("positions", "slots", "pages"), tables.counting)
         return trace.call(
             ATTENTION,
             [count, self.heads * dim],
@@ -96,7 +91,7 @@ class EncoderLayer(nn.Module):
             heads=self.heads,
             head_dim=dim,
             causal=False,
-            batch=batch | {"hidden": places.unhidden, "sequence": places.sequence},
+            batch=batch | {"hidden": tables.no_masks, "sequence": tables.sequence},
             cache=cache,
             layer=0,
             scale=dim**-0.5,
@@ -104,39 +99,45 @@ class EncoderLayer(nn.Module):
         )
 
 
-class Encoder(nn.Module):
+class Encoder(Block):
     def __init__(self, arch: EncoderArchitecture, decoder_width: int) -> None:
-        self.arch = arch
-        self.patches = Linear(arch.hidden_size, 3 * arch.patch_size**2)
-        self.places = Places(arch)
-        self.layers = nn.ModuleList([EncoderLayer(arch) for _ in range(arch.num_layers)])
-        self.norm = Norm(arch.hidden_size, arch.norm_eps, centred=True) if arch.last_norm else None
-        mlp = arch.projector == "mlp"
-        self.projector_norm = Norm(arch.merged_size, PROJECTOR_EPS, centred=True) if mlp else None
-        self.projector_up = Linear(decoder_width, arch.merged_size, bias=True) if mlp else None
-        self.projector = Linear(decoder_width, decoder_width if mlp else arch.merged_size, bias=mlp)
+        super().__init__(arch.outer_weights(decoder_width), arch.norm_eps)
+        self.arch, self.decoder_width, self.tables = arch, decoder_width, PatchTables(arch)
+        if projector_norm := self.norms.get("projector_norm"):
+            projector_norm.eps = PROJECTOR_EPS
+        self.layers = [EncoderLayer(arch, index) for index in range(arch.num_layers)]
+        self.constants, self.children = [self.tables], [*self.layers]
+
+    def split(self, ranks: int) -> dict[str, Split]:
+        """That is the projector's, if it has two matrices. Every rank has the patches' matrix whole."""
+        return {"inner": splits.even(self.decoder_width, ranks, GROUP)}
+
+    @property
+    def cache_shape(self) -> tuple[int, ...]:
+        """Of the keys and values of one tile in one layer. The layers use it one after another."""
+        return 1, -(-self.arch.positions // PAGE_TOKENS), *page_shape(self.layers[0].heads, self.arch.head_dim)
 
     def encode(self, trace: Trace, pixels: nn.Tensor, cache: nn.Tensor) -> nn.Tensor:
-        """uint8 [side, side, 3] to [tile_tokens, the decoder's width]. The layers use `cache` one after another."""
-        arch = self.arch
+        """uint8 [side, side, 3] to [tile_tokens, the decoder's width]."""
+        arch, patches = self.arch, self.matrices["patches"]
         x = trace.call(
             CUT_PATCHES,
-            [arch.positions, self.patches.packed_columns],
+            [arch.positions, patches.packed_columns],
             trace.activation_dtype,
             pixels=pixels,
-            colours=self.places.colours,
+            colours=self.tables.colours,
             patch=arch.patch_size,
             blank_rows=arch.class_token,
         )
-        x = self.patches(trace, x, residual=self.places.weight)
+        x = patches(trace, x, residual=self.norms["places"].weight)
         for layer in self.layers:
-            x = layer(trace, x, self.places, cache)
-        if self.norm:
-            x = self.norm(trace, x)
+            x = layer(trace, x, self.tables, cache)
+        if arch.last_norm:
+            x = self.norms["norm"](trace, x)
         # A token's patches are gathered one after another, so they can be read as one row.
-        x = ops.gather_rows(trace, x, self.places.merged, [arch.tile_tokens, arch.merged_size])
-        if self.projector_up:
-            x = self.projector_up(trace, x, norm=self.projector_norm, activation="gelu")
+        x = ops.gather_rows(trace, x, self.tables.merged, [arch.tile_tokens, arch.merged_size])
+        if arch.projector == "mlp":
+            x = self.matrices["projector_up"](trace, x, norm=self.norms["projector_norm"], activation="gelu")
         else:
             x = ops.to_activations(trace, x)
-        return self.projector(trace, x, to_float=True)
+        return self.matrices["projector"](trace, x, to_float=True)

@@ -1,27 +1,26 @@
-"""The layers that hold weights. They start whole and unquantized; compiler/passes/shard.py changes that."""
+"""The layers that hold weights. They start whole and unquantized; passes/ changes that."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from tvm.relax.frontend import nn
 
-from llmc.abi import COLUMN_TILE, GROUP, STRIP_ROWS
+from llmc.abi import COLUMN_TILE, STRIP_ROWS
 from llmc.architecture import Rope
 from llmc.compiler.kernels.signatures import EMBED, LINEAR, NORMALIZE, ROPE_TABLE
 from llmc.compiler.kernels.sizes import LinearSize
 from llmc.compiler.nn import ops
 from llmc.compiler.nn.ops import Trace
-from llmc.metadata import ITEM_BYTES, Parameter, Run, Split, round_up, split_length
-
-
-def whole(length: int) -> Split:
-    return ((Run(0, length),),)
+from llmc.compiler.nn.splits import whole
+from llmc.metadata import ITEM_BYTES, Parameter, round_up, split_length
+from llmc.weight_format import FLOAT
+from llmc.weight_specs import WeightSpec
 
 
 class Weighted(nn.Module):
-    """A layer with parameters, which are made only once every transformation has had its say."""
+    """Something with parameters, which are made only once the passes have settled its format and its shards."""
 
-    name = ""
+    name: str
 
     def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
         """Each parameter, with the attribute that is to hold it."""
@@ -29,19 +28,21 @@ class Weighted(nn.Module):
 
 
 class Norm(Weighted):
-    def __init__(self, width: int, eps: float, centred: bool = False) -> None:
-        self.width, self.eps, self.centred = width, eps, centred
-        self.rows = whole(width)
+    """A layer norm if it has a bias, and otherwise an RMS norm. It also holds any other stored vector."""
+
+    def __init__(self, spec: WeightSpec, eps: float) -> None:
+        self.spec, self.name, self.eps = spec, spec.name, eps
+        self.rows = whole(spec.shape[0])
         self.weight = self.bias = None
 
     def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
-        shape, stored = (split_length(self.rows),), (self.width,)
-        for part in ("weight", "bias") if self.centred else ("weight",):
-            name, rows = f"{self.name}.{part}", self.rows
-            yield (
-                part,
-                Parameter(name=name, kind="vector", shape=shape, dtype="float32", stored_shape=stored, rows=rows),
+        shape, stored = (split_length(self.rows),), self.spec.shape
+        for part in ("weight", "bias") if self.spec.bias else ("weight",):
+            name = f"{self.name}.{part}"
+            vector = Parameter(
+                name=name, kind="vector", shape=shape, dtype="float32", stored_shape=stored, rows=self.rows
             )
+            yield part, vector
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -53,8 +54,8 @@ class Norm(Weighted):
 
 
 class Rotary(Weighted):
-    def __init__(self, rope: Rope) -> None:
-        self.rope = rope
+    def __init__(self, name: str, rope: Rope) -> None:
+        self.name, self.rope = name, rope
         self.frequencies = None
 
     def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
@@ -72,11 +73,10 @@ class Rotary(Weighted):
 class Linear(Weighted):
     """A matrix, with whatever its kernel can do on the way in and out. It also serves as an embedding table."""
 
-    def __init__(self, rows: int, columns: int, bias: bool = False, gated: bool = False) -> None:
-        self.stored_shape = (rows, columns)
-        self.has_bias, self.gated = bias, gated
-        self.rows, self.columns = whole(rows), whole(columns)
-        self.bits, self.zeros, self.permuted = 0, False, False
+    def __init__(self, spec: WeightSpec) -> None:
+        self.spec, self.name, self.gated = spec, spec.name, spec.gated
+        rows, columns = spec.shape
+        self.rows, self.columns, self.format = whole(rows), whole(columns), FLOAT
         self.inputs = whole(columns)[0]  # where the stored inputs lie in a row of x, after any gathering
         self.gathers = 1  # ranks whose x is gathered first
         self.summed = False  # each rank computes one term of the result
@@ -91,27 +91,27 @@ class Linear(Weighted):
         return round_up(split_length(self.columns), COLUMN_TILE)
 
     def bytes_per_weight(self, dtype: str) -> float:
-        return self.bits / 8 + ITEM_BYTES[dtype] * (1 + self.zeros) / GROUP if self.bits else ITEM_BYTES[dtype]
+        return sum(ITEM_BYTES[part.dtype] / part.weights for part in self.format.parts(dtype).values())
 
     def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
-        rows, columns = self.stored_shape
+        rows, columns = self.spec.shape
         shape = (self.packed_rows // STRIP_ROWS, int(STRIP_ROWS * self.packed_columns * self.bytes_per_weight(dtype)))
         matrix = Parameter(
-            name=self.name, kind="matrix", shape=shape, dtype="uint8", stored_shape=self.stored_shape,
-            rows=self.rows, columns=self.columns, gated=self.gated, bits=self.bits, zeros=self.zeros,
+            name=self.name, kind="matrix", shape=shape, dtype="uint8", stored_shape=self.spec.shape,
+            rows=self.rows, columns=self.columns, gated=self.gated, format=self.format,
         )  # fmt: skip
         yield "packed", matrix
-        if self.has_bias:
+        if self.spec.bias:
             bias = Parameter(
                 name=f"{self.name}.bias", kind="vector", shape=(self.packed_rows,), dtype="float32",
                 stored_shape=(rows,), rows=self.rows, gated=self.gated,
             )  # fmt: skip
             yield "bias", bias
-        if self.permuted or self.gathers > 1:
+        if self.format.permuted or self.gathers > 1:
             # Without a stored shape, the order is the identity and only picks this rank's columns.
             order = Parameter(
                 name=f"{self.name}.permutation", kind="permutation", shape=(self.packed_columns,), dtype="int32",
-                stored_shape=(columns,) if self.permuted else (), rows=self.columns, inputs=self.inputs,
+                stored_shape=(columns,) if self.format.permuted else (), rows=self.columns, inputs=self.inputs,
             )  # fmt: skip
             yield "permutation", order
 
@@ -130,7 +130,9 @@ class Linear(Weighted):
         if self.gathers > 1:
             x = ops.all_gather(trace, x, self.gathers)
         to_float = to_float or residual is not None
-        size = LinearSize(trace.most_rows(x), self.packed_rows, self.packed_columns, x.shape[1], self.bits, to_float)
+        size = LinearSize(
+            trace.most_rows(x), self.packed_rows, self.packed_columns, x.shape[1], self.format.bits, to_float
+        )
         dtype = "float32" if to_float else trace.activation_dtype
         out = trace.call(
             LINEAR,
@@ -165,7 +167,7 @@ class Linear(Weighted):
         residual: nn.Tensor | None = None,
     ) -> nn.Tensor:
         """residual + scale * weight[ids]"""
-        vocab, width = self.stored_shape
+        vocab, width = self.spec.shape
         sharded = len(self.rows) > 1  # each rank has some of the rows, and gives zeros for the rest
         out = trace.call(
             EMBED,
@@ -184,4 +186,4 @@ class Linear(Weighted):
     @property
     def _matrix(self) -> dict[str, Any]:
         shape = {"rows": self.packed_rows, "columns": self.packed_columns}
-        return {"data": self.packed, **shape, "bits": self.bits, "zeros": self.zeros}
+        return {"data": self.packed, **shape, "bits": self.format.bits, "zeros": self.format.zeros}

@@ -11,7 +11,6 @@ import numpy as np
 from llmc.compiler.compile import compile_library
 from llmc.compiler.convert.weights import Fit, convert_weight
 from llmc.compiler.gen_config.config import gen_config
-from llmc.compiler.weight_layout import modules
 from llmc.config import TEMPLATE_FILE, ModelConfig
 from llmc.conv_templates import render
 from llmc.errors import LlmcError
@@ -76,7 +75,7 @@ class Calibrator:
 
     def __init__(self, executor: Executor, config: ModelConfig, windows: list[list[int]], memory: int) -> None:
         self._executor, self._windows, self._memory = executor, windows, memory
-        matrices = (module for module in modules(config.architecture) if module.is_matrix and module.layer is not None)
+        matrices = (module for module in config.architecture.weights() if module.is_matrix and module.layer is not None)
         self._waiting = {module.name: module.shape[1] for module in matrices}
         self._moments: dict[str, np.ndarray] = {}
 

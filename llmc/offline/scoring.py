@@ -20,7 +20,7 @@ _ROWS = 128  # of logits held at once
 
 def score(model: Deployment, reference: Deployment | None, windows: list[list[int]]) -> dict[str, Any]:
     """The two models run one after the other, so that only one need fit in memory."""
-    architecture, format = model.config.architecture, model.config.quantization
+    specs, format = list(model.config.architecture.weights()), model.config.quantization
     losses, reference_losses, divergences, agreements = [], [], [], []
     with tempfile.TemporaryFile() as kept:
         if reference:
@@ -36,7 +36,7 @@ def score(model: Deployment, reference: Deployment | None, windows: list[list[in
                 agreements.append(ours.argmax(1) == theirs.argmax(1))
     report = {
         "quantization": format.name,
-        "bits_per_weight": 8 * stored_bytes(layout(architecture, format)) / parameter_count(architecture),
+        "bits_per_weight": 8 * stored_bytes(layout(specs, format)) / parameter_count(specs),
         "tokens": sum(map(len, losses)),
         "perplexity": math.exp(_mean(losses)),
     }

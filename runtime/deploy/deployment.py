@@ -13,7 +13,7 @@ from llmc.heads import HeadsConfig
 from llmc.metadata import SIZE_FIELDS, Metadata, read_metadata
 from llmc.overrides import parse_overrides
 from llmc.runtime.deploy import build_cache, drafts
-from llmc.runtime.deploy.library_checks import check_library, choose_gpus, differences
+from llmc.runtime.deploy.library_checks import check_format, check_library, choose_gpus
 from llmc.runtime.deploy.planner import DRAFT_CHUNK, EngineConfig
 from llmc.runtime.deploy.weight_sources import check_weights
 from llmc.runtime.system.resources import parse_size
@@ -110,11 +110,8 @@ def prepare(
     config = ModelConfig.load(folder)
     weights = None if random_weights else StoredWeights(folder)
     check_quantization(folder, config, quantization)
-    if weights and (found := differences(config.quantization.model_dump(), weights.format.model_dump())):
-        raise LlmcError(
-            f"the config and the weights in {folder} disagree (config, weights): {found}.\n"
-            "Run `llmc gen_config` again with the options that `llmc convert_weight` had."
-        )
+    if weights:
+        check_format(folder, config.quantization, weights.format)
 
     if model_lib is None or metadata is None:
         if len(gpus) > 1:

@@ -10,7 +10,8 @@ from llmc.metadata import Metadata, fingerprint, read_metadata
 from llmc.quantization.schemes import SCHEMES
 from llmc.runtime.deploy import build_cache
 from llmc.runtime.deploy.weight_sources import check_weights
-from llmc.weights import StoredWeights, WeightFormat
+from llmc.weight_format import WeightFormat
+from llmc.weights import StoredWeights
 
 
 def additional_model(mode: str, text: str | Path | None, draft_length: int) -> tuple[str | None, Path | None]:

@@ -9,8 +9,9 @@ from typing import Any
 
 from llmc.config import ModelConfig
 from llmc.errors import LlmcError
-from llmc.metadata import SIZE_FIELDS, Metadata, fingerprint
+from llmc.metadata import SIZE_FIELDS, Metadata, fingerprint, flatten
 from llmc.targets import CPU_ARCHS, choose_target, cpu_features, cuda_gpus, sm_number
+from llmc.weight_format import WeightFormat
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
@@ -20,9 +21,22 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
         text = json.dumps(value)
         return text if len(text) <= 48 else f"{text[:45]}..."
 
+    def describe(name: str, one: Any, other: Any) -> str:
+        if isinstance(one, list) and isinstance(other, list) and len(one) != len(other):
+            one, other = len(one), len(other)  # such as the layers
+        return f"{name.removeprefix('architecture.').removeprefix('kinds.')} {show(one)} vs {show(other)}"
+
     names = [name for name in {**first, **second} if first.get(name) != second.get(name)]
-    short = {name: name.removeprefix("architecture.") for name in names}
-    return "; ".join(f"{short[name]} {show(first.get(name))} vs {show(second.get(name))}" for name in names)
+    return "; ".join(describe(name, first.get(name), second.get(name)) for name in names)
+
+
+def check_format(folder: Path, configured: WeightFormat, stored: WeightFormat) -> None:
+    in_detail = (flatten(format.model_dump()) for format in (configured, stored))
+    if found := differences(configured.outline, stored.outline) or differences(*in_detail):
+        raise LlmcError(
+            f"the config and the weights in {folder} disagree (config, weights): {found}.\n"
+            "Run `llmc gen_config` again with the options that `llmc convert_weight` had."
+        )
 
 
 def check_library(path: Path, metadata: Metadata, config: ModelConfig, given: Mapping[str, Any], device: str) -> None:

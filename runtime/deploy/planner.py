@@ -103,7 +103,7 @@ def buffer_sizes(metadata: Metadata, limits: EngineLimits, spare_indices: int = 
         sizes = sizes._replace(
             workspace=sizes.workspace + encoder.workspace_bytes,
             pixels=3 * encoder.tile_size**2,
-            encoder_cache=math.prod(encoder.cache_shape) * ITEM_BYTES[metadata.cache_dtype],
+            encoder_cache=math.prod(encoder.cache_shape) * ITEM_BYTES[metadata.dtype],
             embeddings=4 * limits.tile_slots * encoder.tile_tokens * metadata.hidden_size,
         )
     return Buffers(*(round_up(size, ALIGNMENT) for size in sizes))
@@ -147,7 +147,7 @@ class Plan:
             "lines": [{"name": name, "bytes": nbytes, "estimate": estimate} for name, nbytes, estimate in self.lines],
             "kv_cache_tokens": self.limits.pages * PAGE_TOKENS,
             "kv_bytes_per_token": self.page_bytes // PAGE_TOKENS,
-            "kv_cache_dtype": self.metadata.cache_dtype,
+            "kv_cache_dtype": self.metadata.cache_groups[0].dtype,
             "padding_share": round(self.metadata.padding_share, 4),
             "max_num_sequence": self.limits.max_num_sequence,
             "prefill_chunk_size": self.limits.prefill_chunk_size,
@@ -163,7 +163,7 @@ class Plan:
             basis = f"all that is free, less than {basis}"
         notes = {
             "KV cache": f"{limits.pages * PAGE_TOKENS:,} tokens at {self.page_bytes // PAGE_TOKENS:,} bytes "
-            f"({metadata.cache_dtype})",
+            f"({metadata.cache_groups[0].dtype})",
             "weights": f"{metadata.padding_share:.1%} is padding and copies" if metadata.padding_share > 0.001 else "",
             "budget": basis,
         }
@@ -308,7 +308,10 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
 def _enough_shards(plan: Plan, cache: int) -> int | None:
     """The fewest that should fit. The cache and attention's weights shrink only by whole KV heads."""
     metadata = plan.metadata
-    shards, kv_heads = metadata.size("tensor_parallel_shards"), metadata.fingerprint["architecture.num_kv_heads"]
+    shards, kv_heads = (
+        metadata.size("tensor_parallel_shards"),
+        min(value for key, value in metadata.fingerprint.items() if key.endswith(".kv_heads")),
+    )
     spare = plan.budget - sum(line.nbytes for line in plan.fixed) + metadata.weight_bytes
     if shards == 1:
         graphs = len(packing.graph_shapes(plan.limits, plan.engine_config.draft_tokens)) * metadata.cache_layers

@@ -4,9 +4,8 @@ from typing import Protocol
 
 import numpy as np
 
-from llmc.abi import GROUP
 from llmc.errors import LlmcError
-from llmc.metadata import Metadata, Parameter, round_up
+from llmc.metadata import Metadata, Parameter
 from llmc.weights import DTYPES
 
 _NUMPY_DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
@@ -18,22 +17,14 @@ class Source(Protocol):
     def release(self) -> None: ...
 
 
-def matrix_parts(matrix: Parameter, dtype: str) -> dict[str, tuple[str, int]]:
-    """A matrix's stored tensors: each one's dtype, and how many weights one of its elements stands for."""
-    if not matrix.bits:
-        return {"weight": (dtype, 1)}
-    parts = {"codes": ("uint8", 8 // matrix.bits), "scales": (dtype, GROUP)}
-    return parts | {"zeros": (dtype, GROUP)} if matrix.zeros else parts
-
-
 def _stored_tensors(metadata: Metadata) -> dict[str, tuple[str, tuple[int, ...]]]:
     """The dtype and shape of everything that the library reads from the weights file."""
     tensors: dict[str, tuple[str, tuple[int, ...]]] = {}
     for parameter in metadata.parameters:
         if parameter.kind == "matrix":
             rows, columns = parameter.stored_shape
-            width = round_up(columns, GROUP) if parameter.bits else columns
-            for part, (dtype, weights) in matrix_parts(parameter, metadata.cache_dtype).items():
+            width = parameter.format.stored_columns(columns)
+            for part, (dtype, weights) in parameter.format.parts(metadata.dtype).items():
                 tensors[f"{parameter.name}.{part}"] = (dtype, (rows, width // weights))
         elif parameter.stored_shape:
             tensors[parameter.name] = (parameter.dtype, parameter.stored_shape)
@@ -64,7 +55,7 @@ class RandomWeights:
         if len(shape) == 1:
             return np.arange(shape[0], dtype=dtype) if part == "permutation" else np.full(shape, part != "bias", dtype)
         matrix = self._matrices[owner]
-        key = (part, dtype, matrix.bits, matrix.stored_shape[1])
+        key = (part, dtype, matrix.format.bits, matrix.stored_shape[1])
         step = 37  # elements from one row's start to the next
         if len(self._pools.get(key, ())) < (size := shape[0] * step + shape[1]):
             self._pools[key] = self._draw(part, matrix, size).astype(_NUMPY_DTYPES[dtype])
@@ -78,7 +69,7 @@ class RandomWeights:
             return random.integers(0, 256, size, np.uint8)
         if part == "zeros":
             return random.integers(7, 9, size)
-        code_spread = 2**matrix.bits / 12**0.5 if part == "scales" else 1
+        code_spread = 2**matrix.format.bits / 12**0.5 if part == "scales" else 1
         return random.standard_normal(size, np.float32) / (code_spread * matrix.stored_shape[1] ** 0.5)
 
     def release(self) -> None:

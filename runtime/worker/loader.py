@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from llmc.abi import COLUMN_TILE, GROUP, STRIP_ROWS
+from llmc.abi import COLUMN_TILE, STRIP_ROWS
 from llmc.errors import LlmcError
 from llmc.metadata import ALIGNMENT, PADDING, Metadata, Parameter, Run, round_up, split_length
-from llmc.runtime.deploy.weight_sources import Source, matrix_parts
+from llmc.runtime.deploy.weight_sources import Source
 from llmc.runtime.worker.library import Arena, Library, Tensor
+from llmc.weight_format import MatrixFormat
 
 BLOCK_BYTES = 4 << 20
 
@@ -37,13 +38,14 @@ def _vector(parameter: Parameter, source: Source, rank: int) -> np.ndarray:
     return places[order[indices]]  # padding columns hold zeros, so any input serves them
 
 
-def _block(stored: np.ndarray, rows: np.ndarray, columns: Iterable[Run], width: int, weights: int) -> np.ndarray:
+def _block(
+    stored: np.ndarray, rows: np.ndarray, columns: Iterable[Run], width: int, weights: int, format: MatrixFormat
+) -> np.ndarray:
     """`rows` of a stored tensor, with its `columns` side by side. Padding is zero, which as a scale gives weight 0."""
     block, place, real = np.zeros((len(rows), width // weights), stored.dtype), 0, np.flatnonzero(rows != PADDING)
     for start, length in columns:
         if start != PADDING:
-            # A last group that is not whole is stored padded, and taken whole.
-            count = (round_up(length, GROUP) if weights > 1 or stored.dtype == np.uint8 else length) // weights
+            count = format.stored_columns(length) // weights
             first = start // weights
             block[real, place // weights : place // weights + count] = stored[rows[real], first : first + count]
         place += length
@@ -54,16 +56,19 @@ def _load_matrix(library: Library, matrix: Parameter, source: Source, rank: int,
     strips, strip_bytes = matrix.shape
     rows = _indices(matrix.rows[rank % len(matrix.rows)], strips * STRIP_ROWS, matrix.gated)
     columns, width = matrix.columns[rank % len(matrix.columns)], round_up(split_length(matrix.columns), COLUMN_TILE)
-    parts = matrix_parts(matrix, library.metadata.cache_dtype)
+    parts = matrix.format.parts(library.metadata.dtype)
     stored = [(source[f"{matrix.name}.{part}"], weights) for part, (_, weights) in parts.items()]
     per_block = max(1, min(BLOCK_BYTES, staging.shape[0] - 3 * ALIGNMENT) // strip_bytes)
     for first in range(0, strips, per_block):
         count, arena, staged = min(per_block, strips - first), Arena(library, staging), [None, None, None]
+        block_rows = rows[first * STRIP_ROWS : (first + count) * STRIP_ROWS]
         for index, (tensor, weights) in enumerate(stored):
-            block = _block(tensor, rows[first * STRIP_ROWS : (first + count) * STRIP_ROWS], columns, width, weights)
+            block = _block(tensor, block_rows, columns, width, weights, matrix.format)
             staged[index] = arena.take((block.nbytes,))
             library.write(block, staged[index])
-        library.pack(*staged, width, matrix.bits, library.part(to, first * strip_bytes, (count, strip_bytes), "uint8"))
+        library.pack(
+            *staged, width, matrix.format.bits, library.part(to, first * strip_bytes, (count, strip_bytes), "uint8")
+        )
 
 
 def load_parameters(library: Library, metadata: Metadata, source: Source, rank: int, staging: Tensor) -> list[Tensor]:

@@ -131,10 +131,12 @@ class Worker:
         self._replacements = library.part(self._inputs, 0, (0, metadata.hidden_size), "float32")
         if limits.tile_slots and (encoder := metadata.encoder):
             self._pixels = arena.take((encoder.tile_size, encoder.tile_size, 3))
-            self._encoder_cache = arena.take(encoder.cache_shape, metadata.cache_dtype)
+            self._encoder_cache = arena.take(encoder.cache_shape, metadata.dtype)
             self._replacements = arena.take((limits.tile_slots * encoder.tile_tokens, metadata.hidden_size), "float32")
         cache = Arena(library, library.allocate(limits.pages * metadata.page_bytes, False))
-        self._cache = cache.take((metadata.cache_layers, limits.pages, *metadata.cache_page), metadata.cache_dtype)
+        self._caches = [
+            cache.take((len(group.layers), limits.pages, *group.shape), group.dtype) for group in metadata.cache_groups
+        ]
         self._stagings = []
         for event in range(2):
             inputs, samples = library.allocate(buffers.inputs, True), library.allocate(buffers.samples, True)
@@ -164,8 +166,8 @@ class Worker:
 
     def edit(self, moves: bytes, recounts: bytes) -> None:
         """Lists of Move and of Recount; see kernels/common/backend.h."""
-        if moves:
-            self.library.move_tokens(self._cache, np.frombuffer(bytearray(moves), np.int32))
+        for cache in self._caches if moves else ():
+            self.library.move_tokens(cache, np.frombuffer(bytearray(moves), np.int32))
         if recounts:
             self.library.recount(self._counts, np.frombuffer(bytearray(recounts), np.int32))
 
@@ -274,7 +276,7 @@ class Worker:
         hidden, *captured = self._functions.step(
             self._workspace,
             *(tensor for name, tensor in inputs.items() if name != "settings"),
-            *(self._replacements, self._last_tokens, self._cache, *shared),
+            *(self._replacements, self._last_tokens, *self._caches, *shared),
         )
         if kept is not None:
             kept |= {

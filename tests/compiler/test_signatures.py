@@ -46,7 +46,7 @@ def test_calls_that_only_write_state_stay_and_keep_their_order():
         return x
 
     method = graph._method(trace, step, {"x": rows, "first": rows, "second": rows})
-    script = pipeline.run(pipeline.PLANNING, graph._export(nn.Module(), {"step": method}, {})[0]).script()
+    script = pipeline.run(pipeline.PLANNING, graph._export([], {"step": method}, trace)[0]).script()
     assert re.findall(r"llmc_write.*?\b(10\d)\b", script) == ["101", "102", "103"]
     assert "llmc_after" not in script
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from llmc.compiler.convert.heads.published import PublishedHeads, read_heads
 from llmc.compiler.convert.writer import writing_weights
-from llmc.compiler.weight_layout import Layout, weight_layout
+from llmc.compiler.weight_layout import layout
 from llmc.config import CONFIG_FILE
 from llmc.errors import LlmcError
 from llmc.heads import HeadsConfig
 from llmc.quantization import symmetric
 from llmc.quantization.schemes import SCHEMES, weight_format
+from llmc.weight_specs import WeightSpec
 from llmc.weights import DTYPES
 
 
@@ -37,17 +38,11 @@ def convert_heads(model: str, output: Path, quantization: str | None) -> HeadsCo
     published = read_heads(model)
     config = heads_config(published, quantization)
     format, dtype = config.quantization, np.dtype(config.quantization.dtype)
-    origins: dict[str, str] = {}  # the published prefix of each stored one
+    origins: dict[WeightSpec, str] = {}  # the published prefix of each
     for head in range(published.heads):
-        origins |= {f"heads.{head}.blocks.{layer}": f"{head}.{layer}.linear" for layer in range(published.layers)}
-        origins[f"heads.{head}.projection"] = f"{head}.{published.layers}"
-
-    layout: Layout = {}
-    for name, origin in origins.items():
-        shape = published.tensors[f"{origin}.weight"].shape
-        layout |= weight_layout(name, shape, format.bits, dtype)
-        if f"{origin}.bias" in published.tensors:
-            layout[f"{name}.bias"] = DTYPES["F32"], shape[:1]
+        *blocks, projection = config.weights(head)
+        origins |= {block: f"{head}.{layer}.linear" for layer, block in enumerate(blocks)}
+        origins[projection] = f"{head}.{published.layers}"
 
     def read(name: str, to: np.dtype) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -56,16 +51,16 @@ def convert_heads(model: str, output: Path, quantization: str | None) -> HeadsCo
             raise LlmcError(f"{name} in {model} holds NaN, or values too large for {to}. Download or save it again.")
         return array
 
-    with writing_weights(output, layout, format) as write:
-        for name, origin in origins.items():
-            weight = read(f"{origin}.weight", dtype)
+    with writing_weights(output, layout(origins, format), format) as write:
+        for spec, origin in origins.items():
+            name, weight = spec.name, read(f"{origin}.weight", dtype)
             if format.bits:
                 quantized = symmetric.quantize(weight, format.bits, dtype)
                 write(f"{name}.codes", quantized.packed_codes())
                 write(f"{name}.scales", quantized.scales)
             else:
                 write(f"{name}.weight", weight)
-            if f"{name}.bias" in layout:
+            if spec.bias:
                 write(f"{name}.bias", read(f"{origin}.bias", DTYPES["F32"]))
     config.save(output)
     return config

@@ -28,7 +28,7 @@ START = 0.3  # times the model's own projection, which is too sure of the wrong 
 
 class Text(NamedTuple):
     states: np.ndarray  # float32 [tokens, hidden]: after the last norm
-    tokens: np.ndarray  # the one that was drawn from each state
+    tokens: np.ndarray  # the one that was sampled from each state
     answers: list[list[int]]  # the rows of each, in order
 
 
@@ -41,7 +41,7 @@ class Fitted(NamedTuple):
 def vocabulary_rows(weights: StoredWeights, rows: np.ndarray, width: int) -> np.ndarray:
     """Some rows of a model's own vocabulary projection, in float32."""
     name = "head" if "head.weight" in weights or "head.codes" in weights else "embed"
-    if not (bits := weights.format.embedding_bits):
+    if not (bits := weights.format.named(name).bits):
         return weights[f"{name}.weight"][rows].astype(np.float32)
     codes = weights[f"{name}.codes"][rows]
     if bits == 4:

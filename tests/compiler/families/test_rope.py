@@ -35,7 +35,7 @@ def checkpoint(folder, model_type="llama", **keys):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_frequencies_match(tmp_path, spelling, model_type):
     source = checkpoint(tmp_path / "in", model_type, **SPELLINGS[spelling])
-    rope = gen_config(str(source), tmp_path / "out", "q0f32").architecture.rope
+    rope = gen_config(str(source), tmp_path / "out", "q0f32").architecture.layer(0).mixer.rope
     theirs = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(source)).rotary_emb
     np.testing.assert_allclose(rope.frequencies(), theirs.inv_freq, rtol=1e-5)
     assert rope.magnitude == pytest.approx(theirs.attention_scaling)
@@ -57,7 +57,7 @@ def test_phi3_takes_its_long_factors_only_with_a_long_context(tmp_path):
     for context, length in ((None, 128), (4096, 129)):
         config = gen_config(str(source), tmp_path / "out", "q0f32", context_window_size=context)
         tiny.reference_logits(reference, [5] * length)  # transformers chooses by the length of its last input
-        rope, theirs = config.architecture.rope, reference.model.rotary_emb
+        rope, theirs = config.architecture.layer(0).mixer.rope, reference.model.rotary_emb
         np.testing.assert_allclose(rope.frequencies(), theirs.inv_freq, rtol=1e-5)
         assert (config.context_window_size, rope.magnitude) == (context or 128, pytest.approx(theirs.attention_scaling))
 

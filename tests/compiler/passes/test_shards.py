@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmc.architecture import Architecture
+from llmc.architecture import Architecture, Attention, LayerSpec, Mlp
 from llmc.metadata import PADDING
 from tests import parity, tiny
 
@@ -46,23 +46,25 @@ def test_two_quantized_shards_match_one(build, device, shape):
 @given(st.integers(1, 8), st.integers(1, 10), st.integers(1, 9), st.sampled_from([8, 24, 64, 80]), st.integers(1, 700))
 def test_every_weight_is_used_once_and_queries_meet_their_own_keys(ranks, kv_heads, group, dim, inner):
     from llmc.compiler.nn.decoder import Decoder
-    from llmc.compiler.passes import shard
+    from llmc.compiler.passes.shard import shard
 
     heads = kv_heads * group
-    sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": dim, "intermediate_size": inner}
-    model = Decoder(Architecture(vocab_size=inner, hidden_size=64, num_layers=1, **sizes))
-    shard.shard(model, ranks)
-    layer = model.layers[0]
+    spec = LayerSpec(
+        mixer=Attention(heads=heads, kv_heads=kv_heads, head_dim=dim), feed_forward=Mlp(intermediate_size=inner)
+    )
+    model = Decoder(Architecture.of_layers([spec], vocab_size=inner, hidden_size=64))
+    shard(model, ranks)
+    layer, down = model.layers[0].mixer, model.layers[0].feed_forward.output
 
     def indices(runs):
         return [PADDING if start == PADDING else start + i for start, length in runs for i in range(length)]
 
-    for split, length in ((layer.out.columns, heads * dim), (layer.down.columns, inner), (model.head.rows, inner)):
+    for split, length in ((layer.output.columns, heads * dim), (down.columns, inner), (model.head.rows, inner)):
         assert len({len(indices(runs)) for runs in split}) == 1
         assert sorted(i for runs in split for i in indices(runs) if i != PADDING) == list(range(length))
         assert all(run.start == PADDING or run.start % 32 == 0 for runs in split for run in runs)
     seen = []
-    for runs in layer.qkv.rows:
+    for runs in layer.matrices["qkv"].rows:
         stored = [i // dim for i in indices(runs)[::dim]]
         assert len(stored) == layer.heads + 2 * layer.kv_heads
         for place, head in enumerate(stored[: layer.heads]):

@@ -1,0 +1,41 @@
+"""How a model lists its weights. Converting, quantizing and sharding all read these lists."""
+
+from typing import NamedTuple
+
+
+class Extent(NamedTuple):
+    """Some neighbouring rows or columns."""
+
+    length: int
+    axis: str = ""  # what they run along, if the ranks share that out. The layer in compiler/nn says how.
+
+
+class WeightSpec(NamedTuple):
+    """A matrix, whose rows are its outputs, or a float32 vector such as a norm's."""
+
+    kind: str  # its name within a layer
+    rows: tuple[Extent, ...]  # several, if matrices with the same input are fused
+    columns: Extent | None = None  # None for a vector
+    bias: bool = False
+    gated: bool = False  # the first extent's outputs, once activated, multiply the second's
+    quantizable: bool = True
+    layer: int | None = None
+    prefix: str = ""
+
+    @property
+    def name(self) -> str:
+        """In the weights file."""
+        return self.prefix + (self.kind if self.layer is None else f"layers.{self.layer}.{self.kind}")
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.columns is not None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rows = sum(extent.length for extent in self.rows)
+        return (rows, self.columns.length) if self.columns else (rows,)
+
+
+def vector(kind: str, width: int | Extent, bias: bool = False) -> WeightSpec:
+    return WeightSpec(kind, (width if isinstance(width, Extent) else Extent(width),), bias=bias)
