@@ -143,10 +143,6 @@ class Metadata(Frozen):
         return sum(round_up(p.nbytes, ALIGNMENT) for p in self.parameters if p.name.startswith(PREFIX))
 
     @property
-    def page_bytes(self) -> int:
-        return sum(group.page_bytes for group in self.cache_groups)
-
-    @property
     def cache_layers(self) -> int:
         return sum(len(group.layers) for group in self.cache_groups)
 

@@ -34,8 +34,15 @@ def compare(executor, reference, schedule=SCHEDULE, seed=0, texts=None):
     lengths = np.sum(schedule, axis=0)
     texts = texts or [random.integers(reference.config.vocab_size, size=length).tolist() for length in lengths]
     expected = [tiny.reference_logits(reference, text[:length]) for text, length in zip(texts, lengths, strict=True)]
-    free = iter(random.permutation(executor.limits.pages).tolist())
-    pages = [array("i", (next(free) for _ in range(0, length, PAGE_TOKENS))) for length in lengths]
+
+    def page_tables(pool):
+        free = iter(random.permutation(pool).tolist())
+        return [array("i", (next(free) for _ in range(0, length, PAGE_TOKENS))) for length in lengths]
+
+    pages, windows = (
+        page_tables(executor.limits.pages),
+        [page_tables(pool.pages) for pool in executor.limits.window_pools],
+    )
     done, ours, theirs = [0] * len(texts), [], []
     for counts in schedule:
         spans = []
@@ -43,8 +50,18 @@ def compare(executor, reference, schedule=SCHEDULE, seed=0, texts=None):
             if count:
                 start, done[seq_index] = done[seq_index], done[seq_index] + count
                 tokens = texts[seq_index][start : start + count]
+                own = [tables[seq_index] for tables in windows]
                 spans.append(
-                    Span(seq_index, tokens, start, pages[seq_index], SamplingParams(), sample=True, targets=tokens[1:])
+                    Span(
+                        seq_index,
+                        tokens,
+                        start,
+                        pages[seq_index],
+                        SamplingParams(),
+                        own,
+                        sample=True,
+                        targets=tokens[1:],
+                    )
                 )
                 theirs.append(expected[seq_index][start : start + count])
         ours.append(executor.logits(spans))

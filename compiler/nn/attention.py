@@ -46,7 +46,9 @@ class Attention(Block):
 
     def cache(self, dtype: str, context: int) -> CacheGroup:
         """What it keeps between steps. Layers that give the same answer make up one group."""
-        return CacheGroup(kind="full", layers=(), shape=page_shape(self.kv_heads, self.spec.head_dim), dtype=dtype)
+        window = self.spec.window if self.spec.window < context else 0  # no token ever leaves a longer one
+        shape = page_shape(self.kv_heads, self.spec.head_dim)
+        return CacheGroup(kind="window" if window else "full", layers=(), shape=shape, dtype=dtype, window=window)
 
     def __call__(self, trace: Trace, x: nn.Tensor, norm: Norm, inputs: MixerInputs) -> nn.Tensor:
         """The input of `output`."""

@@ -16,7 +16,7 @@ from llmc.runtime.engine.speculation.modes import make_speculator
 from llmc.runtime.engine.speculation.speculator import Speculator
 from llmc.runtime.executor.executor import Executor
 from llmc.runtime.messages.request import EngineRequest
-from llmc.runtime.messages.step import PAGE_TOKENS, EngineLimits, SamplingParams, Span
+from llmc.runtime.messages.step import PAGE_TOKENS, EngineLimits, SamplingParams, Span, pages_for, window_span
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,9 @@ def check_room(limits: EngineLimits, batch: int, prompt_tokens: int, new_tokens:
             f"a batch of {batch} needs a cache of {pages * PAGE_TOKENS} tokens, not {limits.pages * PAGE_TOKENS}. "
             "Raise max_total_seq_length, or leave it out."
         )
+    for pool in limits.window_pools:
+        if batch * min(pages_for(prompt_tokens + new_tokens), window_span(pool.window)) > pool.pages:
+            raise LlmcError(f"a batch of {batch} does not fit the cache of the windowed layers. Lower --batch-sizes.")
 
 
 def measure(
@@ -133,12 +136,13 @@ def measure(
     )
 
 
-def decode_bytes(metadata: Metadata, cached_tokens: int) -> int:
+def decode_bytes(metadata: Metadata, batch: int, context: int) -> int:
     """What a rank must read in a decode step. Of a table that is only looked up in, that is next to nothing."""
     tied = metadata.fingerprint["architecture.tied_embeddings"]
     tables = ("positions",) if tied else ("positions", "embed")
     weights = sum(parameter.nbytes for parameter in metadata.parameters if parameter.name not in tables)
-    return weights - metadata.encoder_weight_bytes + cached_tokens * metadata.page_bytes // PAGE_TOKENS
+    cache = sum(min(context, group.window or context) * group.page_bytes for group in metadata.cache_groups)
+    return weights - metadata.encoder_weight_bytes + batch * cache // PAGE_TOKENS
 
 
 def profile(
@@ -149,10 +153,10 @@ def profile(
     count = prompt_tokens // PAGE_TOKENS + 1
     pages = [array("i", range(seq_index * count, (seq_index + 1) * count)) for seq_index in range(batch)]
     chunk = min(prompt_tokens, executor.limits.prefill_chunk_size)
-    steps = {
-        "prefill": [Span(0, [0] * chunk, 0, pages[0], sampling, sample=True)],
-        "decode": [
-            Span(seq_index, [0], prompt_tokens, pages[seq_index], sampling, sample=True) for seq_index in range(batch)
-        ],
-    }
+
+    def span(seq_index: int, count: int, start: int) -> Span:
+        window_pages = executor.limits.window_pages_for(pages[seq_index])  # they may overlap, as only time is read
+        return Span(seq_index, [0] * count, start, pages[seq_index], sampling, window_pages, sample=True)
+
+    steps = {"prefill": [span(0, chunk, 0)], "decode": [span(number, 1, prompt_tokens) for number in range(batch)]}
     return {name: {kernel: s * 1e3 for kernel, s in executor.profile(spans).items()} for name, spans in steps.items()}

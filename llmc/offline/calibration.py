@@ -94,7 +94,7 @@ class Calibrator:
             del self._waiting[name]
         layers = [name.split(".")[1] for name in self._moments]
         for window in tracked(self._windows, f"Measuring the inputs of layers {layers[0]} to {layers[-1]}"):
-            for span in chunks(window, 0, len(window), self._executor.limits.prefill_chunk_size):
+            for span in chunks(window, 0, len(window), self._executor.limits):
                 inputs = self._executor.capture([span])
                 for name, moments in self._moments.items():
                     calibrated.add_moments(moments, inputs[name])

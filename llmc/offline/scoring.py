@@ -57,14 +57,13 @@ def _log_probabilities(
 ) -> Iterator[tuple[np.ndarray, list[int]]]:
     """Blocks of float32 [rows, tokenizer size] with the tokens that came next, over each window's second half."""
     with contextlib.closing(Executor(model)) as executor:
-        most = executor.limits.prefill_chunk_size
         for window in tracked(windows, label):
             half, end = len(window) // 2, len(window) - 1
-            for span in chunks(window, 0, half, most):
+            for span in chunks(window, 0, half, executor.limits):
                 executor.logits([span])
             for start in range(half, end, _ROWS):
                 stop = min(start + _ROWS, end)
-                blocks = [executor.logits([span]) for span in chunks(window, start, stop, most, scored=True)]
+                blocks = [executor.logits([span]) for span in chunks(window, start, stop, executor.limits, scored=True)]
                 logits = np.concatenate(blocks)[:, : model.config.tokenizer_size]
                 if not np.isfinite(logits).all():
                     raise LlmcError(f"{model.name} gives logits that are not finite. Try a bf16 or f32 scheme.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from llmc.config import TOKENIZER_FILE
 from llmc.errors import LlmcError
 from llmc.runtime.frontend.tokenizer import FileTokenizer
-from llmc.runtime.messages.step import SamplingParams, Span, pages_for
+from llmc.runtime.messages.step import EngineLimits, SamplingParams, Span, pages_for
 
 
 def folder_tokenizer(folder: Path, model: str) -> FileTokenizer:
@@ -30,16 +30,11 @@ def cut_windows(tokenizer: FileTokenizer, text: str, size: int, most: int) -> li
     return [opening + tokens[start + len(opening) : start + size] for start in starts]
 
 
-def chunks(window: Sequence[int], start: int, end: int, most: int, scored: bool = False) -> Iterator[Span]:
-    """Spans of at most `most` tokens that take window[start:end] through seat 0, one to a step."""
-    pages = array("i", range(pages_for(len(window))))
+def chunks(window: Sequence[int], start: int, end: int, limits: EngineLimits, scored: bool = False) -> Iterator[Span]:
+    """Spans that take window[start:end] through the model as a lone sequence, one to a step."""
+    pages, most = array("i", range(pages_for(len(window)))), limits.prefill_chunk_size
+    window_pages = limits.window_pages_for(pages)
     for first in range(start, end, most):
         last = min(first + most, end)
-        yield Span(
-            0,
-            window[first:last],
-            first,
-            pages,
-            SamplingParams(),
-            targets=window[first + 1 : last + 1] if scored else (),
-        )
+        targets = window[first + 1 : last + 1] if scored else ()
+        yield Span(0, window[first:last], first, pages, SamplingParams(), window_pages, targets=targets)

@@ -10,6 +10,7 @@ from llmc.abi import SAMPLED_TOKEN
 from llmc.errors import LlmcError
 from llmc.files import Frozen
 from llmc.metadata import ALIGNMENT, ITEM_BYTES, Metadata, round_up
+from llmc.runtime.deploy.cache_sizes import CacheSizes
 from llmc.runtime.messages import packing
 from llmc.runtime.messages.step import (
     ADAPTIVE_DRAFT_TOKENS,
@@ -19,6 +20,8 @@ from llmc.runtime.messages.step import (
     PAGE_TOKENS,
     TILE_SLOTS,
     EngineLimits,
+    WindowPool,
+    pages_for,
 )
 from llmc.runtime.system.resources import MIB, DeviceMemory
 
@@ -84,9 +87,9 @@ def draft_limits(draft: Metadata, limits: EngineLimits) -> EngineLimits:
     """A draft model has a page for each of the model's."""
     chunk = min(DRAFT_CHUNK, draft.size("prefill_chunk_size"))
     sequences = min(limits.max_num_sequence, MAX_DRAFTING_SEQUENCES, draft.size("max_batch_size"), chunk)
-    return EngineLimits(
-        limits.pages, sequences, chunk, min(limits.context_window_size, draft.size("context_window_size"))
-    )
+    context = min(limits.context_window_size, draft.size("context_window_size"))
+    pools = tuple(WindowPool(group.window, limits.pages) for group in draft.cache_groups if group.kind == "window")
+    return EngineLimits(limits.pages, sequences, chunk, context, window_pools=pools)
 
 
 def buffer_sizes(metadata: Metadata, limits: EngineLimits, spare_indices: int = 0) -> Buffers:
@@ -115,6 +118,12 @@ class Line(NamedTuple):
     estimate: bool = False
 
 
+class _Pool(NamedTuple):
+    name: str
+    pages: int
+    page_bytes: int
+
+
 @dataclass(frozen=True)
 class Plan:
     metadata: Metadata
@@ -122,7 +131,7 @@ class Plan:
     memory: DeviceMemory
     limits: EngineLimits
     fixed: tuple[Line, ...]  # all but the cache
-    page_bytes: int  # a draft model's share included
+    cache: CacheSizes
 
     @property
     def budget(self) -> int:
@@ -130,7 +139,15 @@ class Plan:
 
     @property
     def lines(self) -> tuple[Line, ...]:
-        return (*self.fixed, Line("KV cache", self.limits.pages * self.page_bytes))
+        return (*self.fixed, *(Line(pool.name, pool.pages * pool.page_bytes) for pool in self._pools))
+
+    @property
+    def _pools(self) -> list[_Pool]:
+        windows = zip(self.cache.windows, self.limits.window_pools, strict=True)
+        return [
+            _Pool("KV cache", self.limits.pages, self.cache.page_bytes),
+            *(_Pool(f"KV cache, window {pool.window}", pool.pages, group.page_bytes) for group, pool in windows),
+        ]
 
     @property
     def total(self) -> int:
@@ -146,7 +163,16 @@ class Plan:
             "total_bytes": self.total,
             "lines": [{"name": name, "bytes": nbytes, "estimate": estimate} for name, nbytes, estimate in self.lines],
             "kv_cache_tokens": self.limits.pages * PAGE_TOKENS,
-            "kv_bytes_per_token": self.page_bytes // PAGE_TOKENS,
+            "kv_bytes_per_token": self.cache.page_bytes // PAGE_TOKENS,
+            "kv_windows": [
+                {
+                    "window": pool.window,
+                    "tokens": pool.pages * PAGE_TOKENS,
+                    "bytes_per_token": group.page_bytes // PAGE_TOKENS,
+                }
+                for group, pool in zip(self.cache.windows, self.limits.window_pools, strict=True)
+            ],
+            "full_context_sequences": self.cache.whole_contexts(self.limits),
             "kv_cache_dtype": self.metadata.cache_groups[0].dtype,
             "padding_share": round(self.metadata.padding_share, 4),
             "max_num_sequence": self.limits.max_num_sequence,
@@ -161,9 +187,12 @@ class Plan:
         basis = f"{engine_config.gpu_memory_utilization:g} of {self.memory.total / MIB:,.0f} MiB"
         if self.budget == self.memory.free:
             basis = f"all that is free, less than {basis}"
+        dtype = metadata.cache_groups[0].dtype
         notes = {
-            "KV cache": f"{limits.pages * PAGE_TOKENS:,} tokens at {self.page_bytes // PAGE_TOKENS:,} bytes "
-            f"({metadata.cache_groups[0].dtype})",
+            **{
+                name: f"{pages * PAGE_TOKENS:,} tokens at {nbytes // PAGE_TOKENS:,} bytes ({dtype})"
+                for name, pages, nbytes in self._pools
+            },
             "weights": f"{metadata.padding_share:.1%} is padding and copies" if metadata.padding_share > 0.001 else "",
             "budget": basis,
         }
@@ -176,6 +205,8 @@ class Plan:
             f"  max_num_sequence {limits.max_num_sequence}, prefill_chunk_size {limits.prefill_chunk_size}, "
             f"context_window_size {limits.context_window_size}"
         )
+        if self.cache.windows:
+            settings += f"\n  The cache holds {self.cache.whole_contexts(limits)} sequence(s) of that length."
         return "\n".join((heading, *rows, settings))
 
 
@@ -258,21 +289,17 @@ def make_plan(
     ]
     sequences = min(engine_config.max_num_sequence or by_mode, metadata.size("max_batch_size"), chunk)
     limits = EngineLimits(0, sequences, chunk, context, TILE_SLOTS if metadata.encoder else 0)
-    fixed = _fixed_lines(metadata, engine_config, limits, memory, proposer)
-    page_bytes = metadata.page_bytes + (proposer.page_bytes if proposer else 0)
-
-    fit = (_budget(memory, engine_config) - sum(line.nbytes for line in fixed)) // page_bytes
-    wanted = {"local": min(context, LOCAL_TOKENS), "interactive": context, "server": sequences * context}[
-        engine_config.mode
-    ]
-    pages = -(-(engine_config.max_total_seq_length or wanted) // PAGE_TOKENS)
-    if not engine_config.max_total_seq_length:
-        pages = max(1, min(pages, fit))
-    plan = Plan(
-        metadata, engine_config, memory, limits._replace(pages=min(pages, 2**31 // PAGE_TOKENS)), fixed, page_bytes
-    )
-    if pages > fit:
-        raise LlmcError(f"{_shortfall(plan, fit, proposer)}\n{plan.table()}")
+    cache = CacheSizes(metadata, limits, proposer)
+    fixed = _fixed_lines(metadata, engine_config, cache.holding(0), memory, proposer)
+    left = _budget(memory, engine_config) - sum(line.nbytes for line in fixed)
+    if engine_config.max_total_seq_length:
+        limits = cache.holding(pages_for(engine_config.max_total_seq_length))
+    else:
+        tokens = {"local": min(context, LOCAL_TOKENS), "interactive": context, "server": sequences * context}
+        limits = cache.within(pages_for(tokens[engine_config.mode]), left)
+    plan = Plan(metadata, engine_config, memory, limits, fixed, cache)
+    if cache.nbytes(limits) > left:
+        raise LlmcError(f"{_shortfall(plan, cache.most_held(left), proposer)}\n{plan.table()}")
     return plan
 
 
@@ -281,17 +308,23 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
     if fit > 0:
         remedies.append(f"max_total_seq_length={fit * PAGE_TOKENS} or less")
     # With no cache size asked for, fitting means room for a short conversation, not for one page.
-    need = plan.total + (0 if plan.engine_config.max_total_seq_length else 1024 // PAGE_TOKENS * plan.page_bytes)
+    pages = plan.limits.pages if plan.engine_config.max_total_seq_length else 1 + pages_for(1024)
+
+    def needs(sequences: int) -> tuple[int, int]:
+        """The bytes of all but the cache, and of the cache, for a batch of this size."""
+        sizes = CacheSizes(plan.metadata, plan.limits._replace(max_num_sequence=sequences), proposer)
+        fixed = _fixed_lines(plan.metadata, plan.engine_config, limits := sizes.holding(pages), memory, proposer)
+        return sum(line.nbytes for line in fixed), sizes.nbytes(limits)
+
+    sequences = plan.limits.max_num_sequence
+    others, cache = needs(sequences)
+    need = others + cache
     if need <= min(memory.free, memory.total):
         remedies.append(f"gpu_memory_utilization={-(-need * 100 // memory.total) / 100:g} or more")
     elif need <= memory.total:
         remedies.append(f"freeing {(need - memory.free) / MIB:,.0f} MiB that other programs hold")
-    cache, sequences = need - sum(line.nbytes for line in plan.fixed), plan.limits.max_num_sequence
     while sequences := sequences // 2:
-        fixed = _fixed_lines(
-            plan.metadata, plan.engine_config, plan.limits._replace(max_num_sequence=sequences), memory, proposer
-        )
-        if sum(line.nbytes for line in fixed) + cache <= plan.budget:
+        if sum(needs(sequences)) <= plan.budget:
             remedies.append(f"max_num_sequence={sequences}")
             break
     if plan.metadata.target.device == "cuda" and (more := _enough_shards(plan, cache)):

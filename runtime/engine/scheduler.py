@@ -1,14 +1,15 @@
-"""Continuous batching: which tokens run in the next step, and what its draws mean. Integers only.
+"""Continuous batching: which tokens run in the next step, and what its samples mean. Integers only.
 
-First come, first served. When pages run out the youngest sequence gives up its own and is recomputed later, so the
-oldest always advances and none starves. A step costs time in proportion to the batch; only the queue's head is read.
+First come, first served, but for short prompts, which may pass a long one. When pages run out the youngest sequence
+gives up its own and is recomputed later, so the oldest always advances and none starves. A step costs time in
+proportion to the batch: the queue is read no further than there are free places.
 """
 
-from array import array
+import itertools
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from llmc.runtime.engine.cache.pages import PagePool, extend_digests
+from llmc.runtime.engine.cache.manager import CacheManager
 from llmc.runtime.engine.cache.tile_slots import TileSlots
 from llmc.runtime.engine.sequence import NO_INDEX, Sequence
 from llmc.runtime.messages.request import (
@@ -21,19 +22,20 @@ from llmc.runtime.messages.request import (
     check_fits,
     longest_sequence,
 )
-from llmc.runtime.messages.step import PAGE_TOKENS, PENDING, EngineLimits, SampledToken, Span, pages_for
+from llmc.runtime.messages.step import PAGE_TOKENS, PENDING, EngineLimits, SampledToken, Span
 
-NOTHING_TO_SAMPLE = "No token could be drawn: the model's logits are not finite, or the request bans every token."
+NOTHING_TO_SAMPLE = "No token could be sampled: the model's logits are not finite, or the request bans every token."
 
 
 @dataclass(slots=True)
 class Batch:
     spans: list[Span] = field(default_factory=list)
     sequences: list[Sequence] = field(default_factory=list)  # one for each span
-    started: list[tuple[int, int]] = field(default_factory=list)  # (order id, cached tokens), on its first step ever
+    started: list[tuple[int, int]] = field(default_factory=list)  # (request id, cached tokens), on its first step ever
     prefill_tokens: int = 0
     fresh_tiles: int = 0
     draft_tokens: int = 0
+    written: set[bytes] = field(default_factory=set)  # the digests of the prompt pages that it fills
     kept: list[tuple[Span, list[int]]] = field(default_factory=list)  # for Model.keep, once it is recorded
 
 
@@ -42,15 +44,15 @@ class Scheduler:
 
     def __init__(self, limits: EngineLimits, *, prefix_cache: bool = True) -> None:
         self.limits = limits
-        self.pool = PagePool(limits.pages)
-        self.running: dict[int, Sequence] = {}  # oldest first; only the last can be partway through its prompt
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()  # oldest first, and all younger than the running
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()  # likewise
         self.constrained = 0  # running sequences under a grammar
-        self._prefix_cache = prefix_cache
+        self._cache = CacheManager(limits, prefix_cache=prefix_cache)
         self._tile_slots = TileSlots(limits.tile_slots, shared=prefix_cache)
         self._free_indices = list(range(limits.max_num_sequence - 1, -1, -1))
+        self._arrivals = itertools.count()
         self._preemptions = self._drafted = self._accepted = 0
-        self._workless: set[int] = set()  # orders for no tokens, which end in the next report
+        self._workless: set[int] = set()  # requests for no tokens, which end in the next output
         self._output = StepOutput([], [], [], [])
 
     @property
@@ -59,25 +61,24 @@ class Scheduler:
 
     @property
     def stats(self) -> SchedulerStats:
-        held = self.pool.size - self.pool.available
         totals = (self._preemptions, self._drafted, self._accepted, self._tile_slots.encoded)
-        return SchedulerStats(len(self.running), len(self.waiting), held, *totals)
+        return SchedulerStats(len(self.running), len(self.waiting), self._cache.pages_held, *totals)
 
     def add(self, request: EngineRequest, matcher: GrammarMatcher | None = None) -> None:
-        """Queue an order, or raise RequestError if it could never run."""
+        """Queue a request, or raise RequestError if it could never run."""
         if not request.prompt:
             raise RequestError("The prompt is empty.", "prompt")
         if request.tiles and not self.limits.tile_slots:
             raise RequestError("This model takes only text.", "prompt")
         check_fits(len(request.prompt), request.max_tokens, self.limits, "prompt")
-        sequence = Sequence(request, longest_sequence(self.limits), matcher)
+        sequence = Sequence(request, longest_sequence(self.limits), matcher, next(self._arrivals))
         if len(sequence.tokens) < sequence.limit or sequence.scores_owed:
             self.waiting[request.id] = sequence
         else:
             self._workless.add(request.id)
 
     def cancel(self, request_id: int) -> None:
-        """Drop an order without a report. One that has already ended is ignored."""
+        """Drop a request without any output. One that has already ended is ignored."""
         self._workless.discard(request_id)
         if sequence := self.running.get(request_id) or self.waiting.get(request_id):
             self._end(sequence)
@@ -94,46 +95,39 @@ class Scheduler:
 
         The prompts' tokens may need up to `fresh_tiles` tiles to be encoded.
         """
-        batch = Batch()
+        batch, preemptions, unfinished = Batch(), self._preemptions, list[Sequence]()
         self._tile_slots.begin_step(fresh_tiles)
-        preemptions = self._preemptions
-        unfinished_prompt = None
-        for sequence in list(self.running.values()):
+        running = list(self.running.values())
+        for sequence in running:
+            self._cache.commit(sequence)
+        for sequence in running:
             if sequence.seq_index == NO_INDEX:
                 break  # preempted just now, as were all after it
-            if sequence.computed < len(sequence.tokens) - 1 or sequence.scores_owed:
-                unfinished_prompt = sequence
-            else:
+            if sequence.computed >= len(sequence.tokens) - 1 and not sequence.scores_owed:
                 self._decode(sequence, batch)
+            elif self._make_room(sequence):
+                unfinished.append(sequence)
 
-        decoding = len(batch.spans)
-        budget = self.limits.prefill_chunk_size - decoding
-        if decoding:
+        budget = self.limits.prefill_chunk_size - len(batch.spans)
+        if batch.spans:
             budget = min(budget, mixed_prefill_tokens)
-        written: set[bytes] = set()  # digests of the prompt pages that this step fills
-        if unfinished_prompt:
-            self._prefill(unfinished_prompt, budget, batch, written)
-        while (
-            self.waiting and self._free_indices and batch.prefill_tokens < budget and preemptions == self._preemptions
-        ):
+        admitting = preemptions == self._preemptions
+        if unfinished and admitting:
+            self._start_short_prompts(batch, budget // 2, unfinished)
+        for sequence in unfinished:
+            admitting &= self._prefill(sequence, budget, batch)
+        while admitting and self.waiting and self._free_indices and batch.prefill_tokens < budget:
             sequence = next(iter(self.waiting.values()))
-            if not self._admit(sequence, batch, written):
-                break
-            self._prefill(sequence, budget - batch.prefill_tokens, batch, written)
-        # Steps run in order, so from the next one on these pages are as good as written.
-        for sequence in batch.sequences[decoding:]:
-            self._publish(sequence)
+            cached = self._cache.match(sequence)
+            if sequence.next_digest(cached) in batch.written:
+                break  # one step from now it can share that page, rather than compute it again
+            admitting = self._admit(sequence, cached, self._spare(), batch) and self._prefill(sequence, budget, batch)
         return batch
 
     def reserve(self, sequence: Sequence, draft_tokens: int) -> int:
-        """Make room for up to so many guesses after a decoding sequence's text, and say for how many."""
-        draft_tokens = min(draft_tokens, sequence.room_for_drafts)
-        # Nobody is preempted for a guess, so a page is left for each running sequence to grow into.
-        while len(sequence.pages) < pages_for(sequence.computed + draft_tokens) and self.pool.available > len(
-            self.running
-        ):
-            sequence.pages.append(self.pool.take())
-        return min(draft_tokens, len(sequence.pages) * PAGE_TOKENS - sequence.computed)
+        """Make room for up to so many draft tokens after a decoding sequence's text, and say for how many."""
+        end = sequence.computed + min(draft_tokens, sequence.room_for_drafts)
+        return self._cache.reserve_some(sequence, end, spare=len(self.running)) - sequence.computed
 
     def add_draft_tokens(self, batch: Batch, sequence: Sequence, draft_tokens: list[tuple[int, int]]) -> None:
         """(token, parent) for which room is reserved. The batch must be recorded before the next is scheduled."""
@@ -158,35 +152,67 @@ class Scheduler:
                 cursor += 1
 
     def audit(self) -> None:
-        self.pool.audit(sequence.pages for sequence in self.running.values())
-        seq_indices = sorted(self._free_indices + [sequence.seq_index for sequence in self.running.values()])
-        assert seq_indices == list(range(self.limits.max_num_sequence)), "a seat is lost or shared"
-        assert not any(sequence.pages for sequence in self.waiting.values()), "a waiting sequence holds pages"
+        self._cache.audit(self.running.values())
+        indices = sorted(self._free_indices + [sequence.seq_index for sequence in self.running.values()])
+        assert indices == list(range(self.limits.max_num_sequence)), "a sequence index is lost or shared"
+        assert not any(sequence.tables for sequence in self.waiting.values()), "a waiting sequence holds pages"
         assert self.constrained == sum(sequence.matcher is not None for sequence in self.running.values())
+        for queue in (self.running, self.waiting):
+            assert all(a.arrival < b.arrival for a, b in itertools.pairwise(queue.values())), "a queue is out of order"
+
+    def _spare(self) -> list[int]:
+        """A page is left for each running sequence to grow into, or a newcomer would be preempted straight away."""
+        return self._cache.spare(len(self.running))
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """For its next token, by preempting younger sequences. False if it had to go itself."""
+        while not self._cache.reserve(sequence, sequence.computed + 1):
+            if self._preempt_youngest() is sequence:
+                return False
+        return True
 
     def _decode(self, sequence: Sequence, batch: Batch) -> None:
         position = sequence.computed
         if position + 1 >= sequence.limit or (sequence.pending and sequence.matcher):
             return  # its last token is on the way, or its mask depends on the one that is
-        if position == len(sequence.pages) * PAGE_TOKENS:
-            while not self.pool.available:
-                if self._preempt_youngest() is sequence:
-                    return
-            sequence.pages.append(self.pool.take())
-        token = PENDING if sequence.pending else sequence.tokens[position]
-        span = Span(sequence.seq_index, (token,), position, sequence.pages, sequence.request.sampling)
-        self._enter(sequence, span, True, batch)
+        if position < sequence.capacity or self._make_room(sequence):
+            token = PENDING if sequence.pending else sequence.tokens[position]
+            self._enter(sequence, sequence.span((token,)), True, batch)
 
-    def _prefill(self, sequence: Sequence, budget: int, batch: Batch, written: set[bytes]) -> None:
+    def _start_short_prompts(self, batch: Batch, budget: int, unfinished: list[Sequence]) -> None:
+        """While long prompts are being read, start the waiting ones that need no more than `budget` tokens together.
+
+        One may pass others in the queue only if that leaves a place and pages for each of them.
+        """
+        spare = self._spare()
+        for sequence in list(itertools.islice(self.waiting.values(), len(self._free_indices))):
+            least = len(sequence.tokens) - (budget - batch.prefill_tokens)  # that must come from the prefix cache
+            if not sequence.request.tiles and self._cache.may_match(sequence, least):
+                cached = self._cache.match(sequence)
+                digest, page = sequence.next_digest(cached), cached // PAGE_TOKENS
+                soon = digest in batch.written or any(
+                    [digest] == other.digests[page : page + 1] for other in unfinished
+                )
+                if cached >= least and not soon and self._admit(sequence, cached, spare, batch):
+                    self._prefill(sequence, budget, batch)
+                    spare = [pages + 1 for pages in spare]
+                    continue
+            if not self._cache.set_aside(sequence, spare):
+                return
+
+    def _prefill(self, sequence: Sequence, budget: int, batch: Batch) -> bool:
+        """Add its next chunk, until the batch has `budget` tokens of prompts. Says whether that was its last."""
         tokens, start = sequence.tokens, sequence.computed
-        generates = len(tokens) < sequence.limit  # if not, nobody wants the last token's logits
-        end = min(start + budget, len(tokens) if generates else len(tokens) - 1)
+        last = len(tokens) - (len(tokens) == sequence.limit)  # if it generates nothing, its last token need not run
+        end = min(start + budget - batch.prefill_tokens, last)
         if start < sequence.scored < end and sequence.scores_owed:
             end = sequence.scored  # targets start with a span, so what was scored before a preemption runs apart
-        if sequence.request.tiles and (end := self._tile_slots.reach(sequence.request, start, end)) == start:
-            batch.prefill_tokens += budget  # it waits for the encoder, as the last of the running
-            return
-        span = Span(sequence.seq_index, tokens[start:end], start, sequence.pages, sequence.request.sampling)
+        end = self._cache.reserve_some(sequence, end, spare=len(self.running) - 1)
+        if sequence.request.tiles:
+            end = self._tile_slots.reach(sequence.request, start, end)
+        if end == start:
+            return False
+        span = sequence.span(tokens[start:end])
         if start == sequence.scored and sequence.scores_owed:
             span.targets = tokens[start + 1 : end + 1]
             sequence.scored += len(span.targets)
@@ -195,9 +221,9 @@ class Scheduler:
             if sequence.request.tiles:
                 span.tiles = self._tile_slots.place(sequence.request, start, end)
                 batch.fresh_tiles += sum(placed.fresh for placed in span.tiles)
-            written.update(sequence.digests[start // PAGE_TOKENS : end // PAGE_TOKENS])
-            # A prompt that is left unfinished uses up the step, so that it stays the last of the running.
-            batch.prefill_tokens += end - start if end >= len(tokens) - (not generates) else budget
+            batch.written.update(sequence.digests[start // PAGE_TOKENS : end // PAGE_TOKENS])
+            batch.prefill_tokens += end - start
+        return end == last
 
     def _enter(self, sequence: Sequence, span: Span, sample: bool, batch: Batch) -> None:
         if sample:
@@ -209,39 +235,23 @@ class Scheduler:
         batch.spans.append(span)
         batch.sequences.append(sequence)
 
-    def _admit(self, sequence: Sequence, batch: Batch, written: set[bytes]) -> bool:
-        """Give the queue's head a seat, and pages for all the tokens it has, if they can be spared."""
-        reusable: list[bytes] = []
-        if self._prefix_cache:
-            extend_digests(sequence.digests, sequence.tokens)
-            reusable = sequence.digests[: sequence.reusable_tokens // PAGE_TOKENS]
-        found = self.pool.find(reusable)
-        if len(found) < len(reusable) and reusable[len(found)] in written:
-            return False  # one step from now it can share those pages rather than compute them again
-        fresh = pages_for(len(sequence.tokens)) - len(found)
-        # A page is left for each running sequence to grow into, or the newcomer would be preempted straight away.
-        if fresh + self.pool.count_idle(found) + len(self.running) > self.pool.available:
+    def _admit(self, sequence: Sequence, cached_tokens: int, spare: list[int], batch: Batch) -> bool:
+        """Start a waiting sequence, if there are pages for it."""
+        if not self._cache.admit(sequence, cached_tokens, spare):
             return False
-        self.pool.share(found)
-        sequence.pages = array("i", found + [self.pool.take() for _ in range(fresh)])
         sequence.seq_index = self._free_indices.pop()
-        sequence.published = len(found)
-        sequence.computed = len(found) * PAGE_TOKENS
         sequence.owes_history = sequence.request.sampling.penalized
         self.constrained += sequence.matcher is not None
+        passed = list(
+            itertools.takewhile(lambda other: other.arrival > sequence.arrival, reversed(self.running.values()))
+        )
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+        for other in reversed(passed):
+            self.running[other.request.id] = self.running.pop(other.request.id)
         if not sequence.started:
             sequence.started = True
-            batch.started.append((sequence.request.id, min(sequence.computed, sequence.prompt_length)))
+            batch.started.append((sequence.request.id, min(cached_tokens, sequence.prompt_length)))
         return True
-
-    def _publish(self, sequence: Sequence) -> None:
-        whole = min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS
-        if whole > sequence.published and self._prefix_cache:
-            extend_digests(sequence.digests, sequence.tokens)
-            for index in range(sequence.published, whole):
-                self.pool.publish(sequence.pages[index], sequence.digests[index])
-            sequence.published = whole
 
     def _record_scores(self, sequence: Sequence, span: Span, samples: list[SampledToken]) -> None:
         if sequence.ended:
@@ -259,8 +269,6 @@ class Scheduler:
         sequence.pending -= 1
         sequence.tokens.append(token)
         self._output.tokens.append((request.id, token, None if request.sampling.top_logprobs is None else sampled))
-        if len(sequence.tokens) % PAGE_TOKENS < 2:  # a page has just become both known and computed, or may have
-            self._publish(sequence)
         try:
             if token in request.stop_tokens or (sequence.matcher and sequence.matcher.accept(token)):
                 self._finish(sequence, "stop")
@@ -270,7 +278,7 @@ class Scheduler:
             self._fail(sequence, str(error))
 
     def _record_tree(self, sequence: Sequence, span: Span, samples: list[SampledToken]) -> list[int]:
-        """Follow the guesses for as long as they are what was drawn, and give the tokens that were passed."""
+        """Follow the draft tokens for as long as they are what was sampled, and give the tokens that were passed."""
         children = {branch: index for index, branch in enumerate(zip(span.parents, span.tokens, strict=True))}
         path = [0]
         while not sequence.ended:
@@ -287,8 +295,10 @@ class Scheduler:
     def _preempt_youngest(self) -> Sequence:
         sequence = next(reversed(self.running.values()))
         self._release(sequence)
+        older = list(itertools.takewhile(lambda other: other.arrival < sequence.arrival, self.waiting.values()))
         self.waiting[sequence.request.id] = sequence
-        self.waiting.move_to_end(sequence.request.id, last=False)
+        for ahead in (sequence, *reversed(older)):
+            self.waiting.move_to_end(ahead.request.id, last=False)
         self._preemptions += 1
         return sequence
 
@@ -309,7 +319,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         del self.running[sequence.request.id]
-        self.pool.release(sequence.pages)
+        self._cache.release(sequence)
         self._free_indices.append(sequence.seq_index)
         self.constrained -= sequence.matcher is not None
-        sequence.seq_index, sequence.pages, sequence.computed, sequence.published = NO_INDEX, array("i"), 0, 0
+        sequence.seq_index = NO_INDEX

@@ -1,12 +1,12 @@
-"""An order's progress inside the scheduler."""
+"""A request's progress inside the scheduler."""
 
 import contextlib
 import math
 from array import array
-from collections.abc import Iterable
+from collections import abc
 
 from llmc.runtime.messages.request import EngineRequest, GrammarMatcher, RequestError
-from llmc.runtime.messages.step import Span
+from llmc.runtime.messages.step import PAGE_TOKENS, Span
 
 NO_INDEX = -1
 
@@ -14,7 +14,8 @@ NO_INDEX = -1
 class Sequence:
     """`computed` and `pending` count work that is submitted, which runs up to a step ahead of `tokens`."""
 
-    def __init__(self, request: EngineRequest, longest: int, matcher: GrammarMatcher | None) -> None:
+    def __init__(self, request: EngineRequest, longest: int, matcher: GrammarMatcher | None, arrival: int) -> None:
+        self.arrival = arrival  # counts the requests before it
         self.request = request
         self.matcher = matcher
         self.tokens = array("i", request.prompt)
@@ -32,10 +33,25 @@ class Sequence:
 
         # Lost on preemption:
         self.seq_index = NO_INDEX
-        self.pages = array("i")
-        self.computed = 0  # tokens in the cache
-        self.published = 0  # pages offered to the prefix cache
         self.owes_history = False
+        self.hold([], 0)
+
+    def hold(self, tables: "list[array[int]]", cached_pages: int) -> None:
+        """The cache manager gives it a page table for each pool, or takes them away."""
+        self.tables = tables
+        self.pages, *self.window_pages = tables or [array("i")]
+        self.capacity = min(map(len, tables), default=0) * PAGE_TOKENS  # tokens that every table has room for
+        self.computed = cached_pages * PAGE_TOKENS  # tokens in the cache
+        self.committed = cached_pages  # pages that the cache manager has dealt with as whole
+
+    def span(self, tokens: abc.Sequence[int]) -> Span:
+        """For running `tokens` next."""
+        return Span(self.seq_index, tokens, self.computed, self.pages, self.request.sampling, self.window_pages)
+
+    def next_digest(self, cached_tokens: int) -> bytes | None:
+        """Of the page after so many tokens, if the prefix cache could supply it."""
+        page = cached_tokens // PAGE_TOKENS
+        return self.digests[page] if page < min(len(self.digests), self.reusable_tokens // PAGE_TOKENS) else None
 
     @property
     def scores_owed(self) -> bool:
@@ -48,7 +64,7 @@ class Sequence:
 
     @property
     def room_for_drafts(self) -> int:
-        """Every guess is followed by a draw, which must be within the limit and have the same bias as the first."""
+        """A sample follows every draft token, and must be within the limit and have the same bias as the first."""
         unbanned = self.prompt_length + self.request.min_tokens
         return (min(unbanned, self.limit) if len(self.tokens) < unbanned else self.limit) - len(self.tokens) - 1
 
@@ -64,7 +80,7 @@ class Sequence:
             span.mask = self.matcher.mask()
         self.pending += 1
 
-    def draft_in(self, span: Span, draft_tokens: Iterable[tuple[int, int]]) -> None:
+    def draft_in(self, span: Span, draft_tokens: abc.Iterable[tuple[int, int]]) -> None:
         """Add (token, parent) to a span that decodes, but for those that the grammar forbids or ends with."""
         tokens, parents, places = list(span.tokens), [-1], {0: 0}
         states = [(self.matcher, span.mask)] if self.matcher and span.mask else []
@@ -83,7 +99,7 @@ class Sequence:
 
 
 def _follow(matcher: GrammarMatcher, mask: bytes, token: int) -> tuple[GrammarMatcher, bytes] | None:
-    # If the grammar cannot go on, that is an error only once the token is really drawn.
+    # If the grammar cannot go on, that is an error only once the token is really sampled.
     with contextlib.suppress(RequestError):
         if mask[token // 8] >> token % 8 & 1 and (further := matcher.after(token)):
             return further, further.mask()

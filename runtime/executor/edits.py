@@ -1,48 +1,51 @@
-"""What a tree of guesses needs done to the cache and the penalty counts, before and after its step."""
+"""What a tree of draft tokens needs done to the cache and the penalty counts, before and after its step."""
 
 from array import array
 from collections.abc import Sequence
 
+from llmc.abi import MOVE, RECOUNT
 from llmc.runtime.messages.step import PAGE_TOKENS, Span
 
 
 class Edits:
-    """Gathers lists of Move and of Recount; see compiler/kernels/common/backend.h."""
+    """Gathers a list of RECOUNT records, and one of MOVE records for each page table."""
 
-    def __init__(self) -> None:
-        self.leaves: dict[int, int] = {}  # by seat, the last token of the path that was kept
+    def __init__(self, tables: int) -> None:
+        self.leaves: dict[int, int] = {}  # by seq_index, the last token of the path that was kept
         self._spare_indices: dict[int, int] = {}
-        self._moves, self._recounts = array("i"), array("i")
+        self._recounts, self._moves = bytearray(), [bytearray() for _ in range(tables)]
 
     def begin(self, spans: Sequence[Span], spare_indices: dict[int, int]) -> None:
-        """Give each guess's seat the counts that its sequence would have, had it come that way."""
+        """Give each draft token's seq_index the counts that its sequence would have, had it come that way."""
         self.leaves, self._spare_indices = {}, spare_indices
         for span in spans if spare_indices else ():
             if span.seq_index in spare_indices and span.sampling.penalized:
                 for index, parent in enumerate(span.parents[1:], start=1):
-                    self._recounts.extend(
-                        (self._seq_index(span, parent), self._seq_index(span, index), span.tokens[index])
-                    )
+                    source, target = self._seq_index(span, parent), self._seq_index(span, index)
+                    self._recounts += RECOUNT.pack(source=source, target=target, token=span.tokens[index])
 
     def keep(self, span: Span, path: Sequence[int]) -> None:
+        """Close the accepted tokens up in the cache, and give the sequence the counts of the last."""
         self.leaves[span.seq_index] = path[-1]
-        for depth, index in enumerate(path):
-            if index != depth:
-                self._moves.extend((_slot(span, index), _slot(span, depth)))
+        for moves, pages in zip(self._moves, (span.pages, *span.window_pages), strict=True):
+            for depth, index in enumerate(path):
+                if index != depth:
+                    moves += MOVE.pack(source=_slot(pages, span.start + index), target=_slot(pages, span.start + depth))
         if span.sampling.penalized and path[-1]:
-            self._recounts.extend((self._seq_index(span, path[-1]), span.seq_index, -1))
+            self._recounts += RECOUNT.pack(source=self._seq_index(span, path[-1]), target=span.seq_index, token=-1)
 
-    def take(self) -> tuple[bytes, bytes] | None:
-        if not (self._moves or self._recounts):
+    def take(self) -> list[bytes] | None:
+        """The recounts, and then each table's moves."""
+        if not (self._recounts or self._moves[0]):
             return None
-        lists = self._moves.tobytes(), self._recounts.tobytes()
-        del self._moves[:], self._recounts[:]
+        lists = [bytes(records) for records in (self._recounts, *self._moves)]
+        for records in (self._recounts, *self._moves):
+            records.clear()
         return lists
 
     def _seq_index(self, span: Span, index: int) -> int:
         return self._spare_indices[span.seq_index] + index - 1 if index else span.seq_index
 
 
-def _slot(span: Span, index: int) -> int:
-    page, place = divmod(span.start + index, PAGE_TOKENS)
-    return span.pages[page] * PAGE_TOKENS + place
+def _slot(pages: "array[int]", index: int) -> int:
+    return pages[index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS

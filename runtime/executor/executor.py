@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from llmc.metadata import page_tables
 from llmc.runtime.deploy.deployment import Deployment
 from llmc.runtime.deploy.planner import draft_limits, make_plan
 from llmc.runtime.executor.edits import Edits
@@ -34,7 +35,7 @@ class Executor:
         self.deployment, self._metadata = deployment, deployment.metadata
         self.overlap_scheduling = self._metadata.target.device == "cuda"
         self.graphs: tuple[packing.Shape, ...] = ()
-        self._edits = Edits()
+        self._edits = Edits(tables=1 + max(page_tables(self._metadata.cache_groups)))
         self._last_spans: Sequence[Span] = ()
         self.draft: Executor | None = None
         self._in_flight: deque[list[int]] = deque()
@@ -122,10 +123,8 @@ class Executor:
         if self.limits.tile_slots:
             spans = [self._with_embeddings(span) if span.tiles else span for span in spans]
         if all_rows:
-            spans = [
-                Span(s.seq_index, s.tokens, s.start, s.pages, s.sampling, targets=[-1] * len(s.tokens)) for s in spans
-            ]
-        step = packing.pack_step(spans, self.graphs, self.limits.max_num_sequence)
+            spans = [dataclasses.replace(s, sample=False, targets=[-1] * len(s.tokens)) for s in spans]
+        step = packing.pack_step(spans, self.limits, self.graphs)
         if not 0 < step.shape.tokens <= self.limits.prefill_chunk_size or len(spans) > self.limits.max_num_sequence:
             raise ValueError(f"a step of {step.shape} does not fit {self.limits}")
         self._send_edits()  # before a new history: a seat may have changed hands
@@ -172,7 +171,7 @@ class Executor:
                 self._metadata, deployment.engine_config, self._memory(), deployment.proposer_metadata
             )
         self.limits = limits or self.plan.limits
-        ranks.call_all("load", *self.limits)
+        ranks.call_all("load", json.dumps(self.limits))
         if self.overlap_scheduling:
             self._warm_up(DRAFT_LAG - 1 if limits else deployment.engine_config.draft_tokens)
 
@@ -188,7 +187,7 @@ class Executor:
         longest = min(limits.prefill_chunk_size, limits.context_window_size, limits.pages * PAGE_TOKENS)
         pages = array("i", range(-(-longest // PAGE_TOKENS)))
         for count in sorted({min(longest, 2**power) for power in range(longest.bit_length() + 1)}):
-            self.submit([Span(0, [0] * count, 0, pages, SamplingParams(), sample=True)])
+            self.submit([Span(0, [0] * count, 0, pages, SamplingParams(), limits.window_pages_for(pages), sample=True)])
             self.collect()
         if limits.tile_slots and (encoder := self._metadata.encoder):
             self._ranks.call("encode", 0, bytes(3 * encoder.tile_size**2))

@@ -1,4 +1,4 @@
-"""A step as the 32-bit words that the library reads, and its draws as they come back.
+"""A step as the 32-bit words that the library reads, and its samples as they come back.
 
 llmc/abi.py defines the inputs and records. Where each section starts depends only on the step's Shape, so
 a captured graph finds its inputs; what varies in length (page tables, biases, masks) comes last.
@@ -12,7 +12,8 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llmc.abi import SAMPLE_ROW, SAMPLED_TOKEN, TOP_LOGPROB, step_inputs
+from llmc.abi import SAMPLE_ROW, SAMPLED_TOKEN, SEQUENCE, TOP_LOGPROB, step_inputs
+from llmc.metadata import round_up
 from llmc.runtime.messages.step import (
     MAX_DRAFTING_SEQUENCES,
     MAX_TREE_TOKENS,
@@ -26,8 +27,10 @@ from llmc.runtime.messages.step import (
 )
 
 MAX_SPAN_BIASES = 4096
-SPARE_INDICES = MAX_TREE_TOKENS - 1  # after the sequences' own, one for each guess in a step
+SPARE_INDICES = MAX_TREE_TOKENS - 1  # after the sequences' own, one for each draft token in a step
 _BIAS = struct.Struct("<if")
+_GREEDY = SamplingParams()
+_input_names = functools.cache(step_inputs)
 
 
 class Shape(NamedTuple):
@@ -37,10 +40,10 @@ class Shape(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def sections(shape: Shape) -> dict[str, tuple[int, tuple[int, ...]]]:
-    """Each section's first word and shape, in order. `tail` takes the rest of the buffer."""
+def sections(shape: Shape, tables: int) -> dict[str, tuple[int, tuple[int, ...]]]:
+    """Each input's first word and shape, for a model with so many page tables. `tail` takes the rest."""
     lengths, placed, word = shape._asdict() | {"words": 0}, {}, 0
-    for name, kind in step_inputs(1).items():
+    for name, kind in step_inputs(tables).items():
         placed[name] = (word, sizes := (lengths[kind.length], *kind.shape[1:]))
         word += -(-math.prod(sizes) // 4) * 4  # each starts on 16 bytes
     return placed
@@ -48,13 +51,11 @@ def sections(shape: Shape) -> dict[str, tuple[int, tuple[int, ...]]]:
 
 def most_words(limits: EngineLimits, vocabulary: int, spare_indices: int) -> int:
     """The size of the largest step."""
-    chunk, seq_indices = limits.prefill_chunk_size, limits.max_num_sequence
-    per_sequence = -(-limits.context_window_size // PAGE_TOKENS) + 2 * MAX_SPAN_BIASES + -(-vocabulary // 32)
-    return (
-        sections(Shape(chunk, seq_indices, chunk))["tail"][0]
-        + seq_indices * per_sequence
-        + spare_indices * -(-vocabulary // 32)
-    )
+    chunk, sequences, tables = limits.prefill_chunk_size, limits.max_num_sequence, 1 + len(limits.window_pools)
+    mask = -(-vocabulary // 32)
+    per_sequence = tables * pages_for(limits.context_window_size) + 2 * MAX_SPAN_BIASES + mask
+    tail = sequences * per_sequence + spare_indices * mask
+    return sections(Shape(chunk, sequences, chunk), tables)["tail"][0] + round_up(tail, 4)
 
 
 def _graph_batches(max_num_sequence: int) -> list[int]:
@@ -91,9 +92,8 @@ def _noise_key(seed: int, choice: int) -> bytes:
     return hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest()
 
 
-@functools.lru_cache(maxsize=64)
 def _unsampled_row(target: int, top_logprobs: int) -> bytes:
-    return _row(-1, SamplingParams(), 0, top_logprobs, target=target)
+    return _row(-1, _GREEDY, 0, top_logprobs, target=target)
 
 
 def _slots(pages: "array[int]", start: int, end: int) -> "array[int]":
@@ -120,34 +120,26 @@ class PackedStep(NamedTuple):
     shape: Shape
     words: bytes
     top_logprobs: list[int]  # for each real row; -1 if it wants no logprobs
-    spare_indices: dict[int, int]  # by the seat of each span with guesses, that of its first guess
+    spare_indices: dict[int, int]  # by the seq_index of each span with draft tokens, that of its first one
 
 
-def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), first_spare: int = 0) -> PackedStep:
-    """A step that fits one of `graphs` is padded to it. Guesses draw in the seats from `first_spare` on."""
-    spare_indices = {}
-    tokens, positions, slots, sequences, rows = array("i"), array("i"), array("i"), array("i"), array("i")
+def pack_step(spans: Sequence[Span], limits: EngineLimits, graphs: tuple[Shape, ...] = ()) -> PackedStep:
+    """A step that fits one of `graphs` is padded to it."""
+    spare_indices, first_spare = {}, limits.max_num_sequence
+    tokens, positions, rows = array("i"), array("i"), array("i")
     masks, tail, settings, tops = array("Q"), array("i"), bytearray(), []
     for span in spans:
-        first, count, start, pages, sampling = len(tokens), len(span.tokens), span.start, span.pages, span.sampling
-        end = start + count
-        page_count = -(-end // PAGE_TOKENS)
-        if len(pages) < page_count:
-            raise ValueError(f"{len(pages)} pages cannot hold {end} tokens")
-        sequences.extend((first, count, end, len(tail)))
-        tail += pages[:page_count]
+        first, count, start, sampling = len(tokens), len(span.tokens), span.start, span.sampling
         if count == 1:
             tokens.append(-1 - span.seq_index if span.tokens[0] == PENDING else span.tokens[0])
-            slots.append(pages[start // PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS)
         else:
             tokens.extend(span.tokens)
-            slots += _slots(pages, start, end)
         if span.parents:
             depths, hidden = _tree(tuple(span.parents))
             positions.extend([start + depth for depth in depths])
             masks.extend(hidden)
         else:
-            positions.extend(range(start, end))
+            positions.extend(range(start, start + count))
             masks.frombytes(bytes(8 * count))
 
         top = -1 if sampling.top_logprobs is None else sampling.top_logprobs
@@ -171,19 +163,45 @@ def pack_step(spans: Sequence[Span], graphs: tuple[Shape, ...] = (), first_spare
 
     real = Shape(len(tokens), len(spans), len(rows))
     if (shape := padded(real, graphs)) != real:
-        for part, filler in ((tokens, 0), (positions, 0), (slots, -1), (masks, 0)):
-            part.extend([filler] * (shape.tokens - real.tokens))
-        sequences.extend([0, 0, 0, 0] * (shape.sequences - real.sequences))
+        for part in (tokens, positions, masks):
+            part.extend([0] * (shape.tokens - real.tokens))
         rows.extend([0] * (shape.rows - real.rows))
         settings += _unsampled_row(-1, -1) * (shape.rows - real.rows)
-    words = _joined(tokens, positions, masks, slots, sequences, rows, settings) + tail.tobytes()
-    return PackedStep(shape, words, tops, spare_indices)
+    parts: dict[str, array[int] | bytearray] = {
+        "tokens": tokens,
+        "positions": positions,
+        "tree_masks": masks,
+        "rows": rows,
+        "settings": settings,
+    }
+    for table in range(tables := 1 + len(limits.window_pools)):
+        parts[f"slots_{table}"], parts[f"sequences_{table}"] = _pack_table(spans, table, shape, tail)
+    parts["tail"] = tail
+    return PackedStep(shape, _joined(*map(parts.__getitem__, _input_names(tables))), tops, spare_indices)
+
+
+def _pack_table(spans: Sequence[Span], table: int, shape: Shape, tail: "array[int]") -> "tuple[array[int], bytearray]":
+    """The tokens' slots and the sequences' records under one page table, whose entries go into `tail`."""
+    slots, sequences, pack = array("i"), bytearray(), SEQUENCE.pack
+    for span in spans:
+        pages, start, count = span.window_pages[table - 1] if table else span.pages, span.start, len(span.tokens)
+        page_count = -(-(start + count) // PAGE_TOKENS)
+        if len(pages) < page_count:
+            raise ValueError(f"{len(pages)} pages cannot hold {start + count} tokens")
+        sequences += pack(first_token=len(slots), count=count, length=start + count, first_page=len(tail))
+        tail += pages[:page_count]
+        if count == 1:
+            slots.append(pages[start // PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS)
+        else:
+            slots += _slots(pages, start, start + count)
+    slots.extend([-1] * (shape.tokens - len(slots)))
+    return slots, sequences.ljust(shape.sequences * SEQUENCE.struct.size, b"\0")
 
 
 def pack_rows(
     rows: Sequence[int], wanted: Sequence[tuple[SamplingParams, int]], top: int, first_spare: int
 ) -> PackedStep:
-    """No tokens, only rows of the last step's hidden states, each with a sampler and a position to draw at."""
+    """No tokens, only rows of the last step's hidden states, each with how and at which position to sample."""
     settings = bytearray()
     for seq_index, (s, position) in enumerate(wanted, start=first_spare):
         unpenalized = SamplingParams(s.seed, s.choice, s.temperature, s.top_k, s.top_p, s.min_p)
@@ -248,7 +266,7 @@ def _row(
 def _draft_rows(
     row: bytes, first_index: int, positions: "array[int]", masks: Sequence[bytes], tail: "array[int]"
 ) -> "array[int]":
-    """Like their sequence's own row, but for the seat, the position and the mask."""
+    """Like their sequence's own row, but for the seq_index, the position and the mask."""
     words, width, word_of = array("i", row * len(positions)), SAMPLE_ROW.words, SAMPLE_ROW.word_of
     for index, position in enumerate(positions):
         words[index * width + word_of["seq_index"]] = first_index + index

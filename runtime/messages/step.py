@@ -10,11 +10,11 @@ from llmc.abi import MAX_DRAFTING_SEQUENCES as MAX_DRAFTING_SEQUENCES
 from llmc.abi import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
 from llmc.abi import PAGE_TOKENS as PAGE_TOKENS
 
-MAX_TREE_TOKENS = 64  # in one tree, and in all of a step that has guesses
+MAX_TREE_TOKENS = 64  # in one draft tree, and in all of a step that has draft tokens
 ADAPTIVE_DRAFT_TOKENS = 15  # the most for one sequence, unless the user fixes the number
-DRAFT_LAG = 4  # so many tokens that a draft model has not read go into the step that makes its first guess
-TILE_SLOTS = 32  # tiles whose embeddings a model that sees keeps on the device
-PENDING = -1  # stands for the token last sampled in this seat, which the device holds and the host has not yet read
+DRAFT_LAG = 4  # so many tokens that a draft model has not read go into the step that makes its first draft token
+TILE_SLOTS = 32  # tiles whose embeddings a vision model keeps on the device
+PENDING = -1  # stands for the sequence's last sampled token, which the device holds and the host has not yet read
 
 
 def pages_for(tokens: int) -> int:
@@ -23,7 +23,7 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """How one sequence's tokens are drawn. The noise depends on (seed, choice, position, token) and nothing else.
+    """How one sequence's tokens are sampled. The noise depends on (seed, choice, position, token) and nothing else.
 
     In order: repetition penalty (over prompt and output), presence and frequency penalties (over the output), bias,
     mask, temperature, top-k, top-p (of the top-k's mass), min-p.
@@ -74,54 +74,74 @@ class Span:
     seq_index: int  # below max_num_sequence; names the sequence's state on the device (last token, penalty counts)
     tokens: Sequence[int]  # real ids, or the single token PENDING
     start: int
-    pages: "array[int]"  # typecode "i"; covers at least start + len(tokens) tokens
+    pages: "array[int]"  # the page table, of typecode "i"; covers at least start + len(tokens) tokens
     sampling: SamplingParams
-    sample: bool = False  # draw a token after the last one
+    # The same for each of EngineLimits.window_pools. Entries behind the window are in range, but stale.
+    window_pages: Sequence["array[int]"] = ()
+    sample: bool = False  # sample a token after the last one
     targets: Sequence[int] = ()  # score targets[i] as the token after tokens[i]; shorter than `tokens` if sampling
     bias: Sequence[tuple[int, float]] = ()  # (token, amount), each token once; -inf bans it
     mask: bytes | None = None  # bit t (little-endian) allows token t; ceil(tokenizer_size / 32) words of 4 bytes
-    # (prompt, output so far). A penalized sequence gives it with its first draw in a seat; the device then counts on.
+    # (prompt, output so far). A penalized sequence gives it when it first samples under a seq_index; from there the
+    # device keeps the counts.
     history: tuple[Sequence[int], Sequence[int]] | None = None
-    # Makes the tokens after the first a tree of guesses: each token's parent in `tokens`, -1 for the first. A sampling
-    # span then draws after every token, as if the text had come that way.
+    # Makes the tokens after the first a tree of draft tokens: each token's parent in `tokens`, -1 for the first. The
+    # span then samples after every token, as if the text had come that way.
     parents: Sequence[int] = ()
-    draft_masks: Sequence[bytes] = ()  # if there is a `mask`, the one that holds after each guess
+    draft_masks: Sequence[bytes] = ()  # if there is a `mask`, the one that holds after each draft token
     tiles: Sequence[PlacedTile] = ()  # those that `tokens` overlap; the ids in their places are not read
 
     @property
     def sample_count(self) -> int:
+        """How many of the step's results are its own."""
         return len(self.targets) + (self.sample and (len(self.parents) or 1))
 
 
 class SampledToken(NamedTuple):
     """A sampled or scored token. Logprobs are the model's own, before penalties, bias and temperature."""
 
-    token: int  # -1 if nothing could be drawn: the logits were not finite, or every token was banned
+    token: int  # -1 if nothing could be sampled: the logits were not finite, or every token was banned
     logprob: float = 0.0
     top: tuple[tuple[int, float], ...] = ()  # (token, logprob), the likeliest first
 
 
+def window_span(window: int) -> int:
+    """The most pages that a decoding sequence holds in a window's pool: the window, and a partial page at each end."""
+    return pages_for(window - 1) + 2
+
+
+class WindowPool(NamedTuple):
+    """The pages of the layers that have one size of sliding window."""
+
+    window: int
+    pages: int  # at least window_span(window), or else as many as the longest sequence has
+
+
 class EngineLimits(NamedTuple):
-    pages: int
-    max_num_sequence: int  # spans in a step, and seats
+    pages: int  # of the layers that see the whole context. A sequence holds one for every 16 of its tokens.
+    max_num_sequence: int  # spans in a step
     prefill_chunk_size: int  # tokens in a step, over all its spans; at least max_num_sequence
     context_window_size: int  # tokens in a sequence
     tile_slots: int = 0
+    window_pools: tuple[WindowPool, ...] = ()
+    has_full_layers: bool = True  # if not, `pages` take no memory of the model's, and only count tokens
+
+    def window_pages_for(self, pages: Sequence[int]) -> list["array[int]"]:
+        """Span.window_pages for a lone sequence that runs with no scheduler: consecutive `pages` reuse each pool."""
+        return [array("i", (page % pool.pages for page in pages)) for pool in self.window_pools]
 
 
 class Model(Protocol):
     """Runs steps in the order given."""
 
     limits: EngineLimits
-    overlap_scheduling: (
-        bool  # whether it pays to submit a step before collecting the one before; never more than one ahead
-    )
+    overlap_scheduling: bool  # whether it pays to submit a step before collecting the one before, but no more
 
     def submit(self, spans: Sequence[Span]) -> None:
         """Start a step. The spans are read before this returns."""
 
     def collect(self) -> list[SampledToken]:
-        """Wait for the oldest uncollected step. Span by span, it gives a draw for each target, then its samples."""
+        """Wait for the oldest uncollected step. Span by span, it gives each target's score, and then the samples."""
 
     def keep(self, span: Span, path: Sequence[int]) -> None:
-        """Before the next step: go on as if the last had run only these tokens of a tree, and drawn only after them."""
+        """Before the next step: go on as if the last had run, and sampled after, only these tokens of a draft tree."""

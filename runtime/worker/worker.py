@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pydantic
 
 from llmc import __version__
 from llmc.abi import IN_PROMPT, SAMPLED_TOKEN
 from llmc.errors import LlmcError
+from llmc.metadata import page_tables
 from llmc.runtime.deploy.deployment import Deployment
 from llmc.runtime.deploy.planner import buffer_sizes, estimated_overhead
 from llmc.runtime.deploy.weight_sources import RandomWeights
@@ -118,9 +120,10 @@ class Worker:
         overhead = total - free if measured else estimate
         return json.dumps(DeviceMemory(total, free + overhead, overhead, measured))
 
-    def load(self, *sizes: int) -> None:
-        """Allocate everything."""
-        library, metadata, limits = self.library, self.metadata, EngineLimits(*sizes)
+    def load(self, engine_limits: str) -> None:
+        """Allocate everything, for EngineLimits in JSON."""
+        library, metadata = self.library, self.metadata
+        limits = pydantic.TypeAdapter(EngineLimits).validate_json(engine_limits)
         spare_indices = self._deployment.engine_config.spare_indices
         buffers, seq_indices = buffer_sizes(metadata, limits, spare_indices), limits.max_num_sequence + spare_indices
         arena = Arena(library, library.allocate(sum(buffers), False))
@@ -133,10 +136,12 @@ class Worker:
             self._pixels = arena.take((encoder.tile_size, encoder.tile_size, 3))
             self._encoder_cache = arena.take(encoder.cache_shape, metadata.dtype)
             self._replacements = arena.take((limits.tile_slots * encoder.tile_tokens, metadata.hidden_size), "float32")
-        cache = Arena(library, library.allocate(limits.pages * metadata.page_bytes, False))
-        self._caches = [
-            cache.take((len(group.layers), limits.pages, *group.shape), group.dtype) for group in metadata.cache_groups
-        ]
+        pools = [limits.pages, *(pool.pages for pool in limits.window_pools)]  # by page table
+        self._tables, self._caches = len(pools), []
+        groups = list(zip(metadata.cache_groups, page_tables(metadata.cache_groups), strict=True))
+        cache = Arena(library, library.allocate(sum(pools[table] * group.page_bytes for group, table in groups), False))
+        for group, table in groups:
+            self._caches.append(cache.take((len(group.layers), pools[table], *group.shape), group.dtype))
         self._stagings = []
         for event in range(2):
             inputs, samples = library.allocate(buffers.inputs, True), library.allocate(buffers.samples, True)
@@ -164,10 +169,11 @@ class Worker:
         counts[prompt_ids[prompt_ids < stride]] |= IN_PROMPT
         self.library.write(counts, self.library.part(self._counts, 4 * seq_index * stride, (stride,), "int32"))
 
-    def edit(self, moves: bytes, recounts: bytes) -> None:
-        """Lists of Move and of Recount; see kernels/common/backend.h."""
-        for cache in self._caches if moves else ():
-            self.library.move_tokens(cache, np.frombuffer(bytearray(moves), np.int32))
+    def edit(self, recounts: bytes, *moves: bytes) -> None:
+        """A list of RECOUNT records, and one of MOVE records for each page table; see llmc/abi.py."""
+        for cache, table in zip(self._caches, page_tables(self.metadata.cache_groups), strict=True):
+            if moves[table]:
+                self.library.move_tokens(cache, np.frombuffer(bytearray(moves[table]), np.int32))
         if recounts:
             self.library.recount(self._counts, np.frombuffer(bytearray(recounts), np.int32))
 
@@ -262,7 +268,7 @@ class Worker:
         if shape not in self._views:
             if len(self._views) > 256:
                 self._views.clear()
-            placed = packing.sections(shape)
+            placed = packing.sections(shape, self._tables)
             placed = placed | {"tail": (placed["tail"][0], (self._inputs.shape[0] // 4 - placed["tail"][0],))}
             part = self.library.part
             self._views[shape] = {

@@ -1,4 +1,4 @@
-"""The KV cache's pages: who holds them, and which can be reused for a prompt that starts the same way."""
+"""One pool of pages: who holds them, and which can be reused for a prompt that starts the same way."""
 
 import hashlib
 from array import array
@@ -20,8 +20,8 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = [0] * size
-        self._blank = list(range(size - 1, -1, -1))  # a stack, so that memory is touched only as the cache fills
+        self._holders = array("i", bytes(4 * size))
+        self._blank = array("i", range(size - 1, -1, -1))  # a stack, so memory is touched only as the cache fills
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
@@ -40,14 +40,9 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def find(self, digests: Iterable[bytes]) -> list[int]:
-        """The published pages for the longest prefix of `digests`."""
-        pages = []
-        for digest in digests:
-            if (page := self._page_of.get(digest)) is None:
-                break
-            pages.append(page)
-        return pages
+    def find(self, digest: bytes) -> int | None:
+        """The page that was published under `digest`."""
+        return self._page_of.get(digest)
 
     def count_idle(self, pages: Iterable[int]) -> int:
         """By how much sharing `pages` would lower `available`."""
@@ -78,7 +73,7 @@ class PagePool:
     def audit(self, tables: Iterable[Iterable[int]]) -> None:
         """Check the books against the page tables of all running sequences."""
         held = Counter(page for table in tables for page in table)
-        assert self._holders == [held[page] for page in range(self.size)], "a reference count is wrong"
+        assert list(self._holders) == [held[page] for page in range(self.size)], "a reference count is wrong"
         assert sorted([*held, *self._idle, *self._blank]) == list(range(self.size)), "a page is lost or in two states"
         assert self._page_of == {digest: page for page, digest in self._digest_of.items()}, "the indexes disagree"
         assert all(page in self._digest_of for page in self._idle), "an idle page cannot be found"

@@ -104,4 +104,5 @@ class SmallDraft(Proposer):
     def _span(self, sequence: Sequence, tokens: list[int], start: int) -> Span:
         for page in sequence.pages[start // PAGE_TOKENS : pages_for(start + len(tokens))]:
             self._digests.pop(page, None)
-        return Span(0, tokens, start, sequence.pages, _for_drafting(sequence.request.sampling))
+        window_pages = [sequence.pages] * len(self._model.limits.window_pools)  # the draft frees no page early
+        return Span(0, tokens, start, sequence.pages, _for_drafting(sequence.request.sampling), window_pages)

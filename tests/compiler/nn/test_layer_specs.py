@@ -17,7 +17,7 @@ from llmc.weights import StoredWeights
 from tests import parity, tiny
 from tests.conftest import Built
 
-OTHER = {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 64, "intermediate_size": 96}
+OTHER = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "intermediate_size": 96}
 
 
 def spliced(build, folder):

@@ -12,10 +12,12 @@ from llmc.cli import main
 from llmc.compiler.gen_config.config import read_config
 from llmc.errors import LlmcError
 from llmc.runtime.deploy.planner import EngineConfig, make_plan
+from llmc.runtime.messages.step import window_span
 from llmc.runtime.system import resources
 from llmc.runtime.system.resources import MIB, DeviceMemory, parse_size
 from llmc.runtime.worker.library import Library
 from llmc.targets import choose_target
+from tests.runtime.engine import test_windows
 
 TWENTY_BILLION = {"model_type": "llama", "num_hidden_layers": 48, "hidden_size": 6144, "intermediate_size": 16384}
 TWENTY_BILLION |= {"num_attention_heads": 48, "num_key_value_heads": 8, "vocab_size": 92544}
@@ -64,6 +66,25 @@ def test_the_shard_count_that_a_refusal_offers_fits(tmp_path):
     assert plan(tmp_path, TWO_LAYERS, *flags, "max_total_seq_length=3000000;tensor_parallel_shards=8").exit_code == 0
 
 
+GEMMA_3_27B = {"model_type": "gemma3_text", "num_hidden_layers": 62, "hidden_size": 5376, "intermediate_size": 21504}
+GEMMA_3_27B |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128, "sliding_window": 1024}
+
+
+def test_windows_let_gemma_3_hold_three_times_as_many_long_sequences(tmp_path):
+    flags = ["--quantization", "q4f16_1", "--mode", "server", "--device-memory", "80G", "--json", "--overrides"]
+    planned = json.loads(plan(tmp_path, GEMMA_3_27B, *flags, "context_window_size=32768").stdout)
+    in_a_layer = 2 * 16 * 128 * 2  # bytes of a token
+    (window,) = planned["kv_windows"]
+    assert (planned["kv_bytes_per_token"], window["bytes_per_token"]) == (10 * in_a_layer, 52 * in_a_layer)
+    cache = sum(line["bytes"] for line in planned["lines"] if line["name"].startswith("KV cache"))
+    assert cache == planned["kv_cache_tokens"] * 10 * in_a_layer + window["tokens"] * 52 * in_a_layer
+    assert 0 <= planned["budget_bytes"] - planned["total_bytes"] < 16 * 62 * in_a_layer
+
+    if_all_were_kept, sequences = cache // (62 * in_a_layer), planned["full_context_sequences"]
+    assert planned["kv_cache_tokens"] >= 3 * if_all_were_kept and sequences >= 3 * (if_all_were_kept // 32768) > 0
+    assert sequences * 32768 <= planned["kv_cache_tokens"] and sequences * (1024 + 32) <= window["tokens"]
+
+
 @pytest.fixture(scope="module")
 def metadata(tmp_path_factory):
     from llmc.compiler.compile import plan_library  # a GPU host collects this file too
@@ -80,8 +101,12 @@ def metadata(tmp_path_factory):
     share=st.floats(0.05, 1),
     mode=st.sampled_from(["local", "interactive", "server"]),
     tokens=st.none() | st.integers(1, 500_000),
+    windows=st.sampled_from([(0,), (0,), (1024, 0), (4096,), (0, 128, 4096)]),
 )
-def test_a_plan_fits_or_is_refused_with_settings_that_do(metadata, total, taken, share, mode, tokens):
+def test_a_plan_fits_or_is_refused_with_settings_that_do(metadata, total, taken, share, mode, tokens, windows):
+    (group,) = metadata.cache_groups
+    groups = [group.model_copy(update={"kind": "window" if size else "full", "window": size}) for size in windows]
+    metadata = metadata.model_copy(update={"cache_groups": tuple(groups)})
     memory = DeviceMemory(total * MIB, int(total * MIB * (1 - taken)), 600 * MIB, measured=True)
     engine_config = EngineConfig(mode=mode, gpu_memory_utilization=share, max_total_seq_length=tokens)
     try:
@@ -93,6 +118,9 @@ def test_a_plan_fits_or_is_refused_with_settings_that_do(metadata, total, taken,
     else:
         assert made.total <= min(share * memory.total, memory.free)
         assert made.limits.pages * 16 >= (tokens or 1)
+        for pool in made.limits.window_pools:  # the longest sequence can run, and a size that was asked for is kept
+            sequences = made.limits.max_num_sequence if tokens else 1
+            assert pool.pages >= min(made.limits.pages, sequences * window_span(pool.window) + 2048 // 16)
 
 
 def test_a_batch_that_leaves_no_room_for_a_cache_is_named(metadata):
@@ -111,7 +139,8 @@ def test_a_cache_that_cannot_fit_is_refused_before_weights_load(build, monkeypat
         pass
 
 
-def test_a_rank_allocates_what_was_planned_and_nothing_later(build, monkeypatch):
+@pytest.mark.parametrize("shape", [{}, test_windows.MODELS["mixed"]], ids=["plain", "windows"])
+def test_a_rank_allocates_what_was_planned_and_nothing_later(build, monkeypatch, shape):
     from tests import parity, tiny
 
     allocated = []
@@ -121,7 +150,7 @@ def test_a_rank_allocates_what_was_planned_and_nothing_later(build, monkeypatch)
         return library._module.get_function("llmc_allocate", query_imports=True)(size, host)
 
     monkeypatch.setattr(Library, "allocate", allocate, raising=False)
-    built = build()
+    built = build(**shape)
     with built.executor(mode="server", overrides="max_total_seq_length=4096") as executor:
         at_start = sum(allocated)
         parity.compare(executor, tiny.reference(built.checkpoint))

@@ -5,9 +5,18 @@ from collections import deque
 from collections.abc import Sequence
 
 from llmc.runtime.messages.request import EngineRequest, longest_sequence
-from llmc.runtime.messages.step import PAGE_TOKENS, PENDING, EngineLimits, SampledToken, SamplingParams, Span
+from llmc.runtime.messages.step import (
+    PAGE_TOKENS,
+    PENDING,
+    EngineLimits,
+    SampledToken,
+    SamplingParams,
+    Span,
+    WindowPool,
+)
 
 VOCABULARY = 32
+Slot = tuple[int, int, int]  # (page table, page, offset)
 
 
 def fold(state: int, token: int) -> int:
@@ -44,7 +53,7 @@ class ParityMatcher:
 
 
 def expected(request: EngineRequest, limits: EngineLimits) -> tuple[list[int], list[SampledToken]]:
-    """An order's tokens and prompt scores, worked out with no pages and no scheduler."""
+    """A request's tokens and prompt scores, worked out with no pages and no scheduler."""
     state, scores, output = 0, [], []
     for index, token in enumerate(request.prompt):
         if index and request.scored is not None:
@@ -65,11 +74,11 @@ class PagedModel:
         self.limits, self.overlap_scheduling = limits, overlap_scheduling
         self.steps: list[list[tuple[int, int]]] = []  # (start, tokens) of each span
         self.overlapped = 0  # steps submitted before the one before was collected
-        self._cache: dict[tuple[int, int], tuple[int, int]] = {}  # (page, offset): (token, state)
+        self._cache: dict[Slot, tuple[int, int]] = {}  # (token, state)
         self._last: dict[int, int] = {}
         self._outputs: dict[int, list[int]] = {}
         self._results: deque[list[SampledToken]] = deque()
-        self._tree_outputs: dict[int, list[list[int]]] = {}  # by seat, the output after each token of its tree
+        self._tree_outputs: dict[int, list[list[int]]] = {}  # by seq_index, the output after each token of its tree
 
     def submit(self, spans: Sequence[Span]) -> None:
         limits = self.limits
@@ -78,7 +87,8 @@ class PagedModel:
         assert len({span.seq_index for span in spans} & set(range(limits.max_num_sequence))) == len(spans)
         self.overlapped += len(self._results)
         self.steps.append([(span.start, len(span.tokens)) for span in spans])
-        written: dict[tuple[int, int], tuple[int, int]] = {}  # unseen by the step's other spans
+        written: dict[Slot, tuple[int, int]] = {}  # unseen by the step's other spans
+        self._read: set[Slot] = set()
         self._results.append([sampled for span in spans for sampled in self._run(span, written)])
         self._cache |= written
 
@@ -87,28 +97,42 @@ class PagedModel:
 
     def keep(self, span: Span, path: Sequence[int]) -> None:
         assert not self._results
-        slots = [(span.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(span.start + len(span.tokens))]
-        for depth, index in enumerate(path):
-            self._cache[slots[span.start + depth]] = self._cache[slots[span.start + index]]
+        for table in range(not self.limits.has_full_layers, 1 + len(span.window_pages)):
+            for depth, index in enumerate(path):
+                self._cache[_slot(span, table, span.start + depth)] = self._cache[
+                    _slot(span, table, span.start + index)
+                ]
         self._outputs[span.seq_index] = self._tree_outputs.pop(span.seq_index)[path[-1]]
 
-    def _run(self, span: Span, written: dict[tuple[int, int], tuple[int, int]]) -> list[SampledToken]:
+    def _run(self, span: Span, written: dict[Slot, tuple[int, int]]) -> list[SampledToken]:
         assert span.tokens and span.start + len(span.tokens) <= self.limits.context_window_size
         assert len(span.targets) <= len(span.tokens) - span.sample
-        assert all(0 <= page < self.limits.pages for page in span.pages)
-        slots = [(span.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(span.start + len(span.tokens))]
-        state, samples = 0, []
-        for slot in slots[: span.start]:
-            token, stored = self._cache[slot]
-            state = fold(state, token)
-            assert stored == state, "a page holds another text's keys"
-        states: list[int] = []
+        pools = [WindowPool(0, self.limits.pages), *self.limits.window_pools]
+        for pool, pages in zip(pools, (span.pages, *span.window_pages), strict=True):
+            assert all(0 <= page < pool.pages for page in pages)
+        tables = range(not self.limits.has_full_layers, len(pools))
+        # Every token that a layer sees must follow from the one before, and all layers must agree on the last.
+        ends = set()
+        for table in tables:
+            first = max(0, span.start - pools[table].window + 1) if table else 0
+            state = None if first else 0
+            for position in range(first, span.start):
+                slot = _slot(span, table, position)
+                assert slot not in written, "a page in use was given away"
+                token, stored = self._cache[slot]
+                assert state is None or stored == fold(state, token), "a page holds another text's keys"
+                state = stored
+                self._read.add(slot)
+            ends.add(state)
+        (state,) = ends
+        samples, states = [], []
         for index, token in enumerate(span.tokens):
             token = self._last[span.seq_index] if token == PENDING else token
             state = fold(states[span.parents[index]] if span.parents and index else state, token)
             states.append(state)
-            assert slots[span.start + index] not in written, "two spans write to one slot"
-            written[slots[span.start + index]] = token, state
+            for slot in (_slot(span, table, span.start + index) for table in tables):
+                assert slot not in written and slot not in self._read, "a span writes to a slot that is in use"
+                written[slot] = token, state
             if index < len(span.targets):
                 samples.append(score(state, span.targets[index]))
         if span.sample:
@@ -133,6 +157,10 @@ class PagedModel:
         ]
         self._last.pop(span.seq_index, None)  # after a tree, the device does not know which token came last
         return [SampledToken(text[-1]) for text in outputs]
+
+
+def _slot(span: Span, table: int, position: int) -> Slot:
+    return table, (span.pages, *span.window_pages)[table][position // PAGE_TOKENS], position % PAGE_TOKENS
 
 
 def _allowed(span: Span, mask: bytes | None) -> list[int]:

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.engine.scheduler import Scheduler
 from llmc.runtime.messages.request import EngineRequest, RequestError, longest_sequence
-from llmc.runtime.messages.step import EngineLimits, SampledToken, SamplingParams
+from llmc.runtime.messages.step import EngineLimits, SampledToken, SamplingParams, WindowPool, window_span
 from tests.runtime.engine.paged_model import VOCABULARY, PagedModel, ParityMatcher, expected
 
 ROOMY = EngineLimits(pages=256, max_num_sequence=8, prefill_chunk_size=1024, context_window_size=2048)
@@ -23,13 +23,22 @@ def text(length: int, salt: int = 0) -> list[int]:
     return [(at * at + salt * (at + 1)) % VOCABULARY for at in range(length)]
 
 
+@st.composite
+def small_limits(draw) -> EngineLimits:
+    """With up to two windows, whose pools go down to the least that is allowed."""
+    pages, windows = draw(st.integers(1, 12)), draw(st.lists(st.sampled_from([2, 16, 17, 18, 40]), max_size=2))
+    pools = tuple(
+        WindowPool(size, min(pages, window_span(size) + draw(st.sampled_from([0, 1, 5])))) for size in windows
+    )
+    sequences, chunk = draw(st.integers(1, 5)), draw(st.sampled_from([5, 16, 23, 200]))
+    return EngineLimits(pages, sequences, chunk, 120, 0, pools, has_full_layers=not pools or draw(st.booleans()))
+
+
 class Traffic(RuleBasedStateMachine):
     """Arrivals, cancellations and steps in any order, against a cache that is usually too small."""
 
     @initialize(
-        limits=st.builds(
-            EngineLimits, st.integers(1, 10), st.integers(1, 5), st.sampled_from([5, 16, 23, 200]), st.just(120)
-        ),
+        limits=small_limits(),
         overlap_scheduling=st.booleans(),
         prefix_cache=st.booleans(),
     )
@@ -66,7 +75,7 @@ class Traffic(RuleBasedStateMachine):
                 continue
             self.engine.add(request, ParityMatcher() if grammar else None)
             self.live[request.id] = request, [], []
-            # The oldest order always advances, by a token in two steps at worst. So an order ends within the work of
+            # The oldest request always advances, by a token in two steps at worst. So one ends within the work of
             # those that were there before it, whatever arrives later.
             ahead = (len(one.prompt) + len(expected(one, self.limits)[0]) + 1 for one, _, _ in self.live.values())
             self.deadlines[request.id] = self.steps + 2 * sum(ahead)
@@ -104,11 +113,11 @@ class Traffic(RuleBasedStateMachine):
                 self.run(1)
             self.run(1)
             self.engine.scheduler.audit()
-            assert not self.engine.busy and self.engine.scheduler.pool.available == self.limits.pages
+            assert not self.engine.busy and self.engine.scheduler.stats.pages_held == 0
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=150, stateful_step_count=25, deadline=None, derandomize=True)
+TestTraffic.settings = settings(max_examples=250, stateful_step_count=25, deadline=None, derandomize=True)
 
 
 @both_loops
@@ -148,6 +157,73 @@ def test_a_long_prompt_is_chunked_beside_running_streams() -> None:
     assert scheduler.take_output().finished == [(1, "length")]
 
 
+def first_steps(engine: Engine) -> dict[int, int]:
+    """Runs it dry, and gives the step in which each request got its first token."""
+    firsts, steps = {}, 0
+    while engine.busy:
+        steps += 1
+        firsts = {request_id: steps for request_id, _, _ in engine.step().tokens} | firsts
+        engine.scheduler.audit()
+    return firsts
+
+
+@both_loops
+@pytest.mark.parametrize("long_prompts", [1, 3])
+def test_a_short_request_does_not_wait_for_long_prompts(overlap_scheduling: bool, long_prompts: int) -> None:
+    engine = Engine(PagedModel(ROOMY._replace(pages=512, prefill_chunk_size=64), overlap_scheduling=overlap_scheduling))
+    cached = text(500, 9)
+    engine.generate([EngineRequest(99, cached, 1)])
+    for number in range(long_prompts):
+        engine.add(EngineRequest(number, text(1600, number), 1))
+    engine.step()
+    engine.add(EngineRequest(10, text(3), 5))
+    engine.add(EngineRequest(11, [*cached, 1, 2, 3], 5))  # short, given what is cached
+    firsts = first_steps(engine)
+    assert firsts[10] <= 2 and firsts[11] <= 2
+    assert [firsts[number] for number in range(long_prompts)] == pytest.approx([25, 50, 75][:long_prompts], abs=2)
+
+
+def test_short_requests_leave_a_long_prompt_half_of_each_step() -> None:
+    engine = Engine(PagedModel(ROOMY._replace(prefill_chunk_size=64)))
+    engine.add(EngineRequest(0, text(1600), 1))
+    for number in range(1, 400):
+        engine.add(EngineRequest(number, text(8, number), 1))
+    assert first_steps(engine)[0] <= 50
+
+
+@pytest.mark.parametrize("scarce", [{"pages": 150}, {"max_num_sequence": 2}])
+def test_a_short_request_takes_nothing_that_an_older_one_is_waiting_for(scarce: dict) -> None:
+    engine = Engine(PagedModel(ROOMY._replace(prefill_chunk_size=64, **scarce)))
+    for number, length in enumerate([1600, 1600, 3]):
+        engine.add(EngineRequest(number, text(length, number), 1))
+    firsts = first_steps(engine)
+    assert firsts[0] < firsts[2] < firsts[1]
+
+
+WINDOWED = ROOMY._replace(prefill_chunk_size=32, window_pools=(WindowPool(32, 16),))
+
+
+@both_loops
+@pytest.mark.parametrize("has_full_layers", [True, False])
+def test_windows_free_their_pages(overlap_scheduling: bool, has_full_layers: bool) -> None:
+    """Three sequences of 44 pages each run together in a pool of 16."""
+    limits = WINDOWED._replace(has_full_layers=has_full_layers)
+    requests = [EngineRequest(n, text(300, n), 400) for n in range(3)]
+    engine = Engine(model := PagedModel(limits, overlap_scheduling=overlap_scheduling))
+    assert engine.generate(requests) == {request.id: expected(request, limits)[0] for request in requests}
+    assert engine.scheduler.stats.preemptions == 0 and len(model.steps) < 450
+
+
+@pytest.mark.parametrize("has_full_layers", [True, False])
+def test_a_prefix_is_reused_only_where_its_window_is_still_cached(has_full_layers: bool) -> None:
+    started, limits, prompt = [], WINDOWED._replace(has_full_layers=has_full_layers), text(800)
+    engine = Engine(PagedModel(limits), on_start=started.extend)
+    for number, tokens in enumerate([prompt, [*prompt, 1], [*prompt[:700], 1], [*prompt[:200], 1]]):
+        request = EngineRequest(number, tokens, 3)
+        assert engine.generate([request])[number] == expected(request, limits)[0]
+    assert [cached for _, cached in started] == [0, 800, 688, 0]
+
+
 def test_choices_compute_their_prompt_once() -> None:
     model, started = PagedModel(ROOMY), []
     Engine(model, on_start=started.extend).generate(
@@ -175,7 +251,7 @@ def test_eviction_takes_the_least_recently_used_from_its_end() -> None:
 
 
 @both_loops
-def test_an_order_resumes_from_its_output_and_scores(overlap_scheduling: bool) -> None:
+def test_a_request_resumes_from_its_output_and_scores(overlap_scheduling: bool) -> None:
     request = EngineRequest(0, text(40), 30, SamplingParams(presence_penalty=1), scored=0)
     tokens, scores = expected(request, ROOMY)
     engine = Engine(PagedModel(ROOMY, overlap_scheduling=overlap_scheduling))
@@ -184,7 +260,7 @@ def test_an_order_resumes_from_its_output_and_scores(overlap_scheduling: bool) -
     assert [sampled for _ in range(4) for _, samples in engine.step().scores for sampled in samples] == scores[21:]
 
 
-def test_a_draw_of_nothing_fails_only_its_own_order() -> None:
+def test_sampling_nothing_fails_only_its_own_request() -> None:
     engine = Engine(PagedModel(ROOMY))
     engine.add(EngineRequest(0, text(3), 5, stop_tokens=frozenset(range(VOCABULARY)), min_tokens=1))
     engine.add(EngineRequest(1, text(3), 1))

@@ -14,7 +14,6 @@ from llmc.runtime.engine.speculation.ngram import LONGEST_MATCH, SHORTEST_MATCH,
 from llmc.runtime.engine.speculation.proposer import Candidate, Proposer
 from llmc.runtime.engine.speculation.speculator import Speculator
 from llmc.runtime.messages.request import EngineRequest
-from llmc.runtime.messages.step import EngineLimits
 from tests.runtime.engine import test_scheduler
 from tests.runtime.engine.paged_model import VOCABULARY, PagedModel, expected
 from tests.runtime.engine.test_scheduler import ROOMY, both_loops, text
@@ -42,9 +41,7 @@ class Oracle(Proposer):
 
 class SpeculativeTraffic(test_scheduler.Traffic):
     @initialize(
-        limits=st.builds(
-            EngineLimits, st.integers(1, 10), st.integers(1, 5), st.sampled_from([5, 23, 200]), st.just(120)
-        ),
+        limits=test_scheduler.small_limits(),
         overlap_scheduling=st.booleans(),
         prefix_cache=st.booleans(),
         length=st.sampled_from([0, 1, 7, 30]),

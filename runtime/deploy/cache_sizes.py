@@ -1,0 +1,77 @@
+"""How many pages each pool of the KV cache gets."""
+
+import bisect
+import math
+from collections.abc import Callable
+
+from llmc.metadata import Metadata
+from llmc.runtime.messages.step import PAGE_TOKENS, EngineLimits, WindowPool, pages_for, window_span
+
+MOST_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
+
+
+class CacheSizes:
+    """Fills in the pools of EngineLimits. The full layers' pool is sized in tokens, and each window's by the batch."""
+
+    def __init__(self, metadata: Metadata, limits: EngineLimits, draft: Metadata | None = None) -> None:
+        self.windows = [group for group in metadata.cache_groups if group.kind == "window"]
+        full = [group for group in metadata.cache_groups if group.kind == "full"]
+        # A draft model keeps all its layers under the page numbers of the first pool.
+        self.page_bytes = sum(group.page_bytes for group in (*full, *(draft.cache_groups if draft else ())))
+        self._limits = limits._replace(has_full_layers=bool(full))
+        self._context, self._chunk = pages_for(limits.context_window_size), pages_for(limits.prefill_chunk_size)
+
+    def nbytes(self, limits: EngineLimits) -> int:
+        pools = zip(self.windows, limits.window_pools, strict=True)
+        return limits.pages * self.page_bytes + sum(pool.pages * group.page_bytes for group, pool in pools)
+
+    def holding(self, pages: int) -> EngineLimits:
+        """Room for so many pages' worth of tokens, however the batch's sequences share them."""
+        return self._sized(min(pages, MOST_PAGES), lambda _: pages)
+
+    def most_held(self, nbytes: int) -> int:
+        """The most pages for which `holding` takes no more than `nbytes`."""
+        return self._largest(MOST_PAGES, self.holding, nbytes)
+
+    def within(self, wanted: int, nbytes: int) -> EngineLimits:
+        """`holding(wanted)` if that fits in `nbytes`, and otherwise what does, but at least a page.
+
+        A large batch's windows could take all the memory, and leave none for long sequences. Then the pools are sized
+        to fill up together when sequences are as long as the geometric mean of the window and the context. That loses
+        about as much with the shortest sequences as with the longest.
+        """
+        if self.nbytes(limits := self.holding(wanted)) <= nbytes:
+            return limits
+
+        def balanced(pages: int, at_least: int = 0) -> EngineLimits:
+            def share(window: int) -> int:
+                ratio = math.sqrt(pages_for(window) / self._context) if self.page_bytes else 0
+                return max(int(pages * ratio), window_span(window) + self._chunk, at_least)
+
+            return self._sized(pages, share)
+
+        pages = max(1, self._largest(min(wanted, MOST_PAGES), balanced, nbytes))
+        limits = balanced(pages, self._largest(pages, lambda more: balanced(pages, more), nbytes))
+        if not self.page_bytes:  # the first pool is free, and should not promise more than the windows can hold
+            limits = limits._replace(pages=min(pages, max(1, self.whole_contexts(limits)) * self._context))
+        return limits
+
+    def whole_contexts(self, limits: EngineLimits) -> int:
+        """How many sequences as long as the context the cache holds at once."""
+        in_windows = (pool.pages // min(window_span(pool.window), self._context) for pool in limits.window_pools)
+        return min([limits.pages // self._context, *in_windows])
+
+    def _sized(self, pages: int, most: Callable[[int], int]) -> EngineLimits:
+        """`most` limits the pool of a window. None needs more than a window for each sequence, and one chunk."""
+        sequences = self._limits.max_num_sequence
+        pools = tuple(
+            WindowPool(
+                group.window, min(pages, most(group.window), sequences * window_span(group.window) + self._chunk)
+            )
+            for group in self.windows
+        )
+        return self._limits._replace(pages=pages, window_pools=pools)
+
+    def _largest(self, most: int, sized: Callable[[int], EngineLimits], nbytes: int) -> int:
+        """The largest count from 0 to `most` that fits."""
+        return bisect.bisect_right(range(1, most + 1), nbytes, key=lambda count: self.nbytes(sized(count)))
