@@ -4,6 +4,7 @@ It described one kind of layer, with a window for each, and one format for all t
 weights file are the same in format 2.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -97,6 +98,15 @@ def upgrade(fields: Mapping[str, Any], source: object) -> dict[str, Any]:
     """A config of a model or of heads, or `{"quantization": a weights header}`, with the keys of format 2."""
     changed = parse(_Changed, {key: fields.get(key) for key in _Changed.model_fields}, source)
     return {**fields, **{key: value.upgraded().model_dump(mode="json") for key, value in changed if value}}
+
+
+def upgrade_fingerprint(fingerprint: Mapping[str, Any], source: object) -> dict[str, Any]:
+    """The config fields that a library of interface 1 lists by dotted name, nested again and upgraded."""
+    fields: dict[str, Any] = {}
+    for name, value in fingerprint.items():
+        *path, last = name.split(".")
+        functools.reduce(lambda section, key: section.setdefault(key, {}), path, fields)[last] = value
+    return upgrade(fields, source)
 
 
 def header_for(format: WeightFormat) -> str | None:

@@ -147,6 +147,23 @@ class Metadata(Frozen):
         return sum(len(group.layers) for group in self.cache_groups)
 
 
+class Recipe(Frozen):
+    """The fields of Metadata that every interface version has. They are enough to build a library's like."""
+
+    interface_version: int
+    target: Target
+    fingerprint: dict[str, Any]
+    overrides: dict[str, int]
+
+
+class OlderLibraryError(LlmcError):
+    """An earlier release built the library, so this one cannot run it."""
+
+    def __init__(self, message: str, recipe: Recipe) -> None:
+        super().__init__(message)
+        self.recipe = recipe
+
+
 def read_metadata(library: Path) -> Metadata:
     again = "Build it with `llmc compile`."
     try:
@@ -159,10 +176,15 @@ def read_metadata(library: Path) -> Metadata:
     except (ValueError, LookupError, struct.error) as error:
         raise LlmcError(f"{library} is not a whole llmc model library. {again}") from error
     if (version := fields.get("interface_version")) != INTERFACE_VERSION:
-        raise LlmcError(
+        message = (
             f"{library} has library interface {version}, and this llmc runs {INTERFACE_VERSION}. "
             "Run `llmc compile` again; the weights and config stay as they are."
         )
+        if version in range(1, INTERFACE_VERSION):
+            raise OlderLibraryError(
+                message, parse(Recipe, {key: fields.get(key) for key in Recipe.model_fields}, library)
+            )
+        raise LlmcError(message)
     return parse(Metadata, fields, library)
 
 

@@ -96,7 +96,7 @@ def command(
     """
     from llmc.compiler.compile import plan_library
     from llmc.errors import LlmcError
-    from llmc.metadata import read_metadata
+    from llmc.metadata import OlderLibraryError, read_metadata
     from llmc.overrides import parse_overrides
     from llmc.runtime.deploy import deployment, planner
     from llmc.runtime.deploy.drafts import additional_model
@@ -118,9 +118,13 @@ def command(
     # Memory does not depend on which card it is.
     target = choose_target(kind, "sm_90" if kind == "cuda" else None)
     _, metadata = plan_library(config, target, deployment.compile_overrides(config, given))
-    proposer = read_metadata(library) if library else None
+    proposer, draft_sizes = None, deployment.DRAFT_SIZES
+    try:
+        proposer = read_metadata(library) if library else None
+    except OlderLibraryError as older:  # `llmc serve` would build its like
+        draft_sizes = older.recipe.overrides
     if not proposer and draft:
-        _, proposer = plan_library(draft, metadata.target, deployment.compile_overrides(draft, deployment.DRAFT_SIZES))
+        _, proposer = plan_library(draft, metadata.target, deployment.compile_overrides(draft, draft_sizes))
     elif not proposer and speculative_mode == "medusa":
         proposer = _plan_heads(source or model, config, metadata)
     if engine_config.device_memory:

@@ -1,5 +1,6 @@
 """From what the user typed to a checked set of files and settings. Loads no TVM, so faults show at once."""
 
+import contextlib
 import functools
 import socket
 from collections.abc import Mapping
@@ -10,9 +11,9 @@ from llmc.config import CONFIG_FILE, ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import Frozen, parse
 from llmc.heads import HeadsConfig
-from llmc.metadata import SIZE_FIELDS, Metadata, read_metadata
+from llmc.metadata import SIZE_FIELDS, Metadata, OlderLibraryError, read_metadata
 from llmc.overrides import parse_overrides
-from llmc.runtime.deploy import build_cache, drafts
+from llmc.runtime.deploy import build_cache, drafts, older_libraries
 from llmc.runtime.deploy.library_checks import check_format, check_library, choose_gpus
 from llmc.runtime.deploy.planner import DRAFT_CHUNK, EngineConfig
 from llmc.runtime.deploy.weight_sources import check_weights
@@ -104,7 +105,9 @@ def prepare(
         speculative_mode, additional_models, engine_config.spec_draft_length
     )
     address = _controller_address(controller, hosts)
-    metadata = read_metadata(Path(model_lib)) if model_lib else None
+    if model_lib:  # a file that is no library is better found before a download than after
+        with contextlib.suppress(OlderLibraryError):
+            read_metadata(Path(model_lib))
     folder = build_cache.model_folder(str(model), quantization, weights=not random_weights)
     _refuse_heads(folder, model)
     config = ModelConfig.load(folder)
@@ -113,12 +116,13 @@ def prepare(
     if weights:
         check_format(folder, config.quantization, weights.format)
 
-    if model_lib is None or metadata is None:
+    if model_lib:
+        library = older_libraries.runnable(Path(model_lib), folder, config)
+    else:
         if len(gpus) > 1:
             given.setdefault("tensor_parallel_shards", len(gpus) * hosts)
-        model_lib = build_cache.library(folder, config, choose_target(device), compile_overrides(config, given))
-        metadata = read_metadata(model_lib)
-    library = Path(model_lib)
+        library = build_cache.library(folder, config, choose_target(device), compile_overrides(config, given))
+    metadata = read_metadata(library)
     check_library(library, metadata, config, given, kind)
     if (shards := metadata.size("tensor_parallel_shards")) % hosts:
         raise LlmcError(f"{hosts} hosts cannot share {shards} shard(s). Set tensor_parallel_shards to a multiple.")

@@ -8,7 +8,7 @@ from llmc.files import read_json
 from llmc.heads import PUBLISHED_FILES, HeadsConfig
 from llmc.metadata import Metadata, fingerprint, read_metadata
 from llmc.quantization.schemes import SCHEMES
-from llmc.runtime.deploy import build_cache
+from llmc.runtime.deploy import build_cache, older_libraries
 from llmc.runtime.deploy.weight_sources import check_weights
 from llmc.weight_format import WeightFormat
 from llmc.weights import StoredWeights
@@ -43,7 +43,10 @@ def prepare_heads(
     assert heads
     check_heads(heads, config, source)
     shards = model.size("tensor_parallel_shards")
-    library = library or build_cache.library(folder, heads, model.target, {"tensor_parallel_shards": shards})
+    if library:
+        library = older_libraries.runnable(library, folder, heads)
+    else:
+        library = build_cache.library(folder, heads, model.target, {"tensor_parallel_shards": shards})
     built = read_metadata(library)
     if (built.fingerprint, built.target, built.size("tensor_parallel_shards")) != (
         fingerprint(heads),

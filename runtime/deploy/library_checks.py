@@ -57,10 +57,14 @@ def check_library(path: Path, metadata: Metadata, config: ModelConfig, given: Ma
         built["arch"], wanted["arch"] = target.arch, choose_target("cpu").arch
         built["needs"], wanted["needs"] = " ".join(lacking), "absent"
     if found := differences(built, wanted):
-        raise LlmcError(
-            f"{path} was built for something else (library vs here): {found}.\n"
-            "Run `llmc compile` again, or leave the library out to have it built."
-        )
+        raise mismatch(path, found)
+
+
+def mismatch(path: Path, found: str) -> LlmcError:
+    return LlmcError(
+        f"{path} was built for something else (library vs here): {found}.\n"
+        "Run `llmc compile` again, or leave the library out to have it built."
+    )
 
 
 def _series(version: str) -> str:

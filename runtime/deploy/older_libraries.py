@@ -1,0 +1,39 @@
+"""Libraries from earlier releases. Their like is built into the cache, so that scripts that name them go on working."""
+
+import sys
+from pathlib import Path
+
+from llmc import format_1
+from llmc.config import ModelConfig
+from llmc.errors import LlmcError
+from llmc.heads import HeadsConfig
+from llmc.metadata import SIZE_FIELDS, OlderLibraryError, fingerprint, flatten, read_metadata
+from llmc.runtime.deploy import build_cache
+from llmc.runtime.deploy.library_checks import differences, mismatch
+
+
+def runnable(library: Path, folder: Path, config: ModelConfig | HeadsConfig) -> Path:
+    """`library` itself if this release can run it. Otherwise one for the same target and sizes; the file is left alone."""
+    try:
+        read_metadata(library)
+    except OlderLibraryError as error:
+        return _rebuilt(library, folder, config, error)
+    return library
+
+
+def _rebuilt(library: Path, folder: Path, config: ModelConfig | HeadsConfig, older: OlderLibraryError) -> Path:
+    recipe, wanted = older.recipe, fingerprint(config)
+    built = flatten(format_1.upgrade_fingerprint(recipe.fingerprint, library))
+    sizes = {key: recipe.overrides.get(key, built[key]) for key in SIZE_FIELDS if key in built and key in wanted}
+    if found := differences(built | sizes, wanted | sizes):
+        raise mismatch(library, found)
+    print(
+        f"Note: {library} is from an earlier llmc, so one like it is built into the cache, once, and used instead. "
+        "Run `llmc compile` again to replace it.",
+        file=sys.stderr,
+    )
+    overrides = {key: size for key, size in sizes.items() if size != wanted[key]}
+    try:
+        return build_cache.library(folder, config, recipe.target, overrides)
+    except LlmcError as error:
+        raise LlmcError(f"{older}\nIt could not be rebuilt here: {error}") from error
