@@ -17,6 +17,7 @@ _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 CPU_ARCHS = {"x86-64-v4-vnni": (*_V4, "avx512_vnni"), "x86-64-v4": _V4, "x86-64-v3": _V3, "generic": ()}
 _CPU_ALIASES = {"x86-64-v2": "generic", "x86-64": "generic"}  # the best kernels that fit
 OLDEST_SM = 75
+_INTEGRATED, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 18, 75, 76  # of the driver's CU_DEVICE_ATTRIBUTE
 
 
 class Target(Frozen):
@@ -28,6 +29,8 @@ class Target(Frozen):
 class Gpu(NamedTuple):
     arch: str
     memory: int  # bytes
+    uuid: str = ""  # the same in every container, whatever number the GPU has there
+    integrated: bool = False  # it shares the host's memory
 
 
 @functools.cache
@@ -48,16 +51,22 @@ def cuda_gpus() -> tuple[Gpu, ...]:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return ()
-    count, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    count = ctypes.c_int()
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return ()
-    gpus, memory = [], ctypes.c_size_t()
-    for gpu in range(count.value):
-        driver.cuDeviceGetAttribute(ctypes.byref(major), 75, gpu)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-        driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, gpu)
-        driver.cuDeviceTotalMem_v2(ctypes.byref(memory), gpu)
-        gpus.append(Gpu(f"sm_{major.value}{minor.value}", memory.value))
-    return tuple(gpus)
+    return tuple(_read_gpu(driver, number) for number in range(count.value))
+
+
+def _read_gpu(driver: ctypes.CDLL, number: int) -> Gpu:
+    def attribute(code: int) -> int:
+        driver.cuDeviceGetAttribute(ctypes.byref(value := ctypes.c_int()), code, number)
+        return value.value
+
+    memory, uuid = ctypes.c_size_t(), ctypes.create_string_buffer(16)
+    driver.cuDeviceTotalMem_v2(ctypes.byref(memory), number)
+    driver.cuDeviceGetUuid_v2(uuid, number)  # a MIG instance has its own
+    arch = f"sm_{attribute(_CAPABILITY_MAJOR)}{attribute(_CAPABILITY_MINOR)}"
+    return Gpu(arch, memory.value, uuid.raw.hex(), bool(attribute(_INTEGRATED)))
 
 
 def sm_number(arch: str) -> int:

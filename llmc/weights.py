@@ -20,9 +20,11 @@ into `out` and `down`. Around them are `patches` (never quantized), `places` (a 
 embedding plus the patches' bias, or plus the class token), `norm`, `projector_norm`, `projector_up` and `projector`.
 """
 
+import hashlib
 import json
 import math
 import mmap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,7 @@ from llmc.weight_format import WeightFormat
 
 WEIGHTS_FILE = "weights.safetensors"
 WEIGHTS_VERSION = 2
+_DIGEST_BLOCK = 64 << 20  # bytes
 DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("float32"),
     "F16": np.dtype("float16"),
@@ -91,6 +94,18 @@ class StoredWeights:
         offset = self._start + entry["data_offsets"][0]
         flat = np.frombuffer(self._map, DTYPES[entry["dtype"]], math.prod(entry["shape"]), offset)
         return flat.reshape(entry["shape"])
+
+    def digest(self) -> str:
+        """Of every byte of every tensor. It reads the whole file, on several threads."""
+        view = memoryview(self._map)
+
+        def of_block(start: int) -> bytes:
+            return hashlib.sha256(view[start : start + _DIGEST_BLOCK]).digest()
+
+        with ThreadPoolExecutor() as threads:
+            blocks = b"".join(threads.map(of_block, range(self._start, len(view), _DIGEST_BLOCK)))
+        self.release()
+        return hashlib.sha256(blocks).hexdigest()
 
     def release(self) -> None:
         """Drop the pages read so far from this process's memory. Views stay valid."""

@@ -105,8 +105,8 @@ class Run:
 
     def __init__(self, executor, requests, *, speculate: bool = True, matchers=None) -> None:
         self.tokens, self.logprobs = {request.id: [] for request in requests}, {request.id: [] for request in requests}
-        self.reasons, self.paths, self._executor = {}, [], executor
-        engine = Engine(self, speculator=make_speculator(executor) if speculate else None)
+        self.reasons, self.paths, self._executor, self._now = {}, [], executor, 0.0
+        engine = Engine(self, speculator=make_speculator(executor, self._clock) if speculate else None)
         for request in requests:
             engine.add(request, matchers and matchers(request))
         while engine.busy:
@@ -121,6 +121,15 @@ class Run:
 
     def __getattr__(self, name: str):
         return getattr(self._executor, name)
+
+    def _clock(self) -> float:
+        """A step takes a second and all else next to nothing, so drafting pays however busy the host is."""
+        self._now += 1e-3
+        return self._now
+
+    def collect(self):
+        self._now += 1
+        return self._executor.collect()
 
     def keep(self, span, path) -> None:
         self.paths.append(list(path))

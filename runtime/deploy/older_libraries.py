@@ -13,7 +13,7 @@ from llmc.runtime.deploy.library_checks import differences, mismatch
 
 
 def runnable(library: Path, folder: Path, config: ModelConfig | HeadsConfig) -> Path:
-    """`library` itself if this release can run it. Otherwise one for the same target and sizes; the file is left alone."""
+    """`library` itself if this release can run it. Otherwise one for the same target and sizes."""
     try:
         read_metadata(library)
     except OlderLibraryError as error:

@@ -18,7 +18,7 @@ from llmc.runtime.executor.sole_rank import SoleRank
 from llmc.runtime.messages import packing
 from llmc.runtime.messages.step import DRAFT_LAG, PAGE_TOKENS, EngineLimits, SampledToken, SamplingParams, Span
 from llmc.runtime.system.resources import DeviceMemory
-from llmc.runtime.worker.worker import library_digest
+from llmc.runtime.worker.identity import library_digest, weights_digest
 
 __all__ = ["Executor", "WorkerError"]
 
@@ -163,7 +163,8 @@ class Executor:
 
     def _start(self, limits: EngineLimits | None) -> None:
         deployment, ranks = self.deployment, self._ranks
-        ranks.call_all("open", "\n".join(ranks.call_all("identify", library_digest(deployment))))
+        devices = ranks.call_all("identify", library_digest(deployment), weights_digest(deployment))
+        ranks.call_all("open", "\n".join(devices))
         if ranks.count > 1:
             ranks.call_all("connect", ranks.call("new_address"))
         if not limits:

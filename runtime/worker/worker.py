@@ -1,16 +1,13 @@
 """One rank: a library, its share of the weights, and its pages. disco calls these methods on every rank alike."""
 
-import hashlib
 import json
 import os
 from collections import deque
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pydantic
 
-from llmc import __version__
 from llmc.abi import IN_PROMPT, SAMPLED_TOKEN
 from llmc.errors import LlmcError
 from llmc.metadata import page_tables
@@ -21,26 +18,14 @@ from llmc.runtime.messages import packing
 from llmc.runtime.messages.packing import Shape
 from llmc.runtime.messages.step import EngineLimits
 from llmc.runtime.system.native import preload_nvidia
-from llmc.runtime.system.resources import MIB, DeviceMemory, available_host_memory, resident_bytes, usable_cores
-from llmc.runtime.worker import profiling
+from llmc.runtime.system.resources import usable_cores
+from llmc.runtime.worker import identity, memory, profiling
 from llmc.runtime.worker.heads import Heads
 from llmc.runtime.worker.library import Arena, Library, Tensor, host_bytes
 from llmc.runtime.worker.loader import load_parameters
 from llmc.runtime.worker.tvm_runtime import disco, ffi
+from llmc.targets import cuda_gpus
 from llmc.weights import StoredWeights
-
-
-def library_digest(deployment: Deployment) -> str:
-    """What must be the same on every host."""
-    libraries = [part.metadata.model_dump_json() for part in (deployment, deployment.heads) if part]
-    facts = (
-        __version__,
-        libraries,
-        deployment.random_weights,
-        deployment.hosts,
-        deployment.engine_config.draft_tokens > 0,
-    )
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 class StagingBuffers(NamedTuple):
@@ -73,16 +58,21 @@ class Worker:
 
     # ---- Starting, in this order
 
-    def identify(self, library: str) -> str:
-        """Names this rank's device, in a way that is equal for the ranks that share it."""
-        self.rank = disco("worker_rank")() if self.ranks > 1 else 0
-        if library != library_digest(self._deployment):
+    def identify(self, library: str, weights: str) -> str:
+        """Checks this host's files against the server's digests, and names this rank's device."""
+        self.rank, deployment = disco("worker_rank")() if self.ranks > 1 else 0, self._deployment
+        if library != identity.library_digest(deployment):
             raise LlmcError(
-                f"{self._deployment.library} on rank {self.rank} differs from the server's library, or only one has "
+                f"{deployment.library} on rank {self.rank} differs from the server's library, or only one has "
                 "--random-weights. Give every host the same files, llmc version, --hosts and --speculative-mode."
             )
-        host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{host} {os.environ.get('CUDA_VISIBLE_DEVICES')} {self._gpu}"
+        first_of_another_host = self.rank and self.rank % deployment.local_ranks == 0
+        if first_of_another_host and weights != identity.weights_digest(deployment):
+            raise LlmcError(
+                f"the weights in {deployment.folder} on rank {self.rank}, or their Medusa heads, differ from the "
+                "server's. Copy the server's converted files to every host."
+            )
+        return identity.device_name(self._gpu)
 
     def open(self, devices: str) -> None:
         """`devices` has a line for each rank, from `identify`."""
@@ -106,19 +96,12 @@ class Worker:
         self.library.connect(address, self.rank, self.ranks)
 
     def memory(self) -> str:
-        """This rank's Room, in JSON."""
+        """This rank's DeviceMemory, in JSON."""
         estimate = estimated_overhead(self.metadata)
         if self._gpu is None:
-            # Far more than a rank takes must belong to a program that has the engine inside it.
-            measured = (held := resident_bytes()) <= estimate + 256 * MIB
-            overhead = held if measured else estimate
-            share = available_host_memory() // self._sharers + overhead
-            return json.dumps(DeviceMemory(share, share, overhead, measured))
-        free, total = (size // self._sharers for size in self.library.memory())
-        # The driver does not say whose the used memory is. Far more than a rank takes must be someone else's.
-        measured = total - free <= estimate + 256 * MIB
-        overhead = total - free if measured else estimate
-        return json.dumps(DeviceMemory(total, free + overhead, overhead, measured))
+            return json.dumps(memory.of_cpu(self._sharers, estimate))
+        free, total = self.library.memory()
+        return json.dumps(memory.of_gpu(free, total, cuda_gpus()[self._gpu].integrated, self._sharers, estimate))
 
     def load(self, engine_limits: str) -> None:
         """Allocate everything, for EngineLimits in JSON."""

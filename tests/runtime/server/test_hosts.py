@@ -1,6 +1,7 @@
 """Ranks that join through `llmc worker`, on loopback. CPU ranks can do so too, since there they share memory."""
 
 import os
+import shutil
 import signal
 import socket
 from collections.abc import Iterator
@@ -106,6 +107,17 @@ def test_a_worker_that_differs_is_refused(build, address: str, difference: str) 
         assert ("same --hosts" if difference == "hosts" else "differs from the server's library") in worker.log
         assert "The log of `llmc worker` there says why" in server.log.splitlines()[-1]
         assert "Traceback" not in server.log + worker.log
+
+
+def test_a_worker_with_another_fine_tune_is_refused(build, address: str, tmp_path) -> None:
+    ours = build(shards=2)
+    theirs = ours._replace(folder=shutil.copytree(ours.folder, tmp_path / "tuned"))
+    weights = bytearray((theirs.folder / "weights.safetensors").read_bytes())
+    weights[len(weights) // 8 * 4] ^= 1
+    (theirs.folder / "weights.safetensors").write_bytes(weights)
+    with serve(ours, address) as server, work(theirs, address) as worker:
+        assert (worker.process.wait(120), server.process.wait(120)) == (1, 1)
+        assert f"the weights in {theirs.folder} on rank 1" in worker.log and "Traceback" not in server.log + worker.log
 
 
 @pytest.mark.soak

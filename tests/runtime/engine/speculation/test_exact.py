@@ -85,14 +85,12 @@ def test_preempted_sequences_go_on_guessing(speculating, proposer):
     assert run.stats.preemptions > 0 and run.stats.accepted_tokens > 0
 
 
-@pytest.mark.parametrize("length", [0, 8])
-@pytest.mark.parametrize("proposer", ["second", "small_draft"])
+@pytest.mark.parametrize(("proposer", "length"), [("right", 0), ("second", 8), ("small_draft", 0), ("small_draft", 8)])
 def test_pipelined_steps_with_adaptive_and_fixed_drafts(speculating, proposer, length, monkeypatch):
-    """Whether adaptive drafts are made at all depends on the clock."""
     executor = speculating(proposer, length=length)
     monkeypatch.setattr(executor, "overlap_scheduling", True)
     for sampling in SAMPLINGS.values():
-        assert both(executor, requests(3, sampling)).stats.accepted_tokens > 0 or not length
+        assert both(executor, requests(3, sampling)).stats.accepted_tokens > 0
 
 
 def test_a_stop_token_is_not_accepted_before_min_tokens(speculating):
