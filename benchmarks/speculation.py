@@ -3,7 +3,7 @@
     python -m benchmarks.speculation cpu [--heads FOLDER] [--only ngram,small_draft,medusa]
     python -m benchmarks.speculation verify [--model-lib q4f16_1.so]
 
-`cpu` decodes the same prompts with and without guesses, in turn. Medusa runs if --heads names the output of
+`cpu` decodes the same prompts with and without draft tokens, in turn. Medusa runs if --heads names the output of
 `llmc train_medusa` for the small model. `verify` times a step with a tree of 8 tokens against a plain one, on a GPU
 at the shape of Llama-3-8B with random weights: first the steps alone, then with the engine's work around them.
 """
@@ -77,9 +77,9 @@ class Case(NamedTuple):
 
 COMMON = (Case("chat"), Case("chat, 8 streams", streams=8))
 CASES = {
-    "ngram": (Case("repeats its prompt", REPEATS), *COMMON, Case("every guess wrong", REPEATS, wrong=True)),
-    "small_draft": (*COMMON, Case("every guess wrong", wrong=True)),
-    "medusa": (*COMMON, Case("chat, 7 guesses", draft_length=7), Case("every guess wrong", wrong=True)),
+    "ngram": (Case("repeats its prompt", REPEATS), *COMMON, Case("every draft wrong", REPEATS, wrong=True)),
+    "small_draft": (*COMMON, Case("every draft wrong", wrong=True)),
+    "medusa": (*COMMON, Case("chat, 7 drafts", draft_length=7), Case("every draft wrong", wrong=True)),
 }
 
 
@@ -103,7 +103,7 @@ class Wrong(Proposer):
 
 
 class Replay(Proposer):
-    """Does a proposer's looking up, but guesses from a known text: up to RIGHT_GUESSES right, and the rest wrong."""
+    """Does a proposer's lookup, but drafts from a known text: up to RIGHT_DRAFT_TOKENS right, and the rest wrong."""
 
     def __init__(self, proposer: Proposer, text: list[int]) -> None:
         self._proposer, self._text = proposer, text
@@ -171,7 +171,7 @@ def race(deployment: Deployment, executors: list[Executor], case: Case, options:
                 runner.step()
         same_text &= plain.text == drafting.text
     theirs, ours = (runner.tokens / runner.seconds for runner in runners)
-    rates = {"plain": theirs, "guessing": ours, "speed_up": ours / theirs}
+    rates = {"plain": theirs, "drafting": ours, "speed_up": ours / theirs}
     return rates | {"tokens_a_step": drafting.tokens / drafting.steps, "same_text": same_text}
 
 
@@ -189,8 +189,8 @@ def on_cpu(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
             Engine(executor).generate(EngineRequest(n, range(n, n + 64 + options.new_tokens), 8) for n in range(8))
             return deployment, executor
 
-        print("mode         text                 plain tok/s  guessing  speed-up  tokens a step  same text")
-        row = "{mode:13}{case:21}{plain:11.1f}{guessing:10.1f}{speed_up:9.2f}x{tokens_a_step:15.2f}  {same_text}"
+        print("mode         text                 plain tok/s  drafting  speed-up  tokens a step  same text")
+        row = "{mode:13}{case:21}{plain:11.1f}{drafting:10.1f}{speed_up:9.2f}x{tokens_a_step:15.2f}  {same_text}"
         models = {"ngram": (options.model, None), "small_draft": (options.model, options.small)}
         models |= {"medusa": (options.small, options.heads)} if options.heads else {}
         for mode, (model, additional) in models.items():
@@ -203,7 +203,7 @@ def on_cpu(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 
 def step_times(executor: Executor, context: int, rounds: int) -> dict[str, float]:
-    """Median milliseconds from submitting a step to having its draws, and between steps that are submitted ahead."""
+    """Median milliseconds from submitting a step to having its samples, and between steps that are submitted ahead."""
     pages, chunk = array("i", range(pages_for(context + len(TREE)))), executor.limits.prefill_chunk_size
     for start in range(0, context, chunk):
         executor.submit(
@@ -236,7 +236,7 @@ def step_times(executor: Executor, context: int, rounds: int) -> dict[str, float
 
 
 def engine_times(executor: Executor, context: int, rounds: int) -> dict[str, float]:
-    """Median milliseconds for the engine's plain step, and for one in which it also makes guesses and weighs them."""
+    """Median milliseconds for the engine's plain step, and for one in which it also drafts and verifies."""
     prompt, draft_tokens = list(range(context)), len(TREE) - 1
 
     def run(speculator: Speculator | None) -> tuple[list[int], list[tuple[float, int]]]:
@@ -261,7 +261,7 @@ def engine_times(executor: Executor, context: int, rounds: int) -> dict[str, flo
         drafting += run(Speculator(replay, executor.limits, draft_length=draft_tokens, device="cuda"))[1]
     return {
         "engine_plain_ms": statistics.median(ms for ms, _ in plain),
-        "engine_guessing_ms": statistics.median(ms for ms, _ in drafting),
+        "engine_drafting_ms": statistics.median(ms for ms, _ in drafting),
         "tokens_a_step": statistics.mean(tokens for _, tokens in drafting),
     }
 
@@ -278,15 +278,15 @@ def verify(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         speculative_mode="ngram",
     )
     print(f"Milliseconds for a plain step and for {len(TREE)} tokens")
-    print("context  waited for  submitted ahead  tokens  over waited  over ahead  engine: plain  guessing  ratio")
+    print("context  waited for  submitted ahead  tokens  over waited  over ahead  engine: plain  drafting  ratio")
     row = "{context:7}{plain_ms:12.3f}{ahead_ms:17.3f}{verify_ms:8.3f}{over_plain:12.2f}x{over_ahead:11.2f}x"
-    row += "{engine_plain_ms:15.3f}{engine_guessing_ms:10.3f}{in_engine:6.2f}x"
+    row += "{engine_plain_ms:15.3f}{engine_drafting_ms:10.3f}{in_engine:6.2f}x"
     with contextlib.closing(Executor(deployment)) as executor:
         for context in contexts:
             result = {"context": context} | step_times(executor, context, options.rounds)
             result |= engine_times(executor, context, -(-options.rounds // 2))
             result |= {f"over_{kind}": result["verify_ms"] / result[f"{kind}_ms"] for kind in ("plain", "ahead")}
-            result["in_engine"] = result["engine_guessing_ms"] / result["engine_plain_ms"]
+            result["in_engine"] = result["engine_drafting_ms"] / result["engine_plain_ms"]
             print(row.format(**result), flush=True)
             yield result
 

@@ -77,7 +77,7 @@ def parse_device(text: str) -> tuple[str, tuple[int, ...]]:
     """`cuda:0,1` is ("cuda", (0, 1))."""
     match = re.fullmatch(r"(auto|cpu|cuda)(?::(\d+(?:,\d+)*))?", text.replace(" ", ""))
     if not match:
-        raise LlmcError(f"unknown device {text!r}. Use auto, cpu, cuda, or cards by number, such as cuda:0,1.")
+        raise LlmcError(f"unknown device {text!r}. Use auto, cpu, cuda, or GPUs by number, such as cuda:0,1.")
     return match[1], tuple(map(int, match[2].split(","))) if match[2] and match[1] == "cuda" else ()
 
 
@@ -110,7 +110,7 @@ def _cuda_arch(arch: str | None, gpu: int) -> str:
             )
         arch = cuda_gpus()[gpu].arch
     if not (match := re.fullmatch(r"sm_?(\d{2,3})a?", arch)):
-        raise LlmcError(f"unknown CUDA --arch {arch!r}. Give the card's compute capability, such as sm_80 or sm_90.")
+        raise LlmcError(f"unknown CUDA --arch {arch!r}. Give the GPU's compute capability, such as sm_80 or sm_90.")
     if int(match[1]) < OLDEST_SM:
         raise LlmcError(f"{arch} is too old: llmc needs sm_{OLDEST_SM} (Turing) or newer. Use --device cpu.")
     return f"sm_{match[1]}"

@@ -21,7 +21,7 @@ from tests import tiny
 VOCABULARY, WIDTH = tiny.SHAPE["vocab_size"], tiny.SHAPE["hidden_size"]
 CYCLE = 32
 NEXT = np.arange(VOCABULARY) // CYCLE * CYCLE + (np.arange(VOCABULARY) + 7) % CYCLE
-SHARPNESS = 0.085  # at temperature 1, the foreseen token is drawn about four times in five
+SHARPNESS = 0.085  # at temperature 1, the foreseen token is sampled about four times in five
 HEADS = 5
 
 
@@ -101,7 +101,7 @@ def heads(build, kind: str, quantization: str = "q0f32", device: str = "cpu", sh
 
 
 class Run:
-    """What an engine made of some orders: each one's tokens and their logprobs, and the paths kept in its trees."""
+    """What an engine made of some requests: each one's tokens and their logprobs, and the paths kept in its trees."""
 
     def __init__(self, executor, requests, *, speculate: bool = True, matchers=None) -> None:
         self.tokens, self.logprobs = {request.id: [] for request in requests}, {request.id: [] for request in requests}

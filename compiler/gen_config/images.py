@@ -1,4 +1,4 @@
-"""Fits the tokenizer and the chat template of a model that sees to what the runtime gives them.
+"""Fits the tokenizer and the chat template of a vision model to what the runtime gives them.
 
 A message's content is a string or, if it has images, a list of parts. The template must take both, and write the
 image token once for each image.

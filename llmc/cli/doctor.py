@@ -83,7 +83,7 @@ def _driver() -> Iterator[Finding]:
         state = f"for CUDA {version.value // 1000}.{version.value % 1000 // 10}"
         yield Finding("NVIDIA driver", state, newer if version.value < 13000 else "")
     if not cuda_gpus():
-        yield Finding("Cards", "none", "Models run on the CPU. If there is a card, check CUDA_VISIBLE_DEVICES.")
+        yield Finding("GPUs", "none", "Models run on the CPU. If there is a GPU, check CUDA_VISIBLE_DEVICES.")
     for number, gpu in enumerate(cuda_gpus()):
         old = f"llmc needs sm_{OLDEST_SM} or newer. Use --device cpu." if sm_number(gpu.arch) < OLDEST_SM else ""
         yield Finding(f"cuda:{number}", f"{gpu.arch}, {gpu.memory >> 20:,} MiB", old)
@@ -124,7 +124,7 @@ def _folders() -> Iterator[Finding]:
 
 @click.command("doctor", short_help="Report what this host has and lacks for llmc.")
 def command() -> None:
-    """Report the instruction set, compilers, driver, cards, libraries and folders, with a remedy for each lack.
+    """Report the instruction set, compilers, driver, GPUs, libraries and folders, with a remedy for each lack.
 
     \b
     Example:

@@ -24,7 +24,7 @@ QUANTIZATION = click.option("--quantization", help="The scheme for a checkpoint 
 MODEL_LIB = click.option(
     "--model-lib", type=click.Path(path_type=Path), help="From llmc compile.  [default: built once]"
 )
-DEVICE = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, or cards such as cuda:0,1.")
+DEVICE = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, or GPUs such as cuda:0,1.")
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -43,7 +43,7 @@ SPECULATIVE_MODE = click.option(
     type=click.Choice(["disable", "ngram", "small_draft", "medusa"]),
     default="disable",
     show_default=True,
-    help="Guess tokens ahead: from the text so far, with a smaller model, or with Medusa heads.",
+    help="Propose draft tokens: from the text so far, with a smaller model, or with Medusa heads.",
 )
 ADDITIONAL_MODELS = click.option(
     "--additional-models", metavar="PATH[,LIB]", help="The smaller model or the heads, and their library if compiled."

@@ -115,7 +115,7 @@ def command(
     kind, gpus = parse_device(device or ("cuda" if device_memory else "auto"))
     if len(gpus) > 1:  # as `llmc serve` has it
         given.setdefault("tensor_parallel_shards", len(gpus))
-    # Memory does not depend on which card it is.
+    # Memory does not depend on which GPU it is.
     target = choose_target(kind, "sm_90" if kind == "cuda" else None)
     _, metadata = plan_library(config, target, deployment.compile_overrides(config, given))
     proposer, draft_sizes = None, deployment.DRAFT_SIZES

@@ -31,7 +31,7 @@ class Timing:
     first_token_p99_ms: float
     per_token_ms: float
     per_token_p99_ms: float
-    tokens_per_step: float  # for each sequence; over 1 if guesses were right
+    tokens_per_step: float  # for each sequence; over 1 if draft tokens were right
 
 
 def requests(

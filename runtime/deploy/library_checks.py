@@ -1,4 +1,4 @@
-"""Whether a library suits a config, the user's settings and this host's processor and cards."""
+"""Whether a library suits a config, the user's settings and this host's processor and GPUs."""
 
 import importlib.metadata
 import json
@@ -72,7 +72,7 @@ def _series(version: str) -> str:
 
 
 def choose_gpus(path: Path, metadata: Metadata, chosen: tuple[int, ...], shards: int) -> tuple[int, ...]:
-    """A card that can run the library for each of this host's `shards`; none on the CPU."""
+    """A GPU that can run the library for each of this host's `shards`; none on the CPU."""
     if metadata.target.device == "cpu":
         return ()
     arch, present = metadata.target.arch, [gpu.arch for gpu in cuda_gpus()]
@@ -84,11 +84,11 @@ def choose_gpus(path: Path, metadata: Metadata, chosen: tuple[int, ...], shards:
     first = chosen[0] if chosen else 0
     gpus = chosen if len(chosen) > 1 else tuple(range(first, first + shards))
     if len(gpus) != shards:
-        raise LlmcError(f"--device names {len(gpus)} cards, and {path} puts {shards} shard(s) on this host.")
+        raise LlmcError(f"--device names {len(gpus)} GPUs, and {path} puts {shards} shard(s) on this host.")
     for gpu in gpus:
         if gpu >= len(present):
             raise LlmcError(f"{shards} shard(s) need CUDA devices {list(gpus)}, and this host has {len(present)}.")
-        # A GPU binary runs on later cards of its own generation only.
+        # A GPU binary runs on later GPUs of its own generation only.
         if sm_number(arch) // 10 != sm_number(present[gpu]) // 10 or sm_number(arch) > sm_number(present[gpu]):
             raise LlmcError(
                 f'{path} was built for something else (library vs here): arch "{arch}" vs "{present[gpu]}".\n'

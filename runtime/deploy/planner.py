@@ -30,7 +30,7 @@ SpeculativeMode = Literal["disable", "ngram", "small_draft", "medusa"]
 LOCAL_SEQUENCES, LOCAL_TOKENS = 4, 8192
 DRAFT_CHUNK = 256  # a draft model reads so many tokens between two steps, at most
 
-# What the driver takes on top of our allocations, rounded up from Hopper cards under CUDA 13.0.
+# What the driver takes on top of our allocations, rounded up from Hopper GPUs under CUDA 13.0.
 CONTEXT_BYTES = 640 * MIB  # with cuBLAS's handle
 SECOND_LIBRARY_BYTES = 96 * MIB  # its kernels and its own cuBLAS handle
 NCCL_BYTES = 512 * MIB
@@ -206,7 +206,7 @@ class Plan:
             f"context_window_size {limits.context_window_size}"
         )
         if self.cache.windows:
-            settings += f"\n  The cache holds {self.cache.whole_contexts(limits)} sequence(s) of that length."
+            settings += f"\n  The cache holds {self.cache.whole_contexts(limits)} sequence(s) as long as the context."
         return "\n".join((heading, *rows, settings))
 
 
@@ -236,7 +236,7 @@ def _library_lines(metadata: Metadata, limits: EngineLimits, spare_indices: int)
         Line("workspace", metadata.workspace_bytes),
         Line("logits", metadata.logits_bytes),
         Line("kernel and load scratch", buffers.scratch),
-        # Two more copies of the inputs and draws lie on the host.
+        # Two more copies of the inputs and samples lie on the host.
         Line("inputs and sampling", transfers * (1 if cuda else 3) + buffers.counts + buffers.last_tokens),
         Line("alignment", 3 * ALLOCATION_BYTES),
     ]
@@ -328,7 +328,7 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
             remedies.append(f"max_num_sequence={sequences}")
             break
     if plan.metadata.target.device == "cuda" and (more := _enough_shards(plan, cache)):
-        remedies.append(f"about tensor_parallel_shards={more}, a card to each")
+        remedies.append(f"about tensor_parallel_shards={more}, a GPU to each")
     if not remedies or plan.total - plan.budget < plan.metadata.workspace_bytes:
         sizes = "prefill_chunk_size" + (" or context_window_size" if plan.metadata.target.device == "cpu" else "")
         remedies.append(f"a library compiled with a smaller {sizes}, or in a smaller quantization")

@@ -23,7 +23,7 @@ class Engine:
         speculator: Speculator | None = None,
         on_start: Callable[[list[tuple[int, int]]], None] | None = None,
     ) -> None:
-        """`on_start` hears (order id, cached tokens) before an order first reaches the model, which it may crash."""
+        """`on_start` hears (request id, cached tokens) before a request first reaches the model, which it may crash."""
         self.model = model
         self.scheduler = Scheduler(model.limits, prefix_cache=prefix_cache)
         self._speculator, self._on_start = speculator, on_start
@@ -79,7 +79,7 @@ class Engine:
         return outputs
 
     def _about_to_draft(self) -> bool:
-        """Guesses follow the last token and decide the next position, so their step overlaps with no other."""
+        """Draft tokens follow the last token and decide the next position, so their step overlaps with no other."""
         if not (self._speculator and self._submitted) or self._submitted[-1].prefill_tokens:
             return False
         return self._speculator.worthwhile(self.scheduler.running.values())

@@ -74,7 +74,7 @@ class Executor:
     def run_head(
         self, head: int, wanted: Mapping[int, tuple[SamplingParams, int]], top: int
     ) -> dict[int, SampledToken]:
-        """With no step in flight: a Medusa head's draws for those of the seats that drew in the last."""
+        """With no step in flight: a Medusa head's samples for those of the sequences that sampled in the last."""
         if not (rows := {seq_index: row for seq_index, row in self._last_rows().items() if seq_index in wanted}):
             return {}
         step = packing.pack_rows(
@@ -84,14 +84,14 @@ class Executor:
         return dict(zip(rows, samples, strict=True))
 
     def features(self) -> dict[int, np.ndarray]:
-        """With no step in flight: by seat, the normed hidden state from which the last step drew."""
+        """With no step in flight: by seq_index, the normed hidden state from which the last step sampled."""
         if not (rows := self._last_rows()):
             return {}
         step = packing.pack_rows(list(rows.values()), (), 0, 0)
         return dict(zip(rows, self._ranks.call("features", step.words, *step.shape), strict=True))
 
     def logits(self, spans: Sequence[Span]) -> np.ndarray:
-        """Run a step, with none in flight, and give float32 [draws, vocabulary] in place of its draws."""
+        """Run a step, with none in flight, and give float32 [samples, vocabulary] in place of its samples."""
         arch = self.deployment.config.architecture
         step = self._prepare(spans)
         logits = self._ranks.call("inspect", step.words, *step.shape)["logits"]
@@ -127,7 +127,7 @@ class Executor:
         step = packing.pack_step(spans, self.limits, self.graphs)
         if not 0 < step.shape.tokens <= self.limits.prefill_chunk_size or len(spans) > self.limits.max_num_sequence:
             raise ValueError(f"a step of {step.shape} does not fit {self.limits}")
-        self._send_edits()  # before a new history: a seat may have changed hands
+        self._send_edits()  # before a new history: a seq_index may have changed hands
         for span in spans:
             if span.history is not None:
                 self._ranks.send("set_history", span.seq_index, *(array("i", ids).tobytes() for ids in span.history))
@@ -153,7 +153,7 @@ class Executor:
             self._ranks.send("edit", *lists)
 
     def _last_rows(self) -> dict[int, int]:
-        """By seat, the row of the last step's hidden states that its last token was drawn from."""
+        """By seq_index, the row of the last step's hidden states that its last token was sampled from."""
         rows, first = {}, 0
         for span in self._last_spans:
             if span.sample:

@@ -14,7 +14,7 @@ from llmc.runtime.worker.worker import Worker
 
 
 class SoleRank:
-    """Stands in for Ranks. Every call must come from one thread, as CUDA keeps the chosen card for each."""
+    """Stands in for Ranks. Every call must come from one thread, as CUDA keeps the chosen GPU for each."""
 
     count = 1
 

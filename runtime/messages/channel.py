@@ -2,9 +2,9 @@
 
 Each is a tuple whose first item is its kind.
 
-    to the engine    ("load", deployment as JSON, prefix cache), ("add", orders), ("cancel", order ids)
-    from the engine  ("ready", limits, worker pids, memory plan), ("started", [(order id, cached tokens)]),
-                     ("step", the fields of a Report, the fields of a Load), ("fault", cause, traceback or "")
+    to the engine    ("load", deployment as JSON, prefix cache), ("add", requests), ("cancel", request ids)
+    from the engine  ("ready", limits, worker pids, memory plan), ("started", [(request id, cached tokens)]),
+                     ("step", *StepOutput, *SchedulerStats), ("fault", cause, traceback or "")
 """
 
 import pickle

@@ -49,10 +49,12 @@ class GrammarMatcher(Protocol):
 
 
 class StepOutput(NamedTuple):
-    """What one step brought, by order id, to be read in the order of these fields."""
+    """What one step brought, by request id, to be read in the order of these fields."""
 
     scores: list[tuple[int, list[SampledToken]]]  # logprobs of the next prompt tokens
-    tokens: list[tuple[int, int, SampledToken | None]]  # a stop token is reported too; the draw, if logprobs are wanted
+    tokens: list[
+        tuple[int, int, SampledToken | None]
+    ]  # a stop token is reported too; the sample, if logprobs are wanted
     finished: list[tuple[int, Finish]]
     failed: list[tuple[int, str]]
 

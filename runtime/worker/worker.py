@@ -82,7 +82,7 @@ class Worker:
             raise LlmcError("CPU shards share memory, so they must be on one host. Shards on several hosts need CUDA.")
         if self._gpu is not None and self.ranks > 1:
             preload_nvidia("nccl")
-            if len(set(names)) < len(names):  # NCCL accepts two ranks on a card if it thinks them on two hosts
+            if len(set(names)) < len(names):  # NCCL accepts two ranks on a GPU if it thinks them on two hosts
                 os.environ["NCCL_HOSTID"] = f"llmc-rank-{self.rank}"
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
                 os.environ.setdefault("NCCL_IB_DISABLE", "1")
@@ -177,7 +177,7 @@ class Worker:
         self._download(self._samples, shape.rows, staging)
 
     def finish(self) -> bytes:
-        """The oldest step's draws. Every rank draws alike, so only the first reports."""
+        """The oldest step's samples. Every rank samples alike, so only the first reports."""
         if self.rank != 0:
             return b""
         staging, sample_bytes = self._in_flight.popleft()
@@ -189,7 +189,7 @@ class Worker:
         return self.finish()
 
     def run_head(self, head: int, words: bytes, *sizes: int) -> bytes:
-        """A Medusa head's draws from some rows of the last step."""
+        """A Medusa head's samples from some rows of the last step."""
         shape, staging = Shape(*sizes), self._upload(words)
         logits = self._heads.logits(head, self._features(shape))
         self._download(self._sample(logits, self._sections(shape)["settings"], shape), shape.rows, staging)
@@ -260,7 +260,7 @@ class Worker:
         return self._views[shape]
 
     def _forward(self, shape: Shape, kept: dict[str, list[np.ndarray]] | None = None) -> Outputs:
-        """Leaves the draws in self._draws."""
+        """Leaves the samples in self._samples."""
         library, inputs, shared = self.library, self._sections(shape), (self._scratch, self._parameters)
         hidden, *captured = self._functions.step(
             self._workspace,

@@ -39,7 +39,7 @@ def test_four_bits_match_their_dequantized_weights_with_graphs_on(build, referen
         parity.assert_as_close_as_rounding_allows(executor, reference, "float16", schedule=SCHEDULE)
         prompt = list(range(1000, 1030))
         output = Engine(executor).generate([EngineRequest(0, prompt, 24)])[0]
-    # Only ids that the tokenizer has are drawn. Each is the reference's choice, or ties with it within rounding.
+    # Only ids that the tokenizer has are sampled. Each is the reference's choice, or ties with it within rounding.
     logits = tiny.reference_logits(reference, prompt + output)[len(prompt) - 1 : -1, :512]
     assert (logits.max(axis=1) - logits[range(len(output)), output]).max() < 0.02
 

@@ -1,4 +1,4 @@
-"""The driver's own count of a server's memory, against the plan. Nothing else may use the card meanwhile."""
+"""The driver's own count of a server's memory, against the plan. Nothing else may use the GPU meanwhile."""
 
 import contextlib
 import ctypes
@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
+from tests.runtime.deploy.test_planner import GEMMA_3_27B
 from tests.runtime.server.harness import Server, wait_for
 
 pytestmark = pytest.mark.gpu
@@ -25,7 +26,7 @@ TWENTY_BILLION |= {"num_attention_heads": 48, "vocab_size": 92544}
 
 @contextlib.contextmanager
 def growth():
-    """Gives a list that holds the most MiB that the card's use has grown by."""
+    """Gives a list that holds the most MiB that the GPU's use has grown by."""
     nvml, gpu, memory = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p(), (ctypes.c_uint64 * 3)()
     assert not nvml.nvmlInit_v2() and not nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(gpu))
 
@@ -86,6 +87,17 @@ def test_the_peak_is_near_the_plan_and_within_the_budget(build, tmp_path, scheme
         send_at_once(server, 2, 4096, 4)
     print(f"{scheme} at {utilization}: peak {peak[0]:.0f}, plan {total:.0f}, budget {budget:.0f} MiB")
     assert total - 256 <= peak[0] <= min(budget, total + 256)
+
+
+def test_the_pools_of_a_model_with_windows_stay_within_the_plan(build, tmp_path):
+    model = model_arguments(build, tmp_path, GEMMA_3_27B, "q4f16_1", context_window_size=32768)
+    with growth() as peak, Server(model, "--device", "cuda", rigged=False) as server:
+        total, whole = planned(server, "total +N MiB"), int(planned(server, "holds N sequence"))
+        send_at_once(server, 12, 8000, 20)  # more tokens than the window's pool has
+        send_at_once(server, 128, 40, 20)
+        assert planned(server, "window 1024 +[\\d,.]+ MiB +N tokens") < 12 * 8000 and whole >= 9
+    print(f"windows: peak {peak[0]:.0f}, plan {total:.0f} MiB")
+    assert total - 256 <= peak[0] <= total
 
 
 def test_twenty_billion_weights_in_float32_serve_on_two_ranks_of_24_gb(build, tmp_path):

@@ -1,4 +1,4 @@
-"""Trees of guesses on a GPU, with graphs on, on one rank and on two."""
+"""Trees of draft tokens on a GPU, with graphs on, on one rank and on two."""
 
 import contextlib
 

@@ -1,6 +1,6 @@
 // How a packed matrix lies in memory; the same for every instruction set.
 //
-// A strip of 32 rows is a run of blocks of 64 columns, so a product reads it from front to back. A block is
+// A strip of 32 rows is a run of blocks of 64 columns, so a GEMM reads it from front to back. A block is
 //   unquantized  Stored [64 columns][32 rows]
 //   4 bits       uint8 [8 quads][32 rows][4 columns], the first group in the low nibbles and the second in the high
 //   8 bits       uint8 [2 groups][8 quads][32 rows][4 columns]

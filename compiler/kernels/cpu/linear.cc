@@ -1,4 +1,4 @@
-// Deals a product out to the threads, and finishes its outputs.
+// Shares a GEMM out among the threads, and finishes its outputs.
 #include "linear.h"
 
 #include <unordered_map>

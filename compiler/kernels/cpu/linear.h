@@ -12,10 +12,10 @@ struct FloatBlock {
   float values[kColumnTile];
 };
 
-// One token's 64 columns, for a quantized matrix. A group adds to the product
+// One token's 64 columns, for a quantized matrix. A group adds to the dot product
 //   weight's scale * (scale * codes . weight's codes + offset)
 // where `offset` is -scale * the sum of the codes * the weights' zero. If the matrix has zeros, that last factor is left
-// for the product to supply.
+// for the kernel to supply.
 struct Int8Block {
   int8_t codes[kColumnTile];
   float scale[kBlockGroups];
@@ -28,7 +28,7 @@ void prepare_input(const Linear& op, int token, void* out, int stride);
 constexpr int kPrefetchBytes = 8192;  // how far a single pass over the weights fetches ahead
 
 // One strip times one tile.
-struct Product {
+struct GemmTile {
   const char* strip;
   const void* inputs;
   int blocks, tokens;
@@ -41,7 +41,7 @@ constexpr int kMaxTileTokens = 32;
 
 struct Multiplier {
   int tile_tokens;
-  void (*multiply)(const Product&);  // a token gets the same bits in a tile of any size
+  void (*multiply)(const GemmTile&);  // a token gets the same bits in a tile of any size
 };
 
 Multiplier float_multiplier();

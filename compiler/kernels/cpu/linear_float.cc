@@ -16,22 +16,22 @@ constexpr int tile_vectors(int tokens) { return tokens == 1 ? kStripRows / kLane
 #endif
 
 template <int kTokens>
-void multiply_floats(const Product& product) {
+void multiply_floats(const GemmTile& tile) {
   constexpr BlockLayout layout{0, false};
   constexpr int kVectors = tile_vectors(kTokens), kRows = kVectors * kLanes;
   constexpr int kUsedBytes = kRows * kStoredBytes;  // of each column, in one pass
   constexpr int kColumns = ceil_div(kCacheLine, kUsedBytes), kLines = ceil_div(kUsedBytes, kCacheLine);
   // Several passes each fetch a part of the next strip, so that memory is busy during all of them.
-  const int64_t strip_bytes = int64_t(product.blocks) * layout.bytes(), passes = product.passes;
+  const int64_t strip_bytes = int64_t(tile.blocks) * layout.bytes(), passes = tile.passes;
   const char* ahead =
-      product.strip + (passes == 1 ? kPrefetchBytes : strip_bytes + strip_bytes * product.pass / passes);
+      tile.strip + (passes == 1 ? kPrefetchBytes : strip_bytes + strip_bytes * tile.pass / passes);
   const int64_t ahead_step = ceil_div(kCacheLine, passes);
-  const auto all_sums = product.sums;
+  const auto all_sums = tile.sums;
   memset(all_sums, 0, kTokens * sizeof *all_sums);
   for (int first_row = 0; first_row < kStripRows; first_row += kRows) {
-    const char* block = product.strip + layout.value(first_row, 0);
-    const FloatBlock* inputs = static_cast<const FloatBlock*>(product.inputs);
-    for (int left = product.blocks; left; --left, block += layout.bytes(), inputs += kTokens) {
+    const char* block = tile.strip + layout.value(first_row, 0);
+    const FloatBlock* inputs = static_cast<const FloatBlock*>(tile.inputs);
+    for (int left = tile.blocks; left; --left, block += layout.bytes(), inputs += kTokens) {
       Floats totals[kTokens][kVectors] = {};
       for (int first = 0; first < kColumnTile; first += kColumns) {
         LLMC_UNROLL for (int line = 0; line < kLines; ++line, ahead += ahead_step) __builtin_prefetch(ahead, 0, 2);
@@ -55,16 +55,16 @@ void multiply_floats(const Product& product) {
 }
 
 template <int... kIndex>
-void multiply_tile(const Product& product, std::integer_sequence<int, kIndex...>) {
-  static constexpr void (*by_tokens[])(const Product&) = {multiply_floats<kIndex + 1>...};
-  by_tokens[product.tokens - 1](product);
+void multiply_tile(const GemmTile& tile, std::integer_sequence<int, kIndex...>) {
+  static constexpr void (*by_tokens[])(const GemmTile&) = {multiply_floats<kIndex + 1>...};
+  by_tokens[tile.tokens - 1](tile);
 }
 
 }  // namespace
 
 Multiplier float_multiplier() {
   return {kTileTokens,
-          [](const Product& product) { multiply_tile(product, std::make_integer_sequence<int, kTileTokens>()); }};
+          [](const GemmTile& tile) { multiply_tile(tile, std::make_integer_sequence<int, kTileTokens>()); }};
 }
 
 }  // namespace llmc

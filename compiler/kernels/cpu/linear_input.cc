@@ -1,4 +1,4 @@
-// Brings a token's input into the form that the products read.
+// Brings a token's input into the form that the GEMM kernels read.
 #include "linear.h"
 #include "norm.h"
 #include "vector_math.h"

@@ -122,15 +122,15 @@ struct Prefetcher {
 };
 
 template <class Group>
-void multiply_one(const Product& product) {
+void multiply_one(const GemmTile& tile) {
   constexpr int kVectors = kLanes == 16 ? 2 : 4, kRows = kVectors * kLanes, kBytes = Group::kLayout.bytes();
   constexpr int kLines = ceil_div(kBytes / kCacheLine, Group::kSteps);
   for (int first_row = 0; first_row < kStripRows; first_row += kRows) {
     Floats totals[kVectors] = {};
-    const Int8Block* input = static_cast<const Int8Block*>(product.inputs);
-    for (const char *block = product.strip, *end = block + product.blocks * kBytes; block != end;
+    const Int8Block* input = static_cast<const Int8Block*>(tile.inputs);
+    for (const char *block = tile.strip, *end = block + tile.blocks * kBytes; block != end;
          block += kBytes, ++input) {
-      Prefetcher<kBytes> ahead(block, product.weights_end);
+      Prefetcher<kBytes> ahead(block, tile.weights_end);
       LLMC_UNROLL for (int step = 0; step < Group::kSteps; ++step) {
         ahead.fetch(kLines);
         const Group group{block, first_row, step};
@@ -142,23 +142,23 @@ void multiply_one(const Product& product) {
         asm volatile("" ::: "memory");  // reading the codes again is cheaper than keeping them for the next step
       }
     }
-    memcpy(product.sums[0] + first_row, totals, sizeof totals);
+    memcpy(tile.sums[0] + first_row, totals, sizeof totals);
   }
 }
 
 template <class Group>
-void multiply(const Product& product) {
-  if (product.tokens == 1) return multiply_one<Group>(product);
+void multiply(const GemmTile& tile) {
+  if (tile.tokens == 1) return multiply_one<Group>(tile);
   constexpr int kVectors = kLanes == 16 ? 2 : kLanes == 8 ? 1 : 4, kRows = kVectors * kLanes;
   constexpr int kBytes = Group::kLayout.bytes(),
                 kLines = ceil_div(kBytes / kCacheLine, kStripRows / kRows * Group::kSteps);
-  const int tokens = product.tokens;
-  float (*const sums)[kStripRows] = product.sums;
+  const int tokens = tile.tokens;
+  float (*const sums)[kStripRows] = tile.sums;
   memset(sums, 0, tokens * sizeof *sums);
-  const Int8Block* inputs = static_cast<const Int8Block*>(product.inputs);
-  for (const char *block = product.strip, *end = block + product.blocks * kBytes; block != end;
+  const Int8Block* inputs = static_cast<const Int8Block*>(tile.inputs);
+  for (const char *block = tile.strip, *end = block + tile.blocks * kBytes; block != end;
        block += kBytes, inputs += tokens) {
-    Prefetcher<kBytes> ahead(block, product.weights_end);
+    Prefetcher<kBytes> ahead(block, tile.weights_end);
     for (int first_row = 0; first_row < kStripRows; first_row += kRows) {
       LLMC_UNROLL for (int step = 0; step < Group::kSteps; ++step) {
         ahead.fetch(kLines);

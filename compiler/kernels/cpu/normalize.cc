@@ -1,4 +1,4 @@
-// A norm that no product follows.
+// A norm that no GEMM follows.
 #include "norm.h"
 #include "pool.h"
 

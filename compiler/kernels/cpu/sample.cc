@@ -1,4 +1,4 @@
-// Draws and scores tokens. Nothing is sorted: every filter comes down to a floor under the logits.
+// Samples and scores tokens. Nothing is sorted: every filter comes down to a floor under the logits.
 #include <math.h>
 
 #include "noise.h"
@@ -94,14 +94,14 @@ int gumbel_argmax(Logits logits, Peak peak, float sharpness, float floor, NoiseK
   return winner;
 }
 
-int draw(Logits logits, Peak peak, const SampleRow& row) {
+int sample_token(Logits logits, Peak peak, const SampleRow& row) {
   if (!peak.sound || peak.logit == -kInfinity) return -1;
   if (!(row.temperature > 0)) return peak.token;
   const float sharpness = smaller(1 / row.temperature, __FLT_MAX__);
   float floor = row.top_k > 0 && row.top_k < logits.count ? top_k_floor(logits, peak.logit, row.top_k) : kLowest;
   const double nucleus = row.top_p < 1 ? row.top_p * mass(logits, peak.logit, sharpness, floor) : 0;
   if (row.min_p > 0) floor = larger(peak.logit + row.temperature * logf(smaller(row.min_p, 1.f)), floor);
-  // If the winner is outside the nucleus, so is all that is no likelier: draw again, with the same noise, above it.
+  // If the winner is outside the nucleus, so is all that is no likelier: sample again, with the same noise, above it.
   for (;;) {
     const int token = gumbel_argmax(logits, peak, sharpness, floor, noise_key(row));
     if (!(row.top_p < 1) || logits.values[token] == peak.logit) return token;
@@ -173,9 +173,9 @@ void sample_row(const Sample& op, const SampleRow& row, const float* raw, float*
     out.token = row.target < op.vocab ? row.target : -1;
   } else if (penalized(row) || row.bias_count > 0 || row.mask_start >= 0) {
     adjust(op, row, logits, work);
-    out.token = draw({work, usable}, find_peak({work, usable}), row);
+    out.token = sample_token({work, usable}, find_peak({work, usable}), row);
   } else {
-    out.token = draw(logits, peak.token < usable ? peak : find_peak(logits), row);
+    out.token = sample_token(logits, peak.token < usable ? peak : find_peak(logits), row);
   }
   if (wanted < 0 || out.token < 0) return;
   out.logprob = (op.softcap != 0 ? soft_cap(splat(raw[out.token]), op.softcap)[0] : raw[out.token]) - top - log_mass;

@@ -1,4 +1,4 @@
-// The card: its memory, one stream, events and graphs.
+// The GPU: its memory, one stream, events and graphs.
 #include <string>
 #include <vector>
 

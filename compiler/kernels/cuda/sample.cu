@@ -87,7 +87,7 @@ __device__ float top_k_floor(const float* logits, int count, int k, float peak) 
   return unordered(low);
 }
 
-__device__ int draw(const SampleRow& row, const float* logits, int count, Best top) {
+__device__ int sample_token(const SampleRow& row, const float* logits, int count, Best top) {
   if (row.temperature == 0) return top.token;
   const float cold = fminf(1 / row.temperature, kLargestLogit);
   const NoiseKey key = noise_key(row);
@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kThreads) sample_rows(Sample op, float* spare)
     if (changed) adjust(op, row, counts, logits, adjusted);
     const float* final = changed ? adjusted : logits;
     const Best best = changed || top.token >= op.usable ? likeliest(final, op.usable) : top;
-    token = sound && best.token >= 0 && best.score < INFINITY ? draw(row, final, op.usable, best) : -1;
+    token = sound && best.token >= 0 && best.score < INFINITY ? sample_token(row, final, op.usable, best) : -1;
     if (threadIdx.x == 0) {
       op.last_tokens[row.seq_index] = max(token, 0);
       if (counts && token >= 0) ++counts[token];

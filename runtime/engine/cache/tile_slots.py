@@ -12,7 +12,7 @@ class TileSlots:
     """A tile stays in its slot until that is needed, so it is encoded once even if its tokens take several steps."""
 
     def __init__(self, size: int, *, shared: bool) -> None:
-        """If `shared`, a tile also serves other places and orders that have the same pixels."""
+        """If `shared`, a tile also serves other places and requests that have the same pixels."""
         self.encoded = 0
         self._size, self._shared = size, shared
         self._held: OrderedDict[Hashable, tuple[int, bool]] = OrderedDict()  # (slot, Tile.last), longest unused first
@@ -25,7 +25,7 @@ class TileSlots:
         self._budget = budget
 
     def reach(self, request: EngineRequest, start: int, end: int) -> int:
-        """How far towards `end` this step can take the order's tokens. It may be no further than `start`."""
+        """How far towards `end` this step can take the request's tokens. It may be no further than `start`."""
         used, missing = set(self._in_step), set()
         for tile in _between(request.tiles, start, end):
             used.add(key := self._key(request, tile))

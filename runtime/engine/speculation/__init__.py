@@ -1,1 +1,1 @@
-"""Speculative decoding: a proposer guesses the next tokens, and one step of the model checks them all."""
+"""Speculative decoding: a proposer drafts the next tokens, and one step of the model checks them all."""

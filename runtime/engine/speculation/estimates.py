@@ -1,4 +1,4 @@
-"""What guesses bring and what they cost, learnt while the engine runs.
+"""What draft tokens bring and what they cost, learnt while the engine runs.
 
 Every estimate starts hopeful and drifts back there unless it is measured again. So speculation that has been given up
 is tried again now and then, at a cost of about a hundredth of the time.
@@ -8,8 +8,8 @@ import math
 from collections.abc import Hashable
 
 SUREST = 0.98
-TRUST = 2  # in a claim, as a number of outcomes: a few unlucky guesses must not end the guessing
-MEMORY = 0.997  # the share of its weight that a guess's outcome keeps from one step to the next
+TRUST = 2  # in a claim, as a number of outcomes: a few unlucky draft tokens must not end the drafting
+MEMORY = 0.997  # the share of its weight that a draft token's outcome keeps from one step to the next
 KEPT = 0.99  # likewise, from one outcome of its kind to the next
 DRIFT = 0.002  # the share of the way that a cost goes back in a step
 # For each doubling of a step's tokens from 1 to 64, how many times its time doubles. Then the same for a step that

@@ -1,4 +1,4 @@
-"""Guesses with Medusa heads. From the state that gave the last token, head h guesses the one h + 1 places after it."""
+"""Drafts with Medusa heads. From the state that gave the last token, head h proposes the one h + 1 places after it."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ class HeadedModel(Protocol):
     def run_head(
         self, head: int, wanted: Mapping[int, tuple[SamplingParams, int]], top: int
     ) -> dict[int, SampledToken]:
-        """For each seat that drew in the last step, what the head draws with this sampler at this position."""
+        """By seq_index, what the head samples with these parameters at this position, from the last step's states."""
 
 
 class Medusa(Proposer):
@@ -32,6 +32,6 @@ class Medusa(Proposer):
 
 
 def _level(sampled: SampledToken) -> Level:
-    """The head's own draw comes first: it was made with the noise that the model will use."""
+    """The head's own sample comes first: it was made with the noise that the model will use."""
     logprobs = list(({sampled.token: sampled.logprob} | dict(sampled.top)).items())[: len(BY_RANK)]
     return [Candidate(token, math.exp(logprob)) for token, logprob in logprobs if token >= 0]

@@ -1,4 +1,4 @@
-"""Guesses that the text goes on as it did when it last ended the same way."""
+"""Drafts the text as going on as it did when it last ended the same way."""
 
 import itertools
 import sys
@@ -33,7 +33,7 @@ class Ngram(Proposer):
         length, end = longest_match(text)
         if not length:
             return []
-        # A continuation that reaches the present repeats itself. Ids beyond the vocabulary are never drawn.
+        # A continuation that reaches the present repeats itself. Ids beyond the vocabulary are never sampled.
         following = itertools.takewhile(self._vocabulary.__gt__, itertools.cycle(tokens[end : end + depth]))
         matches = zip(range(length, length + depth), following, strict=False)
         return [[Candidate(token, matched / (matched + EVEN_ODDS))] for matched, token in matches]

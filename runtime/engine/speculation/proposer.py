@@ -1,4 +1,4 @@
-"""What a source of guesses offers the speculator."""
+"""What a source of draft tokens offers the speculator."""
 
 from collections import abc
 from typing import NamedTuple
@@ -15,7 +15,7 @@ Level = list[Candidate]  # rivals for one place in the text; any of them may fol
 
 
 class Proposer:
-    """A wrong guess costs only time, so nothing that a proposer does can change the output."""
+    """A wrong draft token costs only time, so nothing that a proposer does can change the output."""
 
     # For each level that `deepen` can make, the confidences to expect. Empty if `look_up` gives all there is.
     outlook: abc.Sequence[abc.Sequence[float]] = ()

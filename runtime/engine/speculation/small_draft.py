@@ -1,6 +1,6 @@
-"""Guesses with a smaller model, which draws with the same noise, so that the two also agree when sampling.
+"""Drafts with a smaller model, which samples with the same noise, so that the two also agree when sampling.
 
-Its cache has the same page numbers as the model's. It reads a sequence only once it is asked to guess for it.
+Its cache has the same page numbers as the model's. It reads a sequence only once it is asked to draft for it.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ class Reading:
 
 @functools.lru_cache(maxsize=1024)
 def _for_drafting(sampling: SamplingParams) -> SamplingParams:
-    """Without penalties a seat holds no state, so any will do."""
+    """Without penalties a seq_index holds no state, so any will do."""
     return dataclasses.replace(sampling, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, top_logprobs=0)
 
 
@@ -76,7 +76,7 @@ class SmallDraft(Proposer):
         return [levels.get(sequence, []) for sequence in sequences]
 
     def _reading(self, sequence: Sequence) -> Reading:
-        """Brought up to date: right guesses count as read, and so do pages that were read for another sequence."""
+        """Brought up to date: right draft tokens count as read, and so do pages that were read for another sequence."""
         reading, tokens, digests = self._readings.get(sequence), sequence.tokens, sequence.digests
         if reading is None or reading.pages is not sequence.pages:
             reading = self._readings[sequence] = Reading(sequence.pages)
@@ -96,7 +96,7 @@ class SmallDraft(Proposer):
         start, reading.known = reading.known, end
         tokens = [token if token < self._vocabulary else 0 for token in sequence.tokens[start:end]]
         span = self._span(sequence, tokens, start)
-        # The page before may have been completed by guesses.
+        # The page before may have been completed by draft tokens.
         for page in range(max(start // PAGE_TOKENS - 1, 0), min(end // PAGE_TOKENS, len(sequence.digests))):
             self._digests[sequence.pages[page]] = sequence.digests[page]
         return span

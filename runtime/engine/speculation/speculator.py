@@ -1,4 +1,4 @@
-"""Decides, step by step, what to guess: as much as gives the most tokens a second, which may be nothing."""
+"""Decides, step by step, what to draft: as much as gives the most tokens a second, which may be nothing."""
 
 import functools
 import math
@@ -19,12 +19,12 @@ LEAST_CHANCE = 0.02
 LEAST_GAIN = 1.05  # a smaller one is within the estimates' errors
 HORIZON = 256  # tokens that a sequence is taken to go on for, to repay a proposer's catching up
 MOST_PATIENCE = 64
-IDLE_SHARE, LONGEST_REST = 0.005, 32  # of the time, for finding that nothing is worth guessing; and steps between looks
+IDLE_SHARE, LONGEST_REST = 0.005, 32  # of the time, for finding that nothing is worth drafting; and steps between looks
 
 
 @dataclass
 class Draft:
-    """The guesses for one sequence in one step."""
+    """The draft tokens for one sequence in one step."""
 
     sequence: Sequence
     length: int  # of the text that they follow
@@ -49,7 +49,7 @@ class Pace:
 
     steps: StepCosts
     level: Duration = field(default_factory=lambda: Duration(trials=3))  # a call of `deepen`, and weighing what it gave
-    # Only a plain step shows what guessing costs, so one follows every `patience` steps with guesses.
+    # Only a plain step shows what drafting costs, so one follows every `patience` steps with draft tokens.
     patience: int = 2
     streak: int = 0
 
@@ -79,7 +79,7 @@ class Speculator:
         graphs: tuple[Shape, ...] = (),
         clock: abc.Callable[[], float] = time.perf_counter,
     ) -> None:
-        """A `draft_length` fixes the guesses for each sequence. Steps are padded to `graphs`."""
+        """A `draft_length` fixes the draft tokens for each sequence. Steps are padded to `graphs`."""
         self.proposer, self._fixed, self._clock = proposer, bool(draft_length), clock
         self._padded = functools.cache(functools.partial(_padded_tokens, graphs))
         self._most = draft_length or ADAPTIVE_DRAFT_TOKENS
@@ -95,7 +95,7 @@ class Speculator:
         self._rest = 0  # steps to let pass without a look
 
     def worthwhile(self, sequences: abc.Collection[Sequence]) -> bool:
-        """Whether to let the step in flight end, so that the next can guess. Their texts are a token behind."""
+        """Whether to wait for the step in flight, so that the next can draft. Their texts are a token behind."""
         drafts, choice = self._look(sequences, lambda sequence: min(self._most, sequence.room_for_drafts))
         if not choice.nodes:
             return False
@@ -103,7 +103,7 @@ class Speculator:
         return ready or self._laggard(drafts, len(sequences), choice.gain) is not None
 
     def propose(self, scheduler: Scheduler, batch: Batch) -> None:
-        """Add guesses to a batch that is about to run with no other in flight."""
+        """Add draft tokens to a batch that is about to run with no other in flight."""
         self._waited_for, size = batch, len(batch.spans)
         if batch.prefill_tokens or self._rest:
             return
@@ -177,7 +177,7 @@ class Speculator:
         return sequence if self._fixed or saved > lags[sequence] * self._reading.seconds else None
 
     def _catch_up(self, drafts: list[Draft], size: int, gain: float) -> None:
-        """On one sequence in a step: that bounds the pause, and what is lost if the guesses then prove bad."""
+        """On one sequence in a step: that bounds the pause, and what is lost if the draft tokens then prove bad."""
         if laggard := self._laggard(drafts, size, gain):
             began = self._clock()
             tokens = self.proposer.catch_up(laggard)
@@ -204,7 +204,7 @@ class Speculator:
         return choice
 
     def _choose(self, drafts: list[Draft], size: int, hopeful: bool) -> Choice:
-        """The best guesses for a step of `size` sequences. If `hopeful`, levels that are not made yet count too."""
+        """The best drafts for a step of `size` sequences. If `hopeful`, levels that are not made yet count too."""
         pace = self._paces[size.bit_length()]
         if not drafts or not (self._fixed or (pace.steps.known and pace.streak >= 0)):
             return Choice([], 1.0)

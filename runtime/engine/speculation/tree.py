@@ -1,4 +1,4 @@
-"""Turns levels of candidates into trees of guesses, the likeliest guess first."""
+"""Turns levels of candidates into trees of draft tokens, the likeliest draft token first."""
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence

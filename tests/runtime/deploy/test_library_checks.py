@@ -1,4 +1,4 @@
-"""Libraries that do not suit this host's processor or cards, which are stood in for."""
+"""Libraries that do not suit this host's processor or GPUs, which are stood in for."""
 
 import pytest
 
@@ -31,10 +31,10 @@ def test_another_device_and_instruction_set_are_named_with_both_values(build, mo
         (["sm_80"], (), 1, 'arch "sm_86" vs "sm_80"'),
         (["sm_86", "sm_90"], (), 2, 'arch "sm_86" vs "sm_90"'),
         (["sm_86"], (), 2, "this host has 1"),
-        (["sm_86"] * 3, (0, 1, 2), 2, "names 3 cards"),
+        (["sm_86"] * 3, (0, 1, 2), 2, "names 3 GPUs"),
     ],
 )
-def test_each_shard_gets_a_card_that_runs_the_library(build, monkeypatch, present, chosen, shards, result):
+def test_each_shard_gets_a_gpu_that_runs_the_library(build, monkeypatch, present, chosen, shards, result):
     monkeypatch.setattr(library_checks, "cuda_gpus", lambda: [targets.Gpu(arch, 0) for arch in present])
     arguments = build().library, built_for(build, "cuda", "sm_86"), chosen, shards
     if isinstance(result, str):

@@ -53,7 +53,7 @@ def test_copies_of_kv_heads_are_counted(tmp_path, shards, heads_on_each):
     assert (planned["padding_share"] > 0.01) == (shards == 8)
 
 
-def test_each_card_named_is_a_shard_as_in_serving(tmp_path):
+def test_each_gpu_named_is_a_shard_as_in_serving(tmp_path):
     flags = ["--quantization", "q4f16_1", "--device-memory", "8G", "--device", "cuda:0,1", "--json"]
     assert json.loads(plan(tmp_path, TWO_LAYERS, *flags).stdout)["tensor_parallel_shards"] == 2
 

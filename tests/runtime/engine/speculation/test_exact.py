@@ -1,4 +1,4 @@
-"""Whatever is guessed, the output is that of plain decoding."""
+"""Whatever is drafted, the output is that of plain decoding."""
 
 import contextlib
 import functools
@@ -80,7 +80,7 @@ def test_right_heads_are_accepted_to_their_full_depth_and_no_deeper(speculating)
 
 
 @pytest.mark.parametrize("proposer", ["second", "ngram", "small_draft"])
-def test_preempted_sequences_go_on_guessing(speculating, proposer):
+def test_preempted_sequences_go_on_drafting(speculating, proposer):
     run = both(speculating(proposer, cache=208), requests(4, SAMPLINGS["penalized"]))
     assert run.stats.preemptions > 0 and run.stats.accepted_tokens > 0
 

@@ -81,7 +81,7 @@ def test_an_answer_ends_inside_a_run_of_accepted_tokens(plain, medusa, ending):
     assert medusa.streamed(PROMPT, **fields) == medusa.whole(PROMPT, **fields)
 
 
-def test_a_grammar_holds_along_the_guesses(plain, medusa):
+def test_a_grammar_holds_along_the_draft_tokens(plain, medusa):
     schema = {"type": "json_schema", "json_schema": {"name": "words", "schema": SCHEMA}}
 
     def answer(server):
@@ -91,7 +91,7 @@ def test_a_grammar_holds_along_the_guesses(plain, medusa):
     assert text == answer(plain) and len(json.loads(text)) in (2, 3) and accepted > 0
 
 
-def test_an_answer_that_was_guessed_is_cached_for_the_next_turn(plain, medusa):
+def test_an_answer_that_was_drafted_is_cached_for_the_next_turn(plain, medusa):
     prompt, fields = following(200, 10), {"max_tokens": 40, "logprobs": 0}
     medusa.complete(prompt, **fields)
     prompt += following(prompt[-1], 40)
@@ -100,7 +100,7 @@ def test_an_answer_that_was_guessed_is_cached_for_the_next_turn(plain, medusa):
     assert ours.choices[0].logprobs.token_logprobs == pytest.approx(theirs.choices[0].logprobs.token_logprobs, abs=1e-4)
 
 
-def test_streams_outlive_a_rank_and_go_on_guessing(plain, medusa):
+def test_streams_outlive_a_rank_and_go_on_drafting(plain, medusa):
     fields = {"max_tokens": 3000, "ignore_eos": True, "temperature": 1, "seed": 3, "presence_penalty": 0.3}
     with ThreadPoolExecutor() as pool:
         generated = medusa.metrics()["generated_tokens_total"]

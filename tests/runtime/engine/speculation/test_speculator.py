@@ -1,4 +1,4 @@
-"""Guesses in the scheduler, and the choice of how many to make, with no TVM and a made-up clock."""
+"""Draft tokens in the scheduler, and the choice of how many to make, with no TVM and a made-up clock."""
 
 import functools
 import random
@@ -58,7 +58,7 @@ TestSpeculativeTraffic.settings = settings(max_examples=100, stateful_step_count
 
 
 class Timed(PagedModel):
-    """Bound by memory up to `free` tokens a step, and by arithmetic beyond. A level of guesses costs `level`."""
+    """Bound by memory up to `free` tokens a step, and by arithmetic beyond. A level of draft tokens costs `level`."""
 
     def __init__(self, chance, free=4, level=0.1, overlap_scheduling=False, draft_length=0):
         super().__init__(ROOMY, overlap_scheduling=overlap_scheduling)
@@ -83,26 +83,26 @@ class Timed(PagedModel):
 
 
 @both_loops
-def test_good_guesses_are_used(overlap_scheduling):
+def test_good_draft_tokens_are_used(overlap_scheduling):
     assert Timed(0.85, overlap_scheduling=overlap_scheduling).speed_up() > 2
 
 
 @both_loops
-def test_bad_guesses_are_given_up_and_tried_again(overlap_scheduling):
+def test_bad_draft_tokens_are_given_up_and_tried_again(overlap_scheduling):
     model = Timed(0.0, overlap_scheduling=overlap_scheduling)
     assert model.speed_up() > 0.96
     model.oracle.chance = 0.85
     assert model.speed_up() > 1.5
 
 
-def test_a_slow_first_guess_does_not_end_the_guessing():
+def test_a_slow_first_draft_token_does_not_end_the_drafting():
     model = Timed(0.85)
     delays = iter([30.0])
     model.oracle.spend = lambda: setattr(model, "now", model.now + next(delays, 0.1))
     assert model.speed_up() > 1.7
 
 
-def test_a_batch_that_fills_the_device_hardly_guesses():
+def test_a_batch_that_fills_the_device_hardly_draft_tokens():
     assert Timed(0.6).speed_up(streams=8) > 0.96
 
 
@@ -110,7 +110,7 @@ def test_a_proposer_that_costs_more_than_it_brings_is_given_up():
     assert Timed(0.7, level=1.0).speed_up() > 0.95
 
 
-def test_a_fixed_length_holds_however_bad_the_guesses():
+def test_a_fixed_length_holds_however_bad_the_draft_tokens():
     model = Timed(0.0, draft_length=3)
     model.speed_up(tokens=30)
     assert [count for ((_, count),) in model.steps[1:]] == [4] * 26 + [3, 2, 1]
