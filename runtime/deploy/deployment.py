@@ -14,8 +14,9 @@ from llmc.heads import HeadsConfig
 from llmc.metadata import SIZE_FIELDS, Metadata, OlderLibraryError, read_metadata
 from llmc.overrides import parse_overrides
 from llmc.runtime.deploy import build_cache, drafts, older_libraries
+from llmc.runtime.deploy.buffers import DRAFT_CHUNK
+from llmc.runtime.deploy.engine_config import EngineConfig
 from llmc.runtime.deploy.library_checks import check_format, check_library, choose_gpus
-from llmc.runtime.deploy.planner import DRAFT_CHUNK, EngineConfig
 from llmc.runtime.deploy.weight_sources import check_weights
 from llmc.runtime.system.resources import parse_size
 from llmc.targets import choose_target, parse_device

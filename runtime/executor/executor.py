@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from llmc.metadata import page_tables
+from llmc.runtime.deploy.buffers import draft_limits
 from llmc.runtime.deploy.deployment import Deployment
-from llmc.runtime.deploy.planner import draft_limits, make_plan
+from llmc.runtime.deploy.planner import make_plan
 from llmc.runtime.executor.edits import Edits
 from llmc.runtime.executor.host import WorkerError
 from llmc.runtime.executor.ranks import Ranks

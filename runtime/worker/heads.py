@@ -1,7 +1,7 @@
 """A rank's share of the Medusa heads."""
 
+from llmc.runtime.deploy.buffers import scratch_size
 from llmc.runtime.deploy.deployment import Compiled
-from llmc.runtime.deploy.planner import scratch_size
 from llmc.runtime.deploy.weight_sources import RandomWeights
 from llmc.runtime.worker.library import Arena, Library, Tensor
 from llmc.runtime.worker.loader import load_parameters

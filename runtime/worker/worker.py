@@ -11,8 +11,9 @@ import pydantic
 from llmc.abi import IN_PROMPT, SAMPLED_TOKEN
 from llmc.errors import LlmcError
 from llmc.metadata import page_tables
+from llmc.runtime.deploy.buffers import buffer_sizes
 from llmc.runtime.deploy.deployment import Deployment
-from llmc.runtime.deploy.planner import buffer_sizes, estimated_overhead
+from llmc.runtime.deploy.planner import estimated_overhead
 from llmc.runtime.deploy.weight_sources import RandomWeights
 from llmc.runtime.messages import packing
 from llmc.runtime.messages.packing import Shape

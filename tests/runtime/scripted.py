@@ -20,7 +20,7 @@ from collections import deque
 
 from llmc.config import ModelConfig
 from llmc.runtime.deploy.deployment import Deployment
-from llmc.runtime.deploy.planner import EngineConfig
+from llmc.runtime.deploy.engine_config import EngineConfig
 from llmc.runtime.engine.main import Link, Loaded, Loop
 from llmc.runtime.grammar.grammar import Grammars
 from llmc.runtime.messages.step import EngineLimits, SampledToken

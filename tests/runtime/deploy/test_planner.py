@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from llmc.cli import main
 from llmc.compiler.gen_config.config import read_config
 from llmc.errors import LlmcError
-from llmc.runtime.deploy.planner import EngineConfig, make_plan
+from llmc.runtime.deploy.engine_config import EngineConfig
+from llmc.runtime.deploy.planner import make_plan
 from llmc.runtime.messages.step import window_span
 from llmc.runtime.system import resources
 from llmc.runtime.system.resources import MIB, DeviceMemory, parse_size
