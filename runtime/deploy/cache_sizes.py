@@ -27,7 +27,8 @@ class CacheSizes:
 
     def holding(self, pages: int) -> EngineLimits:
         """Room for so many pages' worth of tokens, however the batch's sequences share them."""
-        return self._sized(min(pages, MOST_PAGES), lambda _: pages)
+        usable = MOST_PAGES if self.page_bytes else min(MOST_PAGES, self._limits.max_num_sequence * self._context)
+        return self._sized(min(pages, usable), lambda _: pages)
 
     def most_held(self, nbytes: int) -> int:
         """The most pages for which `holding` takes no more than `nbytes`."""

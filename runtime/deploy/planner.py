@@ -100,10 +100,10 @@ def make_plan(
         memory = memory._replace(total=min(memory.total, engine_config.device_memory))
     context = engine_config.context_window_size or metadata.size("context_window_size")
     chunk = engine_config.prefill_chunk_size or metadata.size("prefill_chunk_size")
-    by_mode = {"local": LOCAL_SEQUENCES, "interactive": 1, "server": metadata.size("max_batch_size")}[
-        engine_config.mode
-    ]
-    sequences = min(engine_config.max_num_sequence or by_mode, metadata.size("max_batch_size"), chunk)
+    by_mode = {"local": LOCAL_SEQUENCES, "interactive": 1, "server": metadata.size("max_batch_size")}
+    sequences = min(
+        engine_config.max_num_sequence or by_mode[engine_config.mode], metadata.size("max_batch_size"), chunk
+    )
     limits = EngineLimits(0, sequences, chunk, context, TILE_SLOTS if metadata.encoder else 0)
     cache = CacheSizes(metadata, limits, proposer)
     fixed = _fixed_lines(metadata, engine_config, cache.holding(0), memory, proposer)
@@ -157,10 +157,8 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
 def _enough_shards(plan: Plan, cache: int) -> int | None:
     """The fewest that should fit. The cache and attention's weights shrink only by whole KV heads."""
     metadata = plan.metadata
-    shards, kv_heads = (
-        metadata.size("tensor_parallel_shards"),
-        min(value for key, value in metadata.fingerprint.items() if key.endswith(".kv_heads")),
-    )
+    shards = metadata.size("tensor_parallel_shards")
+    kv_heads = min(value for key, value in metadata.fingerprint.items() if key.endswith(".kv_heads"))
     spare = plan.budget - sum(line.nbytes for line in plan.fixed) + metadata.weight_bytes
     if shards == 1:
         graphs = len(packing.graph_shapes(plan.limits, plan.engine_config.draft_tokens)) * metadata.cache_layers

@@ -1,6 +1,7 @@
 """The memory plan, through `llmc plan` and against what a rank really allocates."""
 
 import json
+import math
 import re
 
 import pytest
@@ -118,7 +119,9 @@ def test_a_plan_fits_or_is_refused_with_settings_that_do(metadata, total, taken,
             make_plan(metadata, EngineConfig(**engine_config.model_dump() | {key: json.loads(value)}), memory)
     else:
         assert made.total <= min(share * memory.total, memory.free)
-        assert made.limits.pages * 16 >= (tokens or 1)
+        assert made.limits.pages * 16 >= min(
+            tokens or 1, math.inf if 0 in windows else made.limits.max_num_sequence * 32768
+        )
         for pool in made.limits.window_pools:  # the longest sequence can run, and a size that was asked for is kept
             sequences = made.limits.max_num_sequence if tokens else 1
             assert pool.pages >= min(made.limits.pages, sequences * window_span(pool.window) + 2048 // 16)
