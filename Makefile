@@ -8,6 +8,8 @@ ARCH ?= sm_90
 JOBS ?= 2
 GPU_LIBRARIES := build/gpu-libraries
 export QUESTION
+# Packages are installed without bytecode. The tests start hundreds of processes, and each would compile its imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint soak test-gpu gpu-libraries bench bench-gpu clean
 
@@ -48,7 +50,7 @@ clean:
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
 
 $(DIST)/weights.safetensors: | $(VENV)/installed
