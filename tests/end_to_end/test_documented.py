@@ -31,13 +31,18 @@ def environment(install, **more):
     return os.environ | {"PATH": f"{install / 'bin'}:{os.environ['PATH']}", "PYTHONPATH": ""} | more
 
 
+def run_all_but_serve(script, folder, install):
+    """Runs a block up to its last line, `llmc serve`, and gives that line."""
+    *steps, serve = script.splitlines()
+    subprocess.run(["sh", "-ec", "\n".join(steps)], cwd=folder, env=environment(install, PIP_COMPILE="0"), check=True)
+    return serve
+
+
 @contextlib.contextmanager
-def serving(script, folder, install, **variables):
-    """Runs a block whose last line is `llmc serve`, and gives its port."""
+def serving(serve, folder, install, **variables):
+    """Runs the line `serve`, and gives its port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    *steps, serve = script.splitlines()
-    subprocess.run(["sh", "-ec", "\n".join(steps)], cwd=folder, env=environment(install), check=True)
     command = ["/bin/sh", "-c", f"exec {serve} --port {port}"]
     with subprocess.Popen(command, cwd=folder, env=environment(install, **variables)) as server:
 
@@ -63,28 +68,31 @@ def answer(port):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("a new user") / "模型"
+def pipeline(tmp_path_factory):
+    """The folder in which the README's three steps have run, and the line that serves what they built."""
+    (folder := tmp_path_factory.mktemp("a new user") / "模型").mkdir()
+    return folder, run_all_but_serve(block("README.md", "llmc convert_weight"), folder, INSTALL)
 
 
-def test_the_pipeline_answers_the_openai_client(folder):
-    folder.mkdir()
-    with serving(block("README.md", "llmc convert_weight"), folder, INSTALL) as port:
+def test_the_pipeline_answers_the_openai_client(pipeline):
+    folder, serve = pipeline
+    with serving(serve, folder, INSTALL) as port:
         assert "Paris" in answer(port)
 
 
 @pytest.mark.skipif("LLMC_TEST_WHEEL" not in os.environ, reason=".ci/run gives it a wheel")
-def test_a_host_without_torch_or_a_compiler_serves_what_the_pipeline_built(folder):
-    wheel, host = Path(os.environ["LLMC_TEST_WHEEL"]), folder.parent.parent / "host"
+def test_a_host_without_torch_or_a_compiler_serves_what_the_pipeline_built(pipeline, tmp_path):
+    (folder, _), wheel, host = pipeline, Path(os.environ["LLMC_TEST_WHEEL"]), tmp_path / "host"
     (folder / wheel.name).symlink_to(wheel)
     subprocess.run([sys.executable, "-m", "venv", host], check=True)
-    with serving(block("docs/commands.md", "pip install --no-deps"), folder, host, PATH=str(host / "bin")) as port:
+    serve = run_all_but_serve(block("docs/commands.md", "pip install --no-deps"), folder, host)
+    with serving(serve, folder, host, PATH=str(host / "bin")) as port:
         assert "Paris" in answer(port)
     assert not [*host.glob("lib/*/site-packages/torch"), *host.rglob("libtvm_compiler.so")]
 
 
 def test_one_command_serves_a_hub_name_to_curl(tmp_path):
-    with serving(block("README.md", "llmc serve"), tmp_path, INSTALL) as port:
+    with serving(block("README.md", "llmc serve").strip(), tmp_path, INSTALL) as port:
         command = block("README.md", "curl").replace(":8000", f":{port}")
         reply = subprocess.run(["sh", "-c", command], env=os.environ | {"no_proxy": "*"}, capture_output=True)
     assert "Paris" in json.loads(reply.stdout)["choices"][0]["message"]["content"]
