@@ -4,6 +4,7 @@ import pytest
 import transformers
 
 from llmc.runtime.engine.engine import Engine
+from llmc.runtime.frontend.tokenizer import load_tokenizer
 from llmc.runtime.messages.request import EngineRequest
 from tests import parity, tiny
 from tests.conftest import Built
@@ -37,7 +38,12 @@ def expected():
     return reference, [ids[start:] for start in (0, 20, 40, 60)], answers
 
 
-@pytest.mark.parametrize("shards", [1, 2, 3, 4])
+def test_text_gets_the_token_ids_that_transformers_gives(folder):
+    expected = transformers.AutoTokenizer.from_pretrained(MODEL).encode(tiny.TEXT)
+    assert load_tokenizer(folder).encode(tiny.TEXT, add_special_tokens=True) == expected
+
+
+@pytest.mark.parametrize("shards", [1, *(pytest.param(shards, marks=pytest.mark.soak) for shards in (2, 3)), 4])
 def test_float32_logits_and_greedy_text_match(build, folder, expected, shards):
     reference, texts, answers = expected
     with Built(None, folder, build.library(folder, tensor_parallel_shards=shards), "cpu").executor() as executor:

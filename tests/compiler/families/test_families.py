@@ -89,8 +89,11 @@ def test_gemma3_with_a_vision_tower_and_older_keys_converts_as_its_text_model_do
     assert same_conversion(text_only, foreign.save(tmp_path / "whole", config, tensors))
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.soak)]
+)
 def test_real_weights_match(build, tmp_path, name):
+    """`make test` has SmolLM2 in test_real_model.py."""
     convert_weight(name, tmp_path, "q0f32")
     gen_config(name, tmp_path, "q0f32")
     reference, tokens = tiny.reference(name), transformers.AutoTokenizer.from_pretrained(name).encode(tiny.TEXT)

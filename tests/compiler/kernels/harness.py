@@ -30,7 +30,11 @@ class Build(NamedTuple):
     head_dim: int = 64
 
     def parameter(self) -> Any:
-        return pytest.param(self, id="-".join(map(str, self)), marks=[pytest.mark.gpu] if self.arch == "cuda" else [])
+        """`make test` has every build for this host's best instruction set. Each of the others would take as long to
+        compile, so it has their float16 with a usual and an odd head size, and `make soak` has the rest."""
+        sampled = self.arch == cpu_archs()[0] or (self.dtype == "float16" and self.head_dim in (64, 80))
+        marks = [pytest.mark.gpu] if self.arch == "cuda" else [] if sampled else [pytest.mark.soak]
+        return pytest.param(self, id="-".join(map(str, self)), marks=marks)
 
 
 def builds(dtypes: tuple[str, ...] = tuple(DTYPES), gpu: bool = True) -> list[Any]:

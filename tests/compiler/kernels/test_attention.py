@@ -29,6 +29,7 @@ OTHER_HEADS = [
     for arch in [*cpu_archs(), "cuda"]
     for dtype, head_dim in (("float32", 32), ("float16", 80), ("bfloat16", 128), ("float16", 256))
 ]
+OTHER_CUDA_HEADS = [case for case in OTHER_HEADS if case.values[0].arch == "cuda"]
 TREE = (-1, 0, 0, 1, 1, 2, -1, 6, 3, 8, 8, 5, 9, 12, 7, 13, 4, 15, 17, 2)  # each token's parent
 
 
@@ -223,7 +224,7 @@ def test_long_context(build: Build, window: int) -> None:
 
 
 @pytest.mark.parametrize("count", [3, 40])
-@pytest.mark.parametrize("build", builds(("float16",)) + [case for case in OTHER_HEADS if case.marks])
+@pytest.mark.parametrize("build", builds(("float16",)) + OTHER_CUDA_HEADS)
 def test_sequences_of_very_different_lengths(build: Build, count: int) -> None:
     """CUDA has a kernel for few sequences and one for many. These have from one split to over 16."""
     layer, texts = Layer(device_for(build), Options(8, 2), pages=400), [Text() for _ in range(count)]
@@ -247,7 +248,7 @@ def test_trees(build: Build, window: int) -> None:
 
 
 @pytest.mark.parametrize("options", [Options(8, 2), Options(2, 2, rotated=0.25, norms=True, window=21)], ids=str)
-@pytest.mark.parametrize("build", builds(("float16",)) + [case for case in OTHER_HEADS if case.marks])
+@pytest.mark.parametrize("build", builds(("float16",)) + OTHER_CUDA_HEADS)
 def test_a_few_tokens_of_a_sequence_that_is_alone(build: Build, options: Options) -> None:
     """On CUDA the blocks that attend write these themselves, across the edges of pages and of splits."""
     layer, text = Layer(device_for(build), options), Text()
