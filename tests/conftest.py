@@ -1,6 +1,7 @@
 """Tiny models, each converted and compiled once a run."""
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
@@ -16,7 +17,6 @@ from llmc.heads import HeadsConfig
 from llmc.metadata import fingerprint
 from llmc.runtime.deploy.deployment import prepare
 from llmc.targets import choose_target
-from tests import parallel
 
 
 def pytest_addoption(parser):
@@ -51,7 +51,7 @@ class Builder:
         self.root, self.libraries, self.compile_for = root, libraries or root, compile_for
 
     def __call__(self, quantization="q0f32", *, model_type="llama", device="cpu", arch=None, shards=1, **shape):
-        """`shape` holds transformers config keys. The ranks of a CUDA library share card 0."""
+        """`shape` holds transformers config keys. The ranks of a CUDA library share GPU 0."""
         from llmc.compiler.convert.weights import convert_weight
         from llmc.compiler.gen_config.config import gen_config
 
@@ -85,7 +85,7 @@ class Builder:
         if not path.exists():
             from llmc.compiler.compile import compile_library
 
-            with parallel.turn_to_compile():
+            with _locked(path.with_suffix(".lock")):
                 if not path.exists():
                     compile_library(config, target, path, overrides)
         if self.compile_for:
@@ -107,6 +107,15 @@ class Builder:
         tiny.save_tokenizer(checkpoint)
 
 
+@contextlib.contextmanager
+def _locked(path):
+    """A worker that needs the library that another is compiling waits for it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def _key(*parts):
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -115,5 +124,6 @@ def _key(*parts):
 def build(request, tmp_path_factory):
     """build("q4f16_1", shards=2, hidden_size=64) gives a Built; build.library(folder) compiles any folder."""
     option = request.config.getoption
-    shared = tmp_path_factory.getbasetemp().parent / "libraries" if parallel.IS_WORKER else None
+    # pytest-xdist's workers share their libraries.
+    shared = tmp_path_factory.getbasetemp().parent / "libraries" if "PYTEST_XDIST_WORKER" in os.environ else None
     return Builder(tmp_path_factory.mktemp("built"), option("--libraries") or shared, option("--compile-for"))

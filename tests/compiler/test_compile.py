@@ -11,11 +11,13 @@ import pytest
 from click.testing import CliRunner
 
 from llmc.cli import main
-from llmc.compiler.kernels import cuda
-from llmc.compiler.kernels.build import DTYPE_CODES, FOLDER
-from llmc.compiler.kernels.tools import cxx, run_tool
+from llmc.compiler.kernels import cuda, header
+from llmc.compiler.kernels.build import FOLDER, _jobs
+from llmc.compiler.kernels.sizes import HeadShape
+from llmc.compiler.kernels.tools import run_tool
 from llmc.errors import LlmcError
 from llmc.metadata import _section, read_metadata
+from llmc.targets import choose_target
 
 
 def compile_(*arguments):
@@ -91,14 +93,29 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA
 soak = functools.partial(pytest.param, marks=pytest.mark.soak)
 
 
+def compile_sources(number, dtype, head_dim, pattern, folder, *flags):
+    """Runs the commands that a library's build would for the sources that match, with `flags` in place of -c."""
+    for name, text in header.sources().items():
+        (folder / name).write_text(text)
+    includes = [f"-I{path}" for path in (FOLDER / "common", FOLDER / "cuda", folder)]
+    jobs = _jobs(choose_target("cuda", f"sm_{number}"), dtype, [HeadShape(head_dim)])
+    jobs = [(command, source) for command, source in jobs if source.match(pattern)]
+    assert jobs
+    for command, source in jobs:
+        run_tool([*command, *includes, *flags, str(source), "-o", str(folder / "unused")])
+
+
 def check_shared_memory(number, dtype, head_dim, pattern, folder):
     """Runs only nvcc's front end, where launch() asserts that a kernel's shared memory fits the architecture."""
-    command = cuda.compile_command(f"sm_{number}", dtype, [cxx()])
-    flags = [f"-DLLMC_DTYPE={DTYPE_CODES[dtype]}", f"-DLLMC_HEAD_DIM={head_dim}", f"-I{FOLDER / 'common'}"]
-    sources = sorted((FOLDER / "cuda").glob(pattern))
-    assert sources
-    for source in sources:
-        run_tool([*command, *flags, "--fdevice-syntax-only", "--ptx", str(source), "-o", str(folder / "unused.ptx")])
+    compile_sources(number, dtype, head_dim, pattern, folder, "--fdevice-syntax-only", "--ptx")
+
+
+@needs_nvcc
+@pytest.mark.parametrize(("dtype", "number"), [("float16", 75), ("bfloat16", 86)])
+def test_kernels_use_only_the_instructions_of_older_architectures(dtype, number, tmp_path):
+    """These sources have code for each generation. Unoptimized, they reach the assembler in a fifth of the time."""
+    for pattern in ("gem[mv].cu", "attention_*.cu"):
+        compile_sources(number, dtype, 64, pattern, tmp_path, "--cubin", "--Ofast-compile=max")
 
 
 @needs_nvcc
@@ -120,7 +137,7 @@ def test_kernels_fit_the_shared_memory_of_every_architecture(number, dtype, tmp_
 @needs_nvcc
 @pytest.mark.parametrize(
     ("scheme", "number"),
-    [("q4f16_1", 75), ("q4bf16_1", 86), ("q4f16_1", 90), soak("q4bf16_1", 100), soak("q4f16_1", 120)],
+    [soak("q4f16_1", 75), soak("q4bf16_1", 86), ("q4f16_1", 90), soak("q4bf16_1", 100), soak("q4f16_1", 120)],
 )
 def test_a_cuda_library_holds_gpu_binaries_and_nothing_to_compile_at_load(build, scheme, number):
     """The kernels have three paths: before sm_80, from there on, and Hopper's."""

@@ -60,8 +60,8 @@ def test_heads_may_lie_inside_the_checkpoint(build, tmp_path, inside):
 
 @pytest.mark.parametrize("holder", ["checkpoint", "folder"])
 def test_a_model_that_holds_its_heads_needs_no_path_to_them(build, tmp_path, monkeypatch, holder):
-    monkeypatch.setenv("LLMC_HOME", str(tmp_path / "cache"))
     built, library = predictable.model(build), Path(predictable.heads(build, "right").split(",")[1])
+    monkeypatch.setenv("LLMC_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(build_cache, "library", lambda *_: library)  # spares compiling them again
     folder = shutil.copytree(getattr(built, holder), tmp_path / "both")
     if holder == "folder":
