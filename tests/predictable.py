@@ -83,7 +83,7 @@ def save_heads(folder: Path, kind: str, heads: int = HEADS, layers: int = 1) -> 
 def model(build, quantization: str = "q0f32", seed: int = 0, **options):
     """It has the shape of the usual tiny model, and so its library. `options` are those of `build`."""
     usual = build(quantization, **options)
-    checkpoint, folder = build.root / f"guessable-{seed}", build.root / f"guessable-{seed}-{quantization}"
+    checkpoint, folder = build.root / f"predictable-{seed}", build.root / f"predictable-{seed}-{quantization}"
     if not checkpoint.exists():
         save_model(checkpoint, seed)
     if not folder.exists():

@@ -205,7 +205,7 @@ def reference_logits(model, tokens, images):
 
 
 def shown(request):
-    """An order's prompt as transformers has it."""
+    """An engine request's prompt as transformers has it."""
     return [IMAGE_TOKEN if token >= 1 << 30 else token for token in request.prompt]
 
 
