@@ -44,6 +44,7 @@ bench: $(VENV)/installed
 
 bench-gpu: $(VENV)/installed
 	$(BIN)/python -m benchmarks.gpu_race
+	$(BIN)/python -m benchmarks.serving_race $(addprefix --peer ,$(PEERS))
 
 clean:
 	rm -rf build dist

@@ -1,11 +1,18 @@
+"""`llmc bench`"""
+
 import contextlib
 import dataclasses
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from llmc.cli.options import model_options
+from llmc.cli import bench_url
+from llmc.cli.options import model_flags
+from llmc.errors import LlmcError
+from llmc.offline.workloads import WORKLOADS, Workload
 
 COUNT = click.IntRange(min=1)
 
@@ -14,8 +21,26 @@ def _counts(context: click.Context, option: click.Parameter, text: str) -> list[
     return [COUNT(part, option, context) for part in text.split(",")]
 
 
-@click.command("bench", short_help="Measure prefill and decode speed through the engine.")
-@model_options
+def _workloads(context: click.Context, option: click.Parameter, text: str | None) -> list[str]:
+    return [click.Choice(WORKLOADS)(part.strip(), option, context) for part in text.split(",")] if text else []
+
+
+def _refuse_given(names: Iterable[str], reason: str) -> None:
+    context = click.get_current_context()
+    for name in names:
+        if context.get_parameter_source(name) == ParameterSource.COMMANDLINE:
+            raise LlmcError(f"--{name.replace('_', '-')} {reason}. Leave it out.")
+
+
+@click.command("bench", short_help="Measure speed through the engine, or any OpenAI-compatible server's over HTTP.")
+@click.argument("model", required=False)
+@model_flags
+@click.option("--url", help="Time the server at this address, such as http://127.0.0.1:8000. MODEL is then its name.")
+@click.option("--workloads", callback=_workloads, help=f"With --url, some of {', '.join(WORKLOADS)}, between commas.")
+@click.option("--api-key", help="With --url, the server's key.")
+@click.option(
+    "--vocab-size", default=30000, show_default=True, type=COUNT, help="With --url, prompts' ids are below it."
+)
 @click.option("--batch-sizes", default="1,8", show_default=True, callback=_counts, help="Sequences at once.")
 @click.option("--prompt-tokens", default=512, show_default=True, type=COUNT)
 @click.option("--new-tokens", default=64, show_default=True, type=COUNT, help="1 measures prefill alone.")
@@ -25,6 +50,10 @@ def _counts(context: click.Context, option: click.Parameter, text: str) -> list[
 @click.option("--profile", is_flag=True, help="Add each kernel's time in one prefill and one decode step.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 def command(
+    url: str | None,
+    workloads: list[str],
+    api_key: str | None,
+    vocab_size: int,
     batch_sizes: list[int],
     prompt_tokens: int,
     new_tokens: int,
@@ -37,10 +66,28 @@ def command(
 ) -> None:
     """Time MODEL on random prompts. The batch and the cache are sized for the run.
 
+    With --url, time a running server instead: on named workloads, or with --batch-sizes as its numbers of clients.
+
     \b
     Example:
       llmc bench dist/smol --model-lib dist/smol/lib.so --batch-sizes 1,8 --profile
+      llmc bench --url http://127.0.0.1:8000 --workloads one,chat
     """
+    if url:
+        _refuse_given(["profile", *(name for name in model if name != "model")], "is for a model, and not for --url")
+        if workloads:
+            _refuse_given(
+                ["batch_sizes", "prompt_tokens", "new_tokens", "temperature", "top_p"], "is fixed by --workloads"
+            )
+        loads = {name: WORKLOADS[name] for name in workloads} or {
+            f"batch {size}": Workload(size, [(prompt_tokens, new_tokens)] * size, temperature, top_p)
+            for size in batch_sizes
+        }
+        return bench_url.run(url, model["model"], api_key, loads, rounds, vocab_size, as_json)
+    _refuse_given(["workloads", "api_key", "vocab_size"], "needs --url")
+    if not model["model"]:
+        raise click.UsageError("Give MODEL, or a server's address with --url.")
+
     from llmc.offline import bench
     from llmc.overrides import parse_overrides
     from llmc.runtime.deploy.deployment import OVERRIDE_KEYS, prepare

@@ -50,8 +50,7 @@ ADDITIONAL_MODELS = click.option(
 )
 
 # Each of these gives keyword arguments of `llmc.runtime.deploy.deployment.prepare`.
-library_options = together(
-    click.argument("model"),
+_library_flags = together(
     MODEL_LIB,
     DEVICE,
     OVERRIDES,
@@ -60,7 +59,9 @@ library_options = together(
     SPECULATIVE_MODE,
     ADDITIONAL_MODELS,
 )
-model_options = together(library_options, MODE, DEVICE_MEMORY)
+library_options = together(click.argument("model"), _library_flags)
+model_flags = together(_library_flags, MODE, DEVICE_MEMORY)
+model_options = together(click.argument("model"), model_flags)
 host_options = together(
     click.option("--hosts", type=click.IntRange(1, 8), default=1, help="How many share the shards, the server's too."),
     click.option("--controller", metavar="ADDRESS:PORT", help="Where workers reach the server. Not authenticated."),
