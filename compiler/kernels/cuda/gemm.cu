@@ -1,19 +1,18 @@
-// The GEMM for tens to hundreds of tokens. A block computes 128 rows for up to 128 tokens: each of its four warps has a
-// strip of 32 rows, and they share the inputs. Weights and inputs come through a multistage cp.async pipeline. Matrices
-// too small to fill the GPU use split-K.
+// The GEMM for tens to hundreds of tokens, on every GPU. A block computes 128 rows for up to 128 tokens: each of its
+// four warps has a strip of 32 rows, and they share the inputs. Weights and inputs come through a multistage cp.async
+// pipeline. Matrices too small to fill the GPU use split-K.
 #include <algorithm>
+#include <type_traits>
 
-#include "linear.cuh"
+#include "gemm.cuh"
 
 namespace llmc {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kSplitTokens = 512 * 64;  // bounds split-K scratch: blocks times the tokens of each
 // A token's stride in a stage. Bank conflicts are avoided by padding, or by WGMMA's swizzle.
 constexpr int kStagedRow = kColumnTile + (kWgmma ? 0 : 16 / sizeof(Real));
-constexpr int kTransposedRow = kStripRows + 4;
-constexpr int kStageAlignment = kWgmma ? 1024 : 16;
+constexpr int kStageAlignment = kWgmma ? kSwizzleAlignment : 16;
 // For the stages of all blocks on an SM. Without cp.async, more than the least two gain nothing.
 constexpr int kPipelineBytes = LLMC_SM >= 80 ? std::min(204 << 10, kSharedPerSm - (4 << 10)) : 0;
 
@@ -51,16 +50,18 @@ __global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, 
   };
   const int own_token = threadIdx.x / kPieces, own_column = threadIdx.x % kPieces * kPiece;
   const int tokens_left = op.tokens - first_token - own_token;
-  const Real* next_input = x + int64_t(first_token + own_token) * columns + begin * kColumnTile + own_column;
-  const int own_place = own_token * kStagedRow + (own_column ^ (kWgmma ? own_token % 8 * kPiece : 0));
+  const int token_stride = kWgmma ? kColumnTile : columns, tile_stride = kWgmma ? op.tokens * kColumnTile : kColumnTile;
+  const Real* next_input =
+      x + int64_t(first_token + own_token) * token_stride + int64_t(begin) * tile_stride + own_column;
+  const int own_place = own_token * kStagedRow + own_column;
   const unsigned first_stage = shared_address(stages), own_piece = first_stage + own_place * sizeof(Real);
   const auto request_inputs = [&](int stage_at) {  // rows beyond the last token are left as they are
 #pragma unroll
     for (int token = 0; token < kTokens; token += kPassTokens) {
       if (token < tokens_left)
-        cp_async(own_piece + stage_at + token * kStagedRow * sizeof(Real), next_input + token * columns);
+        cp_async(own_piece + stage_at + token * kStagedRow * sizeof(Real), next_input + token * token_stride);
     }
-    next_input += kColumnTile;
+    next_input += tile_stride;
   };
   for (int i = 0; i < kStages - 1 && begin + i < end; ++i) request_weights(i * Shared::kStageBytes);
   pdl_wait();
@@ -81,7 +82,11 @@ __global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, 
     if (tile + kStages - 1 < end) request_weights(previous), request_inputs(previous);
     cp_async_commit();
     if constexpr (kWgmma) {
-      wgmma_multiply(acc, weights, first_stage + current);
+      Pair a[2][4][4];
+      issue_tile(acc[0], a[0], weights[0], first_stage + current);
+      issue_tile(acc[1], a[1], weights[1], first_stage + current);  // dequantizes while the first band's WGMMAs run
+      wgmma_wait<0>();
+      fence_operands(acc);
     } else {
       const Real* inputs = reinterpret_cast<const Real*>(stages + current) + lane / 4 * kStagedRow + lane % 4 * 16;
       multiply(acc, weights,
@@ -91,25 +96,13 @@ __global__ void __launch_bounds__(32 * kWarps, sizeof(Real) == 2 ? Layout<Tile, 
     current = current == (kStages - 1) * Shared::kStageBytes ? 0 : current + Shared::kStageBytes;
   }
 
-  // The epilogue transposes through shared memory, so that a lane has eight neighbouring rows of a token.
-  __syncthreads();
+  __syncthreads();  // the epilogue reuses the stages
   if (strip >= strips) return;
-  const auto transposed = reinterpret_cast<float(*)[kTransposedRow]>(stages) + threadIdx.x / 32 * kTokens;
-#pragma unroll
-  for (int i = 0; i < 8 * Groups; ++i) {
-    transposed[i / 8 * 8 + lane % 4 * 2 + i % 2][i % 8 / 2 * 8 + lane / 4] = acc[i % 8 / 4][i / 8][i % 4];
-  }
+  TransposedToken* const transposed = reinterpret_cast<TransposedToken*>(stages) + threadIdx.x / 32 * kTokens;
+  transpose<Groups>(acc, 0, transposed);
   __syncwarp();
-  const int lanes = op.gated && !partial ? 2 : 4, row = lane % lanes * 8, output = strip * 8 * lanes + row;
-#pragma unroll 2
-  for (int i = lane / lanes; i < min(kTokens, op.tokens - first_token); i += 32 / lanes) {
-    const Floats value = load<Floats>(&transposed[i][row]);
-    if (partial) {
-      store(partial + (int64_t(blockIdx.z) * op.tokens + first_token + i) * op.weight.rows + output, value);
-    } else if (output < op.outputs) {
-      epilogue_eight(op, first_token + i, output, value, load<Floats>(&transposed[i][row | kBandRows]));
-    }
-  }
+  write_strip<2>(op, strip, first_token, kTokens, transposed,
+                 partial ? partial + int64_t(blockIdx.z) * op.tokens * op.weight.rows : nullptr);
 }
 
 template <class Tile, int Groups>
@@ -117,12 +110,14 @@ void run(const Linear& op, const Real* x, Scratch scratch) {
   using Shared = Layout<Tile, Groups>;
   const int tiles = op.weight.columns / kColumnTile;
   dim3 grid(ceil_div(op.tokens, 8 * Groups), ceil_div(op.weight.rows, kWarps * kStripRows));
-  const int blocks = std::min(Shared::kBlocksPerSm * sm_count, kSplitTokens / (8 * Groups));
-  const int tiles_per_split = std::max<int>(8, ceil_div(tiles, std::max<int>(1, blocks / (grid.x * grid.y))));
+  const int blocks = std::min(Shared::kBlocksPerSm * sm_count, kMaxSplitSums / (kWarps * kStripRows * 8 * Groups));
+  const int tiles_per_split =
+      std::max<int>(kMinSplitTiles, ceil_div(tiles, std::max<int>(1, blocks / (grid.x * grid.y))));
   grid.z = ceil_div(tiles, tiles_per_split);
   float* partial = grid.z > 1 ? scratch.take<float>(int64_t(grid.z) * op.tokens * op.weight.rows) : nullptr;
   constexpr int kShared =
-      std::max(Shared::kStages * Shared::kStageBytes, kWarps * 8 * Groups * kTransposedRow * 4) + kStageAlignment;
+      std::max(Shared::kStages * Shared::kStageBytes, kWarps * 8 * Groups * int(sizeof(TransposedToken))) +
+      kStageAlignment;
   launch<gemm_kernel<Tile, Groups>, kShared>(grid, 32 * kWarps, kShared, op, x, tiles_per_split, partial);
   if (partial) split_k_reduce(op, partial, grid.z);
 }
@@ -132,7 +127,7 @@ void run(const Linear& op, const Real* x, Scratch scratch) {
 void gemm(const Linear& op, const Real* x, Scratch scratch) {
   with_tile(op.weight, [&](auto kind) {
     using Tile = typename decltype(kind)::Type;
-    if constexpr (kWgmma) {
+    if constexpr (kWgmma && std::is_same_v<Tile, DenseTile>) {  // gemm_tma() takes quantized matrices of this size
       if (op.tokens > 64) return run<Tile, 16>(op, x, scratch);
     }
     return op.tokens <= 32 ? run<Tile, 4>(op, x, scratch) : run<Tile, 8>(op, x, scratch);

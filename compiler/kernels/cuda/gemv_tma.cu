@@ -8,7 +8,7 @@
 
 #include "linear.cuh"
 
-#if LLMC_SM == 90 && LLMC_DTYPE != 0
+#if LLMC_WGMMA
 #include "gemv_partition.cuh"
 #include "gemv_tma_inputs.cuh"
 

@@ -6,7 +6,7 @@ namespace llmc {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kMaxGemmTokens = kWgmma ? 1024 : 256;  // beyond this, dequantizing the matrix for cuBLAS is faster
+constexpr int kMaxGemmTokens = kWgmma ? 1024 : 256;  // beyond this, dequantizing the matrix for cuBLAS can be faster
 constexpr Order kGemmOrder = kWgmma ? Order::kWgmma : Order::kRows;
 
 template <Order Into>
@@ -23,7 +23,9 @@ template <Order Into = Order::kRows>
 const Real* prepared(const Linear& op, Scratch& scratch) {
   if (Into == Order::kRows && ready_as_rows(op)) return static_cast<const Real*>(op.x);
   Real* x = scratch.take<Real>(int64_t(op.tokens) * op.weight.columns);
-  launch<prepare_input_kernel<Into>>(op.tokens, op.tokens > sm_count ? kThreads / 2 : kThreads, 0, op, x);
+  const int threads = op.tokens > sm_count ? kThreads / 2 : kThreads;
+  const int blocks_per_token = Into == Order::kWgmma && !op.norm.weight ? ceil_div(op.weight.columns, 8 * threads) : 1;
+  launch<prepare_input_kernel<Into>>(dim3(op.tokens, blocks_per_token), threads, 0, op, x);
   return x;
 }
 
@@ -62,6 +64,18 @@ void linear_cublas(const Linear& op, const Real* x, Scratch scratch) {
   if (!direct) epilogue(op, sums, 1);
 }
 
+#if LLMC_WGMMA
+// The crossovers were measured on an H100, at hidden sizes from 896 to 4,096.
+bool prefers_gemm_tma(const Linear& op) {
+  if (!op.weight.bits) return false;
+  // gemm() has smaller tiles, and starts sooner. That wins unless there are rows for a quarter of the SMs.
+  if (op.tokens <= 64) return gemm_tma_tiles(op) >= sm_count / 4;
+  // cuBLAS has many shapes of tile, and makes up for dequantizing if ours would leave much of the last wave idle.
+  const int tiles = gemm_tma_tiles(op);
+  return op.tokens <= kMaxGemmTokens || !has_cublas() || tiles >= 0.85 * round_up(tiles, sm_count);
+}
+#endif
+
 }  // namespace
 
 void split_k_reduce(const Linear& op, const float* sums, int splits) { epilogue(op, sums, splits); }
@@ -78,6 +92,9 @@ void linear(const Linear& op, Scratch scratch) {
     const bool staged = op.tokens <= kStagedTokens && op.tokens * op.weight.columns * sizeof(Real) <= kStagedBytes;
     return gemv(op, staged ? nullptr : prepared(op, scratch));
   }
+#if LLMC_WGMMA
+  if (prefers_gemm_tma(op)) return gemm_tma(op, prepared<Order::kWgmma>(op, scratch), scratch);
+#endif
   const bool own_gemm = !has_cublas() || (op.weight.bits && op.tokens <= kMaxGemmTokens);
   const Real* x = own_gemm ? prepared<kGemmOrder>(op, scratch) : prepared(op, scratch);
   if (own_gemm) return gemm(op, x, scratch);

@@ -4,7 +4,6 @@
 
 #include "matrix.cuh"
 #include "norm.cuh"
-#include "wgmma.cuh"
 
 namespace llmc {
 
@@ -19,8 +18,39 @@ struct Grouped {
   int token_stride, group_stride;
 };
 
-// The layout of prepared inputs: row-major; the same in wgmma_column()'s order; or [groups, tokens, kGroup].
-enum class Order { kRows, kWgmma, kGroups };
+// The layout of prepared inputs.
+enum class Order {
+  kRows,    // [tokens, columns]
+  kGroups,  // [groups, tokens, kGroup]
+  kWgmma,   // [column tiles, tokens, kColumnTile], as wgmma_offset() says
+};
+
+// Where an input goes, so that any tokens from a multiple of 8 are a B operand of WGMMA with the 128-byte swizzle.
+// WGMMA takes K in its natural order, whereas lane t of a weight tile holds columns 16t to 16t + 15. So the columns are
+// permuted to match: a tile's 16-byte piece p has the p-th pair of each t.
+__device__ __forceinline__ int64_t wgmma_offset(int tokens, int token, unsigned column) {
+  const int piece = column % 16 / 2 ^ token % 8;
+  return (int64_t(column / kColumnTile) * tokens + token) * kColumnTile +
+         (piece * 8 + column / 16 % 4 * 2 + column % 2);
+}
+
+// Eight lanes hold a tile's inputs in order, lane 2t + h having half h of t's. Each gets piece 4h + t in return.
+template <class Values>
+__device__ __forceinline__ Values as_wgmma_piece(Values values) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {  // transposes 4 lanes by 4 pairs
+    const bool upper = threadIdx.x & 2 * bit;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      auto &low = values.pair[i], &high = values.pair[i + bit];
+      const unsigned kept = bits_as<unsigned>(upper ? high : low);
+      const unsigned got = __shfl_xor_sync(~0u, bits_as<unsigned>(upper ? low : high), 2 * bit);
+      low = bits_as<Pair>(upper ? got : kept), high = bits_as<Pair>(upper ? kept : got);
+    }
+  }
+  return values;
+}
 
 // `x` is the prepared input, [tokens, weight.columns].
 // Up to kGemvTokens tokens. With a null `x`, each block prepares the input itself.
@@ -31,31 +61,42 @@ bool gemv_tma_fuses_norm(const Linear& op);
 void gemv_tma(const Linear& op, const Grouped& x);
 // Any number of tokens. With kWgmma, `x` is in Order::kWgmma.
 void gemm(const Linear& op, const Real* x, Scratch scratch);
+// Hopper's GEMM for many tokens and a quantized matrix, which exists only with kWgmma. `x` is in Order::kWgmma.
+void gemm_tma(const Linear& op, const Real* x, Scratch scratch);
+int gemm_tma_tiles(const Linear& op);  // of its largest size
 // Adds up split-K partial sums, [splits, tokens, weight.rows], and applies the epilogue.
 void split_k_reduce(const Linear& op, const float* sums, int splits);
 
 // The block norms, permutes and pads one token's input into `all` tokens' array. `gamma` is from first_gamma().
+// For Order::kWgmma without a norm, gridDim.y blocks may share the token.
 template <Order Into = Order::kRows>
 __device__ __forceinline__ void prepare_input(const Linear& op, int token, const Floats& gamma, Real* all) {
-  Real* const out = all + int64_t(token) * (Into == Order::kGroups ? kGroup : op.weight.columns);
+  Real* const out = all + int64_t(token) * (Into == Order::kRows     ? op.weight.columns
+                                            : Into == Order::kGroups ? kGroup
+                                                                     : 0);
   const auto place = [&](int j) {
-    if (Into == Order::kGroups) return j / kGroup * kGroup * op.tokens + j % kGroup;
-    return Into == Order::kWgmma ? wgmma_column(j & ~1) + j % 2 : j;
+    if constexpr (Into == Order::kWgmma)
+      return wgmma_offset(op.tokens, token, j);
+    else
+      return Into == Order::kGroups ? j / kGroup * kGroup * op.tokens + j % kGroup : j;
   };
   const auto fill = [&](auto one, auto eight) {
+    const int columns = op.weight.columns;
+    const int thread = threadIdx.x + (Into == Order::kWgmma ? blockIdx.y * blockDim.x : 0);
+    const int threads = blockDim.x * (Into == Order::kWgmma ? gridDim.y : 1);
     if (op.permutation) {
-      for (int j = threadIdx.x; j < op.weight.columns; j += blockDim.x) out[place(j)] = Real(one(op.permutation[j]));
-      return;
-    }
+      for (int j = thread; j < columns; j += threads) out[place(j)] = Real(one(op.permutation[j]));
+    } else if constexpr (Into == Order::kWgmma) {
+      const int lane = threadIdx.x % 32, piece = lane % 2 * 4 + lane % 8 / 2;
 #pragma unroll 2
-    for (int j = 8 * threadIdx.x; j < op.weight.columns; j += 8 * blockDim.x) {
-      const Eight values = j < op.width ? eight(j) : narrowed(Floats{});
-      if constexpr (Into == Order::kWgmma) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) *reinterpret_cast<Pair*>(out + wgmma_column(j + 2 * i)) = values.pair[i];
-      } else {
-        store(out + place(j), values);
+      for (int j = 8 * thread; j - 8 * lane < columns; j += 8 * threads) {  // whole warps, for the shuffles
+        const Eight values = as_wgmma_piece(j < op.width ? eight(j) : narrowed(Floats{}));
+        if (j < columns) store(out + place(j / kColumnTile * kColumnTile + 2 * piece), values);
       }
+    } else {
+#pragma unroll 2
+      for (int j = 8 * thread; j < columns; j += 8 * threads)
+        store(out + place(j), j < op.width ? eight(j) : narrowed(Floats{}));
     }
   };
   if (op.norm.weight) {
@@ -72,18 +113,28 @@ __device__ __forceinline__ int row_of(const Linear& op, int output) {
   return op.gated ? output / kBandRows * kStripRows + output % kBandRows : output;
 }
 
+// Applies the activation to N values. Its branches are outside the loops, so that the values' latencies overlap.
+template <int N>
+__device__ __forceinline__ void activate(Activation activation, float* values) {
+  if (activation == kGelu) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] *= 0.5f * (1 + erff(0.70710678f * values[i]));
+  } else if (activation != kIdentity) {  // both are x * sigmoid(something)
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float x = values[i], inner = activation == kSilu ? x : 1.5957691216f * x * (1 + 0.044715f * x * x);
+      values[i] = __fdividef(x, 1 + __expf(-inner));
+    }
+  }
+}
+
 // The epilogue without the residual. If gated, `value` is the gate's sum and `other` the up projection's.
 __device__ __forceinline__ float activated(const Linear& op, int row, float value, float other) {
   if (op.bias) {
     value += op.bias[row];
     if (op.gated) other += op.bias[row + kBandRows];
   }
-  if (op.activation == kGelu) {
-    value *= 0.5f * (1 + erff(0.70710678f * value));
-  } else if (op.activation != kIdentity) {  // both are value * sigmoid(something)
-    const float inner = op.activation == kSilu ? value : 1.5957691216f * value * (1 + 0.044715f * value * value);
-    value = __fdividef(value, 1 + __expf(-inner));
-  }
+  activate<1>(op.activation, &value);
   return op.gated ? value * other : value;
 }
 
@@ -101,12 +152,18 @@ __device__ __forceinline__ void write_output(const Linear& op, int token, int ou
 }
 
 // The whole epilogue for eight neighbouring outputs. `value` and `other` are as in activated().
-__device__ __forceinline__ void epilogue_eight(const Linear& op, int token, int output, const Floats& value,
-                                               const Floats& other) {
+__device__ __forceinline__ void epilogue_eight(const Linear& op, int token, int output, Floats value, Floats other) {
   const int64_t at = int64_t(token) * op.outputs + output;
   Floats out = op.residual ? load<Floats>(op.residual + at) : Floats{};
+  if (op.bias) {
+    const float* bias = op.bias + row_of(op, output);
+    const Floats first = load<Floats>(bias), second = load<Floats>(bias + op.gated * kBandRows);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) out.at[i] += activated(op, row_of(op, output) + i, value.at[i], other.at[i]);
+    for (int i = 0; i < 8; ++i) value.at[i] += first.at[i], other.at[i] += second.at[i];
+  }
+  activate<8>(op.activation, value.at);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) out.at[i] += op.gated ? value.at[i] * other.at[i] : value.at[i];
   if (op.float_out) {
     store(static_cast<float*>(op.out) + at, out);
   } else {

@@ -6,7 +6,12 @@
 
 #include "device.cuh"
 
+// Whether this build has Hopper's own kernels. No other architecture has WGMMA, and it takes no float32.
+#define LLMC_WGMMA (LLMC_SM == 90 && LLMC_DTYPE != 0)
+
 namespace llmc {
+
+constexpr bool kWgmma = LLMC_WGMMA;
 
 #if LLMC_DTYPE == 0
 using Real = float;

@@ -13,10 +13,14 @@ __device__ __forceinline__ bool elect_one() {
   return chosen;
 }
 
-// The warp may use the barrier after a __syncwarp().
-__device__ __forceinline__ void mbarrier_init(unsigned barrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
+// A phase completes with so many arrivals. Other threads may use the barrier after a __syncwarp() or __syncthreads().
+__device__ __forceinline__ void mbarrier_init(unsigned barrier, int arrivals = 1) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive(unsigned barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 // Arrives, and makes the current phase also wait for `bytes` of TMA copies.

@@ -1,82 +1,95 @@
-// Hopper's WGMMA: an asynchronous MMA by a warpgroup (four warps). Here A is the weights, in registers as for mma(),
-// and B is the inputs, in shared memory.
-//
-// B is K-major with the 128-byte swizzle: a token's 64 inputs are 128 bytes, whose 16-byte pieces are permuted by
-// piece ^= token % 8, in a tile aligned to 1024 bytes. WGMMA takes K in its natural order, whereas lane t of a weight
-// tile holds columns 16t to 16t + 15. So the inputs must be permuted to match, by wgmma_column().
+// Hopper's WGMMA: an asynchronous MMA of 64 rows by a warpgroup (four warps). Each warp has 16 rows of the
+// accumulators, and of A if that is in registers, in mma()'s fragments. B is K-major in shared memory.
 #pragma once
 
 #include "numbers.cuh"
 
 namespace llmc {
 
-constexpr bool kWgmma = LLMC_SM == 90 && sizeof(Real) == 2;
+// The swizzles are functions of the address, and the widest repeats after so many bytes.
+constexpr int kSwizzleAlignment = 1024;
 
-// Where the pair of inputs that starts at `column` goes.
-__device__ __forceinline__ int wgmma_column(int column) {
-  return column / 64 * 64 + column % 16 * 4 + column % 64 / 16 * 2;
+// The first such boundary in dynamic shared memory, which must have that many bytes to spare.
+__device__ __forceinline__ unsigned swizzle_aligned(const void* shared) {
+  return (unsigned(__cvta_generic_to_shared(shared)) + kSwizzleAlignment - 1) & ~(kSwizzleAlignment - 1u);
 }
 
+// A matrix descriptor: where an operand lies in shared memory.
+struct Descriptor {
+  unsigned low, high;
+
+  // Rows of Swizzle bytes, in groups of 8 that lie `stride` bytes apart. A row's 16-byte pieces are permuted: address
+  // bits from 4 up are XORed with those from 7 up.
+  template <int Swizzle>
+  static __device__ __forceinline__ Descriptor of(unsigned address, unsigned stride) {
+    static_assert(Swizzle == 128 || Swizzle == 64 || Swizzle == 32);
+    return {address >> 4 & 0x3fff, stride >> 4 | (Swizzle == 128 ? 1u : Swizzle == 64 ? 2u : 3u) << 30};
+  }
+  __device__ __forceinline__ Descriptor operator+(int bytes) const { return {low + (bytes >> 4), high}; }
+  __device__ __forceinline__ int stride() const { return (high & 0x3fff) << 4; }
+  __device__ __forceinline__ uint64_t bits() const { return bits_as<uint64_t>(*this); }
+};
+
+// wgmma_fence() comes between writing registers and the WGMMAs that use them. wgmma_commit() closes a group of WGMMAs,
+// and wgmma_wait<N>() returns when at most the last N groups are pending.
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
-
-// Keeps the compiler from moving a register's uses across the calls above, as CUTLASS's warpgroup_fence_operand does.
-template <class Value>
-__device__ __forceinline__ void fence_operand(Value& value) {
-  if constexpr (sizeof(Value) == 4) asm volatile("" : "+r"(reinterpret_cast<unsigned&>(value))::"memory");
+template <int Pending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
-__device__ __forceinline__ void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// Keeps the compiler from moving registers' uses across the calls above, as CUTLASS's warpgroup_fence_operand does.
+__device__ __forceinline__ void fence_operands(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void fence_operands(Pair& value) {
+  asm volatile("" : "+r"(reinterpret_cast<unsigned&>(value))::"memory");
+}
+template <class Element, int N>
+__device__ __forceinline__ void fence_operands(Element (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) fence_operands(values[i]);
+}
 
 #if LLMC_DTYPE == 2
 #define LLMC_TYPES ".f32.bf16.bf16 "
 #else
 #define LLMC_TYPES ".f32.f16.f16 "
 #endif
-#define LLMC_SUMS(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
-#define LLMC_FACTORS LLMC_R(a[0]), LLMC_R(a[1]), LLMC_R(a[2]), LLMC_R(a[3]), "l"(descriptor)
+// The accumulators for N columns, as operands and by number.
+#define LLMC_ACC8(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
+#define LLMC_ACC32(n) LLMC_ACC8(n), LLMC_ACC8(n + 1), LLMC_ACC8(n + 2), LLMC_ACC8(n + 3)
+#define LLMC_ACC64(n) LLMC_ACC32(n), LLMC_ACC32(n + 4)
+#define LLMC_ACC128(n) LLMC_ACC64(n), LLMC_ACC64(n + 8)
+#define LLMC_LIST32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define LLMC_LIST64 LLMC_LIST32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define LLMC_LIST128                                                 \
+  LLMC_LIST64                                                        \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+// `factors` and `flag` number the operands that follow the accumulators. `options` turn off negation and transposition.
+#define LLMC_WGMMA_ASM(n, factors, flag, options, ...)                                                                 \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16" LLMC_TYPES \
+               "{" LLMC_LIST##n "}, " factors ", add, " options "; }"                                                  \
+               : LLMC_ACC##n(0)                                                                                        \
+               : __VA_ARGS__, "l"(b.bits()), "r"(int(accumulate)))
 
-// c[group of 8 tokens] += a * the tokens' 16 inputs from `inputs` on.
-template <int Groups, class Factor>
-__device__ __forceinline__ void wgmma(float (*c)[4], const Factor (&a)[4], unsigned inputs) {
-  // The matrix descriptor: the address, a stride of 1024 bytes between groups of 8 tokens, and the 128-byte swizzle.
-  const uint64_t descriptor = (inputs >> 4 & 0x3fff) | uint64_t(1024 >> 4) << 32 | uint64_t(1) << 62;
-  if constexpr (Groups == 4) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16" LLMC_TYPES
-                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
-                 : LLMC_SUMS(0), LLMC_SUMS(1), LLMC_SUMS(2), LLMC_SUMS(3)
-                 : LLMC_FACTORS);
-  } else {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16" LLMC_TYPES
-                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,"
-                 "%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
-                 : LLMC_SUMS(0), LLMC_SUMS(1), LLMC_SUMS(2), LLMC_SUMS(3), LLMC_SUMS(4), LLMC_SUMS(5), LLMC_SUMS(6),
-                   LLMC_SUMS(7)
-                 : LLMC_FACTORS);
-    if constexpr (Groups > 8) wgmma<Groups - 8>(c + 8, a, inputs + 8 * 1024);
-  }
+// c[64, N] = a[64, 16] * b[N, 16]^T, plus c if `accumulate`. N is a multiple of 32.
+template <int N>
+__device__ __forceinline__ void wgmma(float (*c)[4], const Pair (&a)[4], Descriptor b, bool accumulate = true) {
+#define LLMC_A LLMC_R(a[0]), LLMC_R(a[1]), LLMC_R(a[2]), LLMC_R(a[3])
+  constexpr int kFirst = N >= 128 ? 128 : N >= 64 ? 64 : 32;
+  if constexpr (kFirst == 128) LLMC_WGMMA_ASM(128, "{%64,%65,%66,%67}, %68", "%69", "1, 1, 0", LLMC_A);
+  if constexpr (kFirst == 64) LLMC_WGMMA_ASM(64, "{%32,%33,%34,%35}, %36", "%37", "1, 1, 0", LLMC_A);
+  if constexpr (kFirst == 32) LLMC_WGMMA_ASM(32, "{%16,%17,%18,%19}, %20", "%21", "1, 1, 0", LLMC_A);
+  if constexpr (N > kFirst) wgmma<N - kFirst>(c + kFirst / 8, a, b + kFirst / 8 * b.stride(), accumulate);
 }
 
-// As multiply(), for one pipeline stage of inputs. On return the accumulators are up to date and the stage is free.
-template <class Tile, int Groups>
-__device__ __forceinline__ void wgmma_multiply(float (&acc)[2][Groups][4], const Tile (&tiles)[2], unsigned inputs) {
-  Pair a[2][4][4];
-#pragma unroll
-  for (int band = 0; band < 2; ++band) {  // the second is unpacked while the first is multiplied
-#pragma unroll
-    for (int step = 0; step < 4; ++step) tiles[band].unpack(step, a[band][step]);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) fence_operand(a[band][i / 4][i % 4]);
-#pragma unroll
-    for (int i = 0; i < 4 * Groups; ++i) fence_operand(acc[band][i / 4][i % 4]);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) wgmma<Groups>(acc[band], a[band][step], inputs + 32 * step);
-    wgmma_commit();
-  }
-  wgmma_wait();
-#pragma unroll
-  for (int i = 0; i < 8 * Groups; ++i) fence_operand(acc[i / 4 / Groups][i / 4 % Groups][i % 4]);
+// The same, with A in shared memory too.
+template <int N>
+__device__ __forceinline__ void wgmma(float (*c)[4], Descriptor a, Descriptor b, bool accumulate = true) {
+  static_assert(N == 64 || N == 128);
+  if constexpr (N == 128) LLMC_WGMMA_ASM(128, "%64, %65", "%66", "1, 1, 0, 0", "l"(a.bits()));
+  if constexpr (N == 64) LLMC_WGMMA_ASM(64, "%32, %33", "%34", "1, 1, 0, 0", "l"(a.bits()));
 }
 
 }  // namespace llmc

@@ -180,6 +180,20 @@ def test_few_tokens_and_wide_matrices(build: Build, kind: str) -> None:
             layer.check(*layer.inputs(tokens))
 
 
+@pytest.mark.parametrize("kind", ["q4", "q4-zeros", "q8", "q8-zeros"])
+@pytest.mark.parametrize("build", [Build("cuda", dtype).parameter() for dtype in ("float16", "bfloat16")])
+def test_tiles_splits_and_waves(build: Build, kind: str) -> None:
+    """The sizes reach each path of Hopper's persistent GEMM on 132 SMs, with K shorter and longer than its pipeline."""
+    cases = [(options, 136, 1096, 150) for options in VARIANTS]  # 64 tokens to a tile, and split-K
+    cases += [(options, 8456, 136, 130) for options in VARIANTS if options.activation != EXACT_GELU]  # 128 tokens
+    cases += [(VARIANTS[3], 4232, 1096, 17), (VARIANTS[7], 8456, 200, 32), (VARIANTS[1], 8456, 72, 50)]
+    cases += [(VARIANTS[7], 1032, 10600, 520)]  # 128 tokens, and split-K
+    cases += [(VARIANTS[3], 17000, 136, 20), (VARIANTS[7], 4360, 584, 1000), (VARIANTS[0], 4088, 64, 2040)]  # two waves
+    for options, outputs, width, tokens in cases:
+        layer = Layer(device_for(build), kind, outputs, width, options)
+        layer.check(*layer.inputs(tokens))
+
+
 @pytest.mark.parametrize("build", [Build("cuda", "float16").parameter()])
 def test_inputs_that_are_copied_a_round_ahead(build: Build) -> None:
     """On Hopper, 5 tokens take two passes over the copies, and 8 leave no room for any."""
