@@ -1,20 +1,17 @@
-// What the attention kernels share: QK norm and RoPE, the paged KV cache, masks, and the online softmax.
+// What the attention kernels share: QK norm and RoPE, appending to the paged KV cache, and masks.
 //
-// A row is one (new token, query head) of a KV head, so with GQA the heads that share keys share each MMA. A page keeps
-// a head's keys, then its values, as [kFragments][32 lanes] of Eight, in the order in which mma() takes them as `b`:
-//   keys    fragment (token / 8) * kChunks + dim / 32, lane (token % 8, dim % 32 / 8): 8 neighbouring dims
-//   values  fragment dim / 16, lane (dim % 8, token % 8 / 2): dims d and d + 8, each for tokens 2t, 2t+1, 2t+8, 2t+9
+// A row is one (new token, query head) of a KV head, so with GQA the heads that share keys share each MMA.
 #pragma once
 
+#include "kv_page.cuh"
 #include "numbers.cuh"
 
 namespace llmc::LLMC_STACK {
 
 constexpr int kChunks = kCachedDim / 32;
-constexpr int kFragments = kCachedDim / 16;
-constexpr int kParts = kCachedDim / 8;            // a part is 8 dims of a head
-constexpr int kPageEights = 2 * kFragments * 32;  // one KV head's share of a page
-constexpr int kDecodeRows = 64;                   // a sequence with more rows goes to prefill attention
+constexpr int kParts = kCachedDim / 8;                 // a part is 8 dims of a head
+constexpr int kPageEights = 2 * kPageTokens * kParts;  // one KV head's share of a page
+constexpr int kDecodeRows = 64;                        // a sequence with more rows goes to prefill attention
 
 void attention_decode(const Attention& op, bool append_kv, Scratch scratch);
 void attention_prefill(const Attention& op);
@@ -109,13 +106,10 @@ __device__ __forceinline__ void write_cache(const Attention& op, int slot, int k
   // Masked values are multiplied by 0, so one that is not finite would spoil the page for its next owner.
 #pragma unroll
   for (int i = 0; i < 8; ++i) values.at[i] = fmaxf(-kLargest, fminf(values.at[i], kLargest));
-  Eight* page = cached_page(op, slot / kPageTokens, kv_head);
-  if (key) return store(page + (place / 8 * kChunks + part / 4) * 32 + place % 8 * 4 + part % 4, narrowed(values));
+  Real* page = reinterpret_cast<Real*>(cached_page(op, slot / kPageTokens, kv_head));
+  if (key) return store(page + key_offset(kCachedDim, place, 8 * part), narrowed(values));
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    Real* lane = reinterpret_cast<Real*>(page + (kFragments + part / 2) * 32 + 4 * i + place % 8 / 2);
-    lane[part % 2 * 4 + place / 8 * 2 + place % 2] = Real(values.at[i]);
-  }
+  for (int i = 0; i < 8; ++i) page[value_offset(kCachedDim, place, i) + 8 * part * kPageTokens] = Real(values.at[i]);
 }
 
 // A query row's token and head. Rows beyond the sequence's last are clamped to it.
@@ -144,9 +138,10 @@ struct Mask {
         first_new(sequence.length - sequence.count),
         hidden(op.batch.hidden[token]) {}
 
-  __device__ __forceinline__ bool sees(int index) const {
+  __device__ __forceinline__ bool in_range(int index) const { return index >= first && index <= last; }
+  __device__ __forceinline__ bool tree_hides(int index) const {
     const unsigned fresh = index - first_new;
-    return index >= first && index <= last && !(fresh < 64 && hidden >> fresh & 1);
+    return fresh < 64 && hidden >> fresh & 1;
   }
   __device__ __forceinline__ bool sees_all(int begin, int end) const {
     return begin >= first && end <= (hidden ? first_new : last + 1);
@@ -159,88 +154,5 @@ __device__ __forceinline__ int first_page_seen(const Attention& op, const Sequen
   const int position = max(sequence.length - sequence.count, index - 63);
   return op.window ? max(0, position - op.window + 1) / kPageTokens : 0;
 }
-
-// A warp's online softmax, as in FlashAttention, over 16 rows; a lane has rows g and g + 8. Scores are in base 2.
-struct OnlineSoftmax {
-  Pair queries[kFragments][4];
-  float out[kParts][4] = {};
-  float row_max[2] = {-1e30f, -1e30f};
-  float row_sum[2] = {};  // only this lane's columns, until reduce_row_sums()
-
-  __device__ __forceinline__ void set_queries(int lower, int chunk, const Eight& dims) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) queries[2 * chunk + i / 2][i % 2 * 2 + lower] = dims.pair[i];
-  }
-
-  // Attends to `Pages` pages, the first of which starts at KV index `begin`. fragment(page, n) loads this lane's.
-  template <int Pages, class Fragment>
-  __device__ __forceinline__ void update(const Attention& op, const Mask (&masks)[2], int begin, Fragment fragment) {
-    constexpr float kLog2e = 1.44269504f;
-    float scores[2 * Pages][4] = {};
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-#pragma unroll
-      for (int n = 0; n < 2 * Pages; ++n) {
-        const Eight keys = fragment(n / 2, n % 2 * kChunks + chunk);
-        mma(scores[n], queries[2 * chunk], keys.pair[0], keys.pair[1]);
-        mma(scores[n], queries[2 * chunk + 1], keys.pair[2], keys.pair[3]);
-      }
-    }
-    const auto each = [&](auto visit) {
-#pragma unroll
-      for (int i = 0; i < 8 * Pages; ++i) visit(scores[i / 4][i % 4], i / 2 % 2, i / 4 * 8 + i % 2);
-    };
-    float unit = op.scale * kLog2e;
-    if (op.softcap) {
-      const float inner = 2 * op.scale / op.softcap;
-      each([&](float& score, int, int) { score = 1 - __fdividef(2, __expf(score * inner) + 1); });  // tanh
-      unit = op.softcap * kLog2e;
-    }
-    const int end = begin + Pages * kPageTokens, own = begin + threadIdx.x % 4 * 2;
-    if (!masks[0].sees_all(begin, end) || !masks[1].sees_all(begin, end)) {
-      each([&](float& score, int row, int index) { score = masks[row].sees(own + index) ? score : -INFINITY; });
-    }
-
-    float tile_max[2] = {-INFINITY, -INFINITY}, rescale[2];
-    each([&](float score, int row, int) { tile_max[row] = fmaxf(tile_max[row], score); });
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      tile_max[row] = fmaxf(tile_max[row], __shfl_xor_sync(~0u, tile_max[row], 1));
-      tile_max[row] = fmaxf(tile_max[row], __shfl_xor_sync(~0u, tile_max[row], 2));
-      const float next = fmaxf(row_max[row], tile_max[row] * unit);
-      rescale[row] = exp2_approx(row_max[row] - next);
-      row_max[row] = next;
-      row_sum[row] *= rescale[row];
-    }
-    if (__any_sync(~0u, rescale[0] != 1 || rescale[1] != 1)) {
-#pragma unroll
-      for (int i = 0; i < 4 * kParts; ++i) out[i / 4][i % 4] *= rescale[i / 2 % 2];
-    }
-    each([&](float& score, int row, int) { row_sum[row] += score = exp2_approx(score * unit - row_max[row]); });
-
-#pragma unroll
-    for (int page = 0; page < Pages; ++page) {
-      const float(&low)[4] = scores[2 * page], (&high)[4] = scores[2 * page + 1];
-      const Pair weights[4] = {pair_of(low[0], low[1]), pair_of(low[2], low[3]), pair_of(high[0], high[1]),
-                               pair_of(high[2], high[3])};
-#pragma unroll
-      for (int n = 0; n < kFragments; ++n) {
-        const Eight values = fragment(page, kFragments + n);
-        mma(out[2 * n], weights, values.pair[0], values.pair[1]);
-        mma(out[2 * n + 1], weights, values.pair[2], values.pair[3]);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void reduce_row_sums() {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) row_sum[i % 2] += __shfl_xor_sync(~0u, row_sum[i % 2], 1 + i / 2);
-  }
-
-  static __device__ __forceinline__ float exp2_approx(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-  }
-};
 
 }  // namespace llmc::LLMC_STACK

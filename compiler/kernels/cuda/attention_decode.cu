@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "attention.cuh"
+#include "attention_softmax.cuh"
 
 namespace llmc::LLMC_STACK {
 namespace {
@@ -63,11 +63,11 @@ struct Merged {
     const float before = row_max;
 #pragma unroll
     for (int i = 0; i < Max; ++i) row_max = fmaxf(row_max, states[i].x);
-    const float rescale = OnlineSoftmax::exp2_approx(before - row_max);
+    const float rescale = exp2_approx(before - row_max);
     out = {rescale * out.x, rescale * out.y, rescale * out.z, rescale * out.w}, row_sum *= rescale;
 #pragma unroll
     for (int i = 0; i < Max; ++i) {
-      const float w = i < count ? OnlineSoftmax::exp2_approx(states[i].x - row_max) : 0;
+      const float w = i < count ? exp2_approx(states[i].x - row_max) : 0;
       out = {out.x + w * outs[i].x, out.y + w * outs[i].y, out.z + w * outs[i].z, out.w + w * outs[i].w};
       row_sum += w * states[i].y;
     }
@@ -102,8 +102,12 @@ __global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kSmall
   const int begin = splits.first_page + split * splits.pages_each,
             end = min(begin + splits.pages_each, splits.end_page);
   const int32_t* table = op.batch.pages + sequence.first_page;
+  // Large blocks are bound by latency, so they read the page table a page early. Small ones have no register to spare.
+  constexpr bool kReadsAhead = Warps > kSmallBlockWarps;
+  int next_id = kReadsAhead ? table[min(begin + warp, end - 1)] : 0;
   const auto fetch_page = [&](int at) {
-    const Eight* page = cached_page(op, table[min(at, end - 1)], kv_head);
+    const Eight* page = cached_page(op, kReadsAhead ? next_id : table[min(at, end - 1)], kv_head);
+    if (kReadsAhead) next_id = table[min(at + Warps, end - 1)];
     if (at < end) {
       for (int i = lane * 128; i < kPageEights * sizeof(Eight); i += 32 * 128)
         prefetch(reinterpret_cast<const char*>(page) + i);
@@ -150,24 +154,17 @@ __global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kSmall
     place_parts(std::integral_constant<int, 1>{}, [](auto&&... at) { return head_part(at...); });
   }
   __syncthreads();
-  OnlineSoftmax softmax;
+  WarpAttention softmax;
 #pragma unroll
   for (int i = 0; i < 2 * kChunks; ++i) {
     softmax.set_queries(i % 2, i / 2, load<Eight>(&queries[min(lane / 4 + i % 2 * 8, rows - 1)][i / 2 * 4 + lane % 4]));
   }
 
   for (int at = begin + warp; at < end; at += Warps) {
-    const Eight* mine = page + lane;
-    if constexpr (kPageInRegisters) {  // every load is issued at once
-      Eight fragments[2 * kFragments];
-#pragma unroll
-      for (int n = 0; n < 2 * kFragments; ++n) fragments[n] = load<Eight>(mine + 32 * n);
-      page = fetch_page(at + Warps);
-      softmax.update<1>(op, masks, at * kPageTokens, [&](int, int n) { return fragments[n]; });
-    } else {
-      page = fetch_page(at + Warps);
-      softmax.update<1>(op, masks, at * kPageTokens, [&](int, int n) { return load<Eight>(mine + 32 * n); });
-    }
+    // A page that fits the registers is loaded whole before any of it is used.
+    const std::conditional_t<kPageInRegisters, LoadedFragments, PageFragments> fragments{PageFragments{page}};
+    page = fetch_page(at + Warps);
+    softmax.attend<1>(op, masks, at * kPageTokens, fragments);
   }
 
   softmax.reduce_row_sums();

@@ -1,6 +1,7 @@
 // The small operations of speculation. A thread takes one element through a whole list, so entries may overlap.
 #include <algorithm>
 
+#include "kv_page.cuh"
 #include "numbers.cuh"
 
 namespace llmc {
@@ -26,21 +27,15 @@ void in_lists(const Entry* entries, int count, Launch launch_one) {
   }
 }
 
-// Where a dim of a token's key or value lies in a head's page. attention.cuh gives the order.
-__device__ int place_in_page(int cached_dim, bool key, int token, int dim) {
-  const int part = dim / 8, i = dim % 8;
-  if (key) return ((token / 8 * (cached_dim / 32) + part / 4) * 32 + token % 8 * 4 + part % 4) * 8 + i;
-  return ((cached_dim / 16 + part / 2) * 32 + 4 * i + token % 8 / 2) * 8 + part % 2 * 4 + token / 8 * 2 + token % 2;
-}
-
 // blockIdx is (layer, KV head), and a thread has one dim of the key or of the value.
 __global__ void move_elements(Cache cache, const __grid_constant__ List<Move> list) {
   pdl_launch_dependents();
   pdl_wait();
   const auto element = [&](int slot) {
     const int64_t page = (int64_t(blockIdx.x) * cache.pages + slot / kPageTokens) * cache.kv_heads + blockIdx.y;
-    const int place = place_in_page(cache.cached_dim, threadIdx.x < cache.cached_dim, slot % kPageTokens,
-                                    threadIdx.x % cache.cached_dim);
+    const int token = slot % kPageTokens, dim = threadIdx.x % cache.cached_dim;
+    const int place = threadIdx.x < cache.cached_dim ? key_offset(cache.cached_dim, token, dim)
+                                                     : value_offset(cache.cached_dim, token, dim);
     return static_cast<Real*>(cache.data) + page * 2 * kPageTokens * cache.cached_dim + place;
   };
   for (int i = 0; i < list.count; ++i) *element(list.entries[i].target) = *element(list.entries[i].source);

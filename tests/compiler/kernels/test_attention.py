@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import tvm_ffi
 
 from llmc.compiler.kernels.signatures import ATTENTION
 from llmc.compiler.kernels.sizes import AttentionSize
@@ -223,6 +224,20 @@ def test_long_context(build: Build, window: int) -> None:
     layer.step(Piece(text, layer.random(20)))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [Options(4, 1), Options(1, 1, window=300), Options(3, 1, rotated=0.5, norms=True, softcap=5, window=500)],
+    ids=["plain", "window", "everything"],
+)
+@pytest.mark.parametrize("build", [case for case in builds() + OTHER_HEADS if case.marks])
+def test_prompt_chunks_that_wrap_the_pipeline_behind_many_sequences(build: Build, options: Options) -> None:
+    """A chunk sees more tiles of keys than there are stages, and a warp searches 32 sequences at a time for it."""
+    layer, texts = Layer(device_for(build), options, pages=200), [Text() for _ in range(42)]
+    for first, second in ((700, 65), (129, 300), (450, 128)):
+        counts = [1] * 35 + [first] + [1] * 5 + [second]
+        layer.step(*(Piece(text, layer.random(count)) for text, count in zip(texts, counts, strict=True)))
+
+
 @pytest.mark.parametrize("count", [3, 40])
 @pytest.mark.parametrize("build", builds(("float16",)) + OTHER_CUDA_HEADS)
 def test_sequences_of_very_different_lengths(build: Build, count: int) -> None:
@@ -255,6 +270,19 @@ def test_a_few_tokens_of_a_sequence_that_is_alone(build: Build, options: Options
     for count in (2, 16, 15, 13, 16, 5, 8, 16, 50, 3):
         layer.step(Piece(text, layer.random(count)))
     layer.step(Piece(text, layer.random(len(TREE)), TREE))
+
+
+@pytest.mark.parametrize("build", builds(("float16",)) + [case for case in OTHER_HEADS if case.marks])
+def test_moved_tokens_are_attended_to_in_their_new_places(build: Build) -> None:
+    """move_tokens() has to know the layout of a page too."""
+    layer, text = Layer(device_for(build), Options(window=20)), Text()
+    layer.step(Piece(text, layer.random(48)), check=False)
+    moves = [(int(source), 32 + index) for index, source in enumerate(layer.rng.permutation(32)[:16])]
+    slots = np.int32([[text.pages[index // 16] * 16 + index % 16 for index in move] for move in moves])
+    layer.device.move_tokens(layer.cache, tvm_ffi.from_dlpack(slots))
+    for source, target in moves:
+        text.keys[target], text.values[target] = text.keys[source], text.values[source]
+    layer.step(Piece(text, layer.random(1)))
 
 
 @pytest.mark.parametrize("build", builds() + OTHER_HEADS)
