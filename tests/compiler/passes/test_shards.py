@@ -20,9 +20,10 @@ CASES = {
     "9 heads and 3 KV heads on 7": (7, NINE_HEADS),
     "heads that cut groups on 3": (3, CUT_GROUPS),
 }
+SLOW = ("2 KV heads on 4", "9 heads and 3 KV heads on 7")  # each rank is a process; SmolLM2 runs on 4 in any case
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.soak] * (case in SLOW)) for case in CASES])
 def test_shards_match_transformers(build, case):
     shards, shape = CASES[case]
     built = build(shards=shards, **shape)
