@@ -113,7 +113,7 @@ def check_shared_memory(number, dtype, head_dim, pattern, folder):
 @needs_nvcc
 @pytest.mark.parametrize(("dtype", "number"), [("float16", 75), ("bfloat16", 86)])
 def test_kernels_use_only_the_instructions_of_older_architectures(dtype, number, tmp_path):
-    """These sources have code for each generation. Unoptimized, they reach the assembler in a fifth of the time."""
+    """These sources have code for each generation. Unoptimized, they get through the assembler much sooner."""
     for pattern in ("gem[mv].cu", "attention_*.cu"):
         compile_sources(number, dtype, 64, pattern, tmp_path, "--cubin", "--Ofast-compile=max")
 
@@ -136,11 +136,19 @@ def test_kernels_fit_the_shared_memory_of_every_architecture(number, dtype, tmp_
 
 @needs_nvcc
 @pytest.mark.parametrize(
-    ("scheme", "number"),
-    [soak("q4f16_1", 75), soak("q4bf16_1", 86), ("q4f16_1", 90), soak("q4bf16_1", 100), soak("q4f16_1", 120)],
+    ("scheme", "number", "optimized"),
+    [
+        ("q4f16_1", 90, False),
+        *(soak("q4f16_1", number, True) for number in (75, 90, 120)),
+        *(soak("q4bf16_1", number, True) for number in (86, 100)),
+    ],
 )
-def test_a_cuda_library_holds_gpu_binaries_and_nothing_to_compile_at_load(build, scheme, number):
+def test_a_cuda_library_holds_gpu_binaries_and_nothing_to_compile_at_load(
+    build, monkeypatch, scheme, number, optimized
+):
     """The kernels have three paths: before sm_80, from there on, and Hopper's."""
+    if not optimized:  # it is never run. Compressed, its code is also quicker for the host compiler to embed.
+        monkeypatch.setenv("NVCC_APPEND_FLAGS", "--Ofast-compile=max -Xfatbin=-compress-all")
     library = build(scheme, device="cuda", arch=f"sm_{number}").library
 
     with library.open("rb") as file:
