@@ -4,8 +4,8 @@ from pathlib import Path
 
 from llmc.compiler.checkpoint import mlc, tensors
 from llmc.compiler.checkpoint.encoder_modules import EncoderModules
+from llmc.compiler.checkpoint.importers import choose_format, find_importer
 from llmc.compiler.checkpoint.modules import Modules
-from llmc.compiler.checkpoint.packing import choose_format, find_importer
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.families.registry import VISION_FAMILIES, describe, describe_vision
 from llmc.compiler.families.settings import Settings

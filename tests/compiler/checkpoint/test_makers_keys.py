@@ -6,7 +6,7 @@ import pytest
 import transformers
 from tokenizers import pre_tokenizers
 
-from llmc.compiler.checkpoint.packing import find_importer
+from llmc.compiler.checkpoint.importers import find_importer
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.checkpoint.tokenizer import named_tokens, read_tokenizer, tokenizer_settings
 from llmc.compiler.families.settings import Settings
