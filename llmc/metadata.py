@@ -148,7 +148,7 @@ class Metadata(Frozen):
 
 
 class Recipe(Frozen):
-    """The fields of Metadata that every interface version has. They are enough to build a library's like."""
+    """The fields of Metadata that every interface version has. They are enough to build the library again."""
 
     interface_version: int
     target: Target

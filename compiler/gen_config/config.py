@@ -41,7 +41,7 @@ def gen_config(
     checkpoint = Checkpoint(model, context_window_size, model_type)
     checkpoint.check_output(output)
     described, source = checkpoint.described, checkpoint.source
-    window = max(attention.window for attention in described.architecture.attentions)
+    window = max((attention.window for attention in described.architecture.attentions), default=0)
     if sliding_window_size not in (None, -1, window):
         own = f"own, of {window}" if window else "own, and this one has none"
         raise LlmcError(f"llmc cannot honour --sliding-window-size: the window is the model's {own}. Leave it out.")

@@ -121,7 +121,7 @@ def command(
     proposer, draft_sizes = None, deployment.DRAFT_SIZES
     try:
         proposer = read_metadata(library) if library else None
-    except OlderLibraryError as older:  # `llmc serve` would build its like
+    except OlderLibraryError as older:  # `llmc serve` would build it again
         draft_sizes = older.recipe.overrides
     if not proposer and draft:
         _, proposer = plan_library(draft, metadata.target, deployment.compile_overrides(draft, draft_sizes))

@@ -11,7 +11,7 @@ MOST_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
 
 
 class CacheSizes:
-    """Fills in the pools of EngineLimits. The full layers' pool is sized in tokens, and each window's by the batch."""
+    """Fills in the pools of EngineLimits. The first is sized in tokens, and each window's from the batch."""
 
     def __init__(self, metadata: Metadata, limits: EngineLimits, draft: Metadata | None = None) -> None:
         self.windows = [group for group in metadata.cache_groups if group.kind == "window"]
@@ -42,20 +42,28 @@ class CacheSizes:
         about as much with the shortest sequences as with the longest.
         """
         if self.nbytes(limits := self.holding(wanted)) <= nbytes:
-            return limits
+            return self.topped_up(limits, nbytes)
 
-        def balanced(pages: int, at_least: int = 0) -> EngineLimits:
+        def balanced(pages: int) -> EngineLimits:
             def share(window: int) -> int:
                 ratio = math.sqrt(pages_for(window) / self._context) if self.page_bytes else 0
-                return max(int(pages * ratio), window_span(window) + self._chunk, at_least)
+                return max(int(pages * ratio), window_span(window) + self._chunk)
 
             return self._sized(pages, share)
 
-        pages = max(1, self._largest(min(wanted, MOST_PAGES), balanced, nbytes))
-        limits = balanced(pages, self._largest(pages, lambda more: balanced(pages, more), nbytes))
-        if not self.page_bytes:  # the first pool is free, and should not promise more than the windows can hold
-            limits = limits._replace(pages=min(pages, max(1, self.whole_contexts(limits)) * self._context))
+        limits = self.topped_up(balanced(max(1, self._largest(limits.pages, balanced, nbytes))), nbytes)
+        if not self.page_bytes:  # the first pool takes no memory, and needs to count only what the windows can hold
+            limits = limits._replace(pages=min(limits.pages, (self.whole_contexts(limits) + 1) * self._context))
         return limits
+
+    def topped_up(self, limits: EngineLimits, nbytes: int) -> EngineLimits:
+        """What is left of `nbytes` goes to the windows' pools, for prefix reuse, up to the first pool's length."""
+
+        def with_at_least(pages: int) -> EngineLimits:
+            pools = tuple(pool._replace(pages=max(pool.pages, pages)) for pool in limits.window_pools)
+            return limits._replace(window_pools=pools)
+
+        return with_at_least(self._largest(limits.pages, with_at_least, nbytes))
 
     def whole_contexts(self, limits: EngineLimits) -> int:
         """How many sequences as long as the context the cache holds at once."""
@@ -63,7 +71,7 @@ class CacheSizes:
         return min([limits.pages // self._context, *in_windows])
 
     def _sized(self, pages: int, most: Callable[[int], int]) -> EngineLimits:
-        """`most` limits the pool of a window. None needs more than a window for each sequence, and one chunk."""
+        """`most` limits the pool of a window. A batch needs no more than a window for each sequence, and one chunk."""
         sequences = self._limits.max_num_sequence
         pools = tuple(
             WindowPool(

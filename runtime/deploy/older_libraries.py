@@ -1,4 +1,4 @@
-"""Libraries from earlier releases. Their like is built into the cache, so that scripts that name them go on working."""
+"""Libraries from earlier releases. A new one is built into the cache in their place, so that scripts go on working."""
 
 import sys
 from pathlib import Path
@@ -24,15 +24,15 @@ def runnable(library: Path, folder: Path, config: ModelConfig | HeadsConfig) -> 
 def _rebuilt(library: Path, folder: Path, config: ModelConfig | HeadsConfig, older: OlderLibraryError) -> Path:
     recipe, wanted = older.recipe, fingerprint(config)
     built = flatten(format_1.upgrade_fingerprint(recipe.fingerprint, library))
-    sizes = {key: recipe.overrides.get(key, built[key]) for key in SIZE_FIELDS if key in built and key in wanted}
-    if found := differences(built | sizes, wanted | sizes):
+    if found := differences(built | {key: wanted[key] for key in SIZE_FIELDS if key in wanted}, wanted):
         raise mismatch(library, found)
     print(
-        f"Note: {library} is from an earlier llmc, so one like it is built into the cache, once, and used instead. "
+        f"Note: {library} is from an earlier llmc, so a new one is built into the cache, once, and used instead. "
         "Run `llmc compile` again to replace it.",
         file=sys.stderr,
     )
-    overrides = {key: size for key, size in sizes.items() if size != wanted[key]}
+    # A size that the config has been given since then wins over the library's own override.
+    overrides = {key: size for key, size in recipe.overrides.items() if built[key] == wanted[key] != size}
     try:
         return build_cache.library(folder, config, recipe.target, overrides)
     except LlmcError as error:

@@ -44,9 +44,10 @@ class Plan:
 
     @property
     def _pools(self) -> list[_Pool]:
+        """Those that take memory."""
         windows = zip(self.cache.windows, self.limits.window_pools, strict=True)
         return [
-            _Pool("KV cache", self.limits.pages, self.cache.page_bytes),
+            *([_Pool("KV cache", self.limits.pages, self.cache.page_bytes)] if self.cache.page_bytes else []),
             *(_Pool(f"KV cache, window {pool.window}", pool.pages, group.page_bytes) for group, pool in windows),
         ]
 
@@ -63,8 +64,8 @@ class Plan:
             "budget_bytes": self.budget,
             "total_bytes": self.total,
             "lines": [{"name": name, "bytes": nbytes, "estimate": estimate} for name, nbytes, estimate in self.lines],
-            "kv_cache_tokens": self.limits.pages * PAGE_TOKENS,
-            "kv_bytes_per_token": self.cache.page_bytes // PAGE_TOKENS,
+            "kv_cache_tokens": self._pools[0].pages * PAGE_TOKENS,
+            "kv_bytes_per_token": self._pools[0].page_bytes // PAGE_TOKENS,
             "kv_windows": [
                 {
                     "window": pool.window,

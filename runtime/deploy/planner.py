@@ -109,7 +109,7 @@ def make_plan(
     fixed = _fixed_lines(metadata, engine_config, cache.holding(0), memory, proposer)
     left = budget_of(memory, engine_config) - sum(line.nbytes for line in fixed)
     if engine_config.max_total_seq_length:
-        limits = cache.holding(pages_for(engine_config.max_total_seq_length))
+        limits = cache.topped_up(cache.holding(pages_for(engine_config.max_total_seq_length)), left)
     else:
         tokens = {"local": min(context, LOCAL_TOKENS), "interactive": context, "server": sequences * context}
         limits = cache.within(pages_for(tokens[engine_config.mode]), left)
@@ -158,7 +158,7 @@ def _enough_shards(plan: Plan, cache: int) -> int | None:
     """The fewest that should fit. The cache and attention's weights shrink only by whole KV heads."""
     metadata = plan.metadata
     shards = metadata.size("tensor_parallel_shards")
-    kv_heads = min(value for key, value in metadata.fingerprint.items() if key.endswith(".kv_heads"))
+    kv_heads = min((value for key, value in metadata.fingerprint.items() if key.endswith(".kv_heads")), default=1)
     spare = plan.budget - sum(line.nbytes for line in plan.fixed) + metadata.weight_bytes
     if shards == 1:
         graphs = len(packing.graph_shapes(plan.limits, plan.engine_config.draft_tokens)) * metadata.cache_layers

@@ -58,12 +58,12 @@ class RandomWeights:
         key = (part, dtype, matrix.format.bits, matrix.stored_shape[1])
         step = 37  # elements from one row's start to the next
         if len(self._pools.get(key, ())) < (size := shape[0] * step + shape[1]):
-            self._pools[key] = self._draw(part, matrix, size).astype(_NUMPY_DTYPES[dtype])
+            self._pools[key] = self._random(part, matrix, size).astype(_NUMPY_DTYPES[dtype])
         pool = self._pools[key]
         return np.lib.stride_tricks.as_strided(pool, shape, (step * pool.itemsize, pool.itemsize), writeable=False)
 
     @staticmethod
-    def _draw(part: str, matrix: Parameter, size: int) -> np.ndarray:
+    def _random(part: str, matrix: Parameter, size: int) -> np.ndarray:
         random = np.random.default_rng(size)
         if part == "codes":
             return random.integers(0, 256, size, np.uint8)

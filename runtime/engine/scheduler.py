@@ -2,7 +2,7 @@
 
 First come, first served, but for short prompts, which may pass a long one. When pages run out the youngest sequence
 gives up its own and is recomputed later, so the oldest always advances and none starves. A step costs time in
-proportion to the batch: the queue is read no further than there are free places.
+proportion to the batch: the queue is read no further than the batch has room for.
 """
 
 import itertools
@@ -25,6 +25,7 @@ from llmc.runtime.messages.request import (
 from llmc.runtime.messages.step import PAGE_TOKENS, PENDING, EngineLimits, SampledToken, Span
 
 NOTHING_TO_SAMPLE = "No token could be sampled: the model's logits are not finite, or the request bans every token."
+HASHED_TOKENS = 32768  # of waiting prompts in one step, to find the short ones; that takes about 2 ms
 
 
 @dataclass(slots=True)
@@ -124,9 +125,9 @@ class Scheduler:
             admitting = self._admit(sequence, cached, self._spare(), batch) and self._prefill(sequence, budget, batch)
         return batch
 
-    def reserve(self, sequence: Sequence, draft_tokens: int) -> int:
+    def reserve(self, sequence: Sequence, count: int) -> int:
         """Make room for up to so many draft tokens after a decoding sequence's text, and say for how many."""
-        end = sequence.computed + min(draft_tokens, sequence.room_for_drafts)
+        end = sequence.computed + min(count, sequence.room_for_drafts)
         return self._cache.reserve_some(sequence, end, spare=len(self.running)) - sequence.computed
 
     def add_draft_tokens(self, batch: Batch, sequence: Sequence, draft_tokens: list[tuple[int, int]]) -> None:
@@ -182,23 +183,30 @@ class Scheduler:
     def _start_short_prompts(self, batch: Batch, budget: int, unfinished: list[Sequence]) -> None:
         """While long prompts are being read, start the waiting ones that need no more than `budget` tokens together.
 
-        One may pass others in the queue only if that leaves a place and pages for each of them.
+        One may pass others in the queue only if that leaves a seq_index and pages for each of them.
         """
-        spare = self._spare()
+        spare, hashed = self._spare(), 0
         for sequence in list(itertools.islice(self.waiting.values(), len(self._free_indices))):
             least = len(sequence.tokens) - (budget - batch.prefill_tokens)  # that must come from the prefix cache
-            if not sequence.request.tiles and self._cache.may_match(sequence, least):
-                cached = self._cache.match(sequence)
-                digest, page = sequence.next_digest(cached), cached // PAGE_TOKENS
-                soon = digest in batch.written or any(
-                    [digest] == other.digests[page : page + 1] for other in unfinished
-                )
-                if cached >= least and not soon and self._admit(sequence, cached, spare, batch):
+            if not sequence.request.tiles and (least <= 0 or hashed < HASHED_TOKENS):
+                hashed += len(sequence.tokens) - len(sequence.digests) * PAGE_TOKENS
+                if self._start_if_cached(sequence, least, spare, batch, unfinished):
                     self._prefill(sequence, budget, batch)
                     spare = [pages + 1 for pages in spare]
                     continue
             if not self._cache.set_aside(sequence, spare):
                 return
+
+    def _start_if_cached(
+        self, sequence: Sequence, least: int, spare: list[int], batch: Batch, unfinished: list[Sequence]
+    ) -> bool:
+        """Admit it if the prefix cache has `least` of its tokens, unless waiting would let it share the next page."""
+        if not self._cache.may_match(sequence, least) or (cached := self._cache.match(sequence)) < least:
+            return False
+        digest, page = sequence.next_digest(cached), cached // PAGE_TOKENS
+        if digest in batch.written or any([digest] == other.digests[page : page + 1] for other in unfinished):
+            return False
+        return self._admit(sequence, cached, spare, batch)
 
     def _prefill(self, sequence: Sequence, budget: int, batch: Batch) -> bool:
         """Add its next chunk, until the batch has `budget` tokens of prompts. Says whether that was its last."""
@@ -278,7 +286,7 @@ class Scheduler:
             self._fail(sequence, str(error))
 
     def _record_tree(self, sequence: Sequence, span: Span, samples: list[SampledToken]) -> list[int]:
-        """Follow the draft tokens for as long as they are what was sampled, and give the tokens that were passed."""
+        """Follow the draft tokens for as long as they are what was sampled, and give the path that was accepted."""
         children = {branch: index for index, branch in enumerate(zip(span.parents, span.tokens, strict=True))}
         path = [0]
         while not sequence.ended:

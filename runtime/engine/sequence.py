@@ -25,6 +25,7 @@ class Sequence:
         self.scored = self.prompt_length - 1 if request.scored is None else request.scored  # submitted, like `computed`
         self.pending = 0  # samples that have not come back
         self.digests: list[bytes] = []
+        self.shared_pages = 0  # how far its text is known to be an earlier sequence's too
         self.started = False
         self.ended = False
         self._early_bias = request.bias

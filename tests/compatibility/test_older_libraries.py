@@ -8,9 +8,13 @@ import pytest
 
 from llmc import LLM, LlmcError
 from llmc.compiler.kernels.build import data_object
+from llmc.config import ModelConfig
 from llmc.metadata import SECTION, read_metadata
+from llmc.runtime.deploy import build_cache
 from llmc.runtime.deploy.deployment import prepare
+from llmc.runtime.deploy.older_libraries import runnable
 from llmc.targets import choose_target
+from tests import tiny
 from tests.commands import llmc
 
 FIXTURES = Path(__file__).with_name("format_1")
@@ -38,6 +42,15 @@ def test_older_libraries_are_rebuilt_with_a_notice_and_left_alone(tmp_path, capf
     rebuilt = read_metadata(prepare(MODEL, model_lib=library).library)
     assert stated and {key: rebuilt.size(key) for key in stated} == stated
     assert "Medusa heads" in llmc(f"plan {MODEL} --speculative-mode medusa --additional-models {HEADS},{heads}").stdout
+
+
+def test_sizes_that_the_config_has_been_given_since_are_followed(tmp_path, monkeypatch):
+    folder, built = shutil.copytree(MODEL, tmp_path / "model"), []
+    tiny.edit_json(folder / "llmc-config.json", tensor_parallel_shards=1)
+    monkeypatch.setattr(build_cache, "library", lambda _, config, target, overrides: built.append((config, overrides)))
+    runnable(older_library(MODEL, tmp_path), folder, ModelConfig.load(folder))
+    ((config, overrides),) = built
+    assert config.tensor_parallel_shards == 1 and overrides and "tensor_parallel_shards" not in overrides
 
 
 def test_an_older_library_of_another_model_is_still_refused(tmp_path):

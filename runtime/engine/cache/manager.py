@@ -12,9 +12,12 @@ from llmc.runtime.engine.cache.pages import PagePool, extend_digests
 from llmc.runtime.engine.sequence import Sequence
 from llmc.runtime.messages.step import PAGE_TOKENS, EngineLimits, pages_for, window_span
 
+# Pages before a prompt's end at which the next prompt may leave it: the same document, with another question.
+QUESTION_PAGES = 16
 
-class Group:
-    """A pool, and which of a sequence's pages its layers need."""
+
+class Retention:
+    """A pool, and which of a sequence's pages its layers need to keep."""
 
     def __init__(self, pages: int, window: int = 0, reusable: bool = True) -> None:
         self.pool, self.window, self.reusable = PagePool(pages), window, reusable
@@ -24,7 +27,7 @@ class Group:
         return max(0, whole_pages * PAGE_TOKENS - self.window + 1) // PAGE_TOKENS if self.window else 0
 
     def to_start(self, tokens: int, cached_pages: int = 0) -> int:
-        """How far a table must reach on admission: to the prompt's end, or in a window to what decoding holds."""
+        """How long a page table must be on admission. It covers the prompt, but needs no more than one window."""
         whole = pages_for(tokens)
         return min(whole, self.first_needed(cached_pages) + window_span(self.window)) if self.window else whole
 
@@ -34,14 +37,15 @@ class CacheManager:
 
     def __init__(self, limits: EngineLimits, *, prefix_cache: bool) -> None:
         self._prefix_cache = prefix_cache
-        self._groups = [Group(limits.pages, reusable=prefix_cache and limits.has_full_layers)]
-        self._groups += [Group(pool.pages, pool.window, prefix_cache) for pool in limits.window_pools]
-        self._reusable = [group for group in self._groups if group.reusable]
+        self._full = Retention(limits.pages, reusable=prefix_cache and limits.has_full_layers)
+        self._windows = [Retention(pool.pages, pool.window, prefix_cache) for pool in limits.window_pools]
+        self._groups = [self._full, *self._windows]
 
     @property
     def pages_held(self) -> int:
-        """Of the first pool, which has a page for every 16 tokens of the running sequences."""
-        return self._groups[0].pool.size - self._groups[0].pool.available
+        """The share of the fullest pool that is held, as a number of the first pool's pages."""
+        pools = [group.pool for group in self._groups]
+        return max(-(-(pool.size - pool.available) * pools[0].size // pool.size) for pool in pools)
 
     def match(self, sequence: Sequence) -> int:
         """The longest prefix, in tokens, from which every group can resume."""
@@ -49,29 +53,24 @@ class CacheManager:
             return 0
         extend_digests(sequence.digests, sequence.tokens)
         digests, count = sequence.digests, sequence.reusable_tokens // PAGE_TOKENS
-        if (full := self._groups[0]).reusable:
-            count = next((index for index in range(count) if full.pool.find(digests[index]) is None), count)
-        while count:
-            # A window needs only the last pages. If one is gone, no prefix that reaches past it will do.
-            gaps = (
-                index
-                for group in self._groups[1:]
-                for index in reversed(range(group.first_needed(count), count))
-                if group.pool.find(digests[index]) is None
-            )
-            if (gap := next(gaps, None)) is None:
+        if self._full.reusable:
+            count = sequence.shared_pages = self._full.pool.first_missing(digests, 0, count)
+        while self._windows:
+            # A window needs only a prefix's last pages. If one is gone, no prefix that reaches past it will do.
+            gap = min(group.pool.first_missing(digests, group.first_needed(count), count) for group in self._windows)
+            if gap == count:
                 break
             count = gap
         return count * PAGE_TOKENS
 
     def may_match(self, sequence: Sequence, tokens: int) -> bool:
-        """Whether `match` can reach so many tokens, at a cost that does not grow with the prompt once it is hashed."""
+        """False if `match` cannot reach so many tokens. Once the prompt is hashed, its length costs nothing here."""
         if tokens <= 0 or not self._prefix_cache:
             return tokens <= 0
         extend_digests(sequence.digests, sequence.tokens)
-        needed, most = pages_for(tokens), sequence.reusable_tokens // PAGE_TOKENS
-        # A window may have let that page go, and then a later one must serve.
-        return any(self._reusable[0].pool.find(digest) is not None for digest in sequence.digests[needed - 1 : most])
+        ends = sequence.digests[pages_for(tokens) - 1 : sequence.reusable_tokens // PAGE_TOKENS]  # of such prefixes
+        pools = [group.pool for group in self._groups if group.reusable]
+        return all(any(pool.find(digest) is not None for digest in ends) for pool in pools)
 
     def set_aside(self, sequence: Sequence, spare: list[int]) -> bool:
         """Add what admitting it would take to `spare`, and say whether the pools still have that much."""
@@ -98,6 +97,7 @@ class CacheManager:
         for pool, first, found, fresh in plans:
             pool.share(found)
             tables.append(array("i", [0] * first + found + [pool.take() for _ in range(fresh)]))
+        sequence.shared_pages = max(sequence.shared_pages, cached)
         sequence.hold(tables, cached)
         return True
 
@@ -129,13 +129,23 @@ class CacheManager:
         for group, table in zip(self._groups, sequence.tables, strict=True):
             for index in range(before, whole) if group.reusable else ():
                 group.pool.publish(table[index], sequence.digests[index])
-            group.pool.release(table[group.first_needed(before) : group.first_needed(whole)])
+        for group, table in zip(self._windows, sequence.window_pages, strict=True):
+            start, end = group.first_needed(before), group.first_needed(whole)
+            group.pool.release(table[start:end])
+            # Another prompt is likely to leave this text where an earlier one did, or near the end of this prompt.
+            prompt_end = sequence.prompt_length // PAGE_TOKENS
+            for first, last in ((prompt_end - QUESTION_PAGES, prompt_end), (sequence.shared_pages,) * 2):
+                self._protect(group, sequence.digests[max(start, group.first_needed(first)) : min(end, last)])
         sequence.committed = whole
 
     def release(self, sequence: Sequence) -> None:
         self.commit(sequence)
-        for group, table in zip(self._groups, sequence.tables, strict=True):
-            group.pool.release(table[group.first_needed(sequence.committed) :])
+        # Last page first: in the first pool a page is useless without those before it, so it is evicted before them.
+        self._full.pool.release(reversed(sequence.pages))
+        for group, table in zip(self._windows, sequence.window_pages, strict=True):
+            start = group.first_needed(sequence.committed)
+            group.pool.release(table[start:])
+            self._protect(group, sequence.digests[start : sequence.committed])  # for the conversation's next turn
         sequence.hold([], 0)
 
     def audit(self, running: Iterable[Sequence]) -> None:
@@ -143,6 +153,11 @@ class CacheManager:
         sequences = list(running)
         for number, group in enumerate(self._groups):
             group.pool.audit(one.tables[number][group.first_needed(one.committed) :] for one in sequences)
+
+    def _protect(self, group: Retention, digests: list[bytes]) -> None:
+        """A pool as large as the first keeps as much as that does, and has no need to choose."""
+        if group.pool.size < self._full.pool.size:
+            group.pool.protect(digests)
 
     def _reach(self, sequence: Sequence, spare: int) -> int:
         """The most tokens that it could have room for."""

@@ -153,7 +153,7 @@ class Speculator:
     def _look(
         self, sequences: abc.Collection[Sequence], room: abc.Callable[[Sequence], int]
     ) -> tuple[list[Draft], Choice]:
-        """The drafts that cost next to nothing, and what may be hoped of them."""
+        """The drafts that a lookup gives, and the best choice if the proposer then did as well as expected."""
         size = len(sequences)
         if self._rest or not 0 < size <= min(MAX_DRAFTING_SEQUENCES, self._step_tokens - 1):
             return [], Choice([], 1.0)

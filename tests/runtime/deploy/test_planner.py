@@ -106,9 +106,7 @@ def metadata(tmp_path_factory):
     windows=st.sampled_from([(0,), (0,), (1024, 0), (4096,), (0, 128, 4096)]),
 )
 def test_a_plan_fits_or_is_refused_with_settings_that_do(metadata, total, taken, share, mode, tokens, windows):
-    (group,) = metadata.cache_groups
-    groups = [group.model_copy(update={"kind": "window" if size else "full", "window": size}) for size in windows]
-    metadata = metadata.model_copy(update={"cache_groups": tuple(groups)})
+    metadata = with_windows(metadata, *windows)
     memory = DeviceMemory(total * MIB, int(total * MIB * (1 - taken)), 600 * MIB, measured=True)
     engine_config = EngineConfig(mode=mode, gpu_memory_utilization=share, max_total_seq_length=tokens)
     try:
@@ -125,6 +123,21 @@ def test_a_plan_fits_or_is_refused_with_settings_that_do(metadata, total, taken,
         for pool in made.limits.window_pools:  # the longest sequence can run, and a size that was asked for is kept
             sequences = made.limits.max_num_sequence if tokens else 1
             assert pool.pages >= min(made.limits.pages, sequences * window_span(pool.window) + 2048 // 16)
+
+
+def with_windows(metadata, *windows):
+    (group,) = metadata.cache_groups
+    groups = [group.model_copy(update={"kind": "window" if size else "full", "window": size}) for size in windows]
+    return metadata.model_copy(update={"cache_groups": tuple(groups)})
+
+
+@pytest.mark.parametrize("windows", [(1024, 0), (1024,)])
+def test_memory_to_spare_lets_a_window_keep_as_many_tokens_as_any_layer(metadata, windows):
+    memory = DeviceMemory(80 << 30, 80 << 30, 0, measured=True)
+    planned = make_plan(with_windows(metadata, *windows), EngineConfig(mode="interactive"), memory).as_json()
+    assert planned["kv_cache_tokens"] == planned["kv_windows"][0]["tokens"] == 32768
+    assert planned["kv_bytes_per_token"] == 2 * 2 * 8 * 128 * 2
+    assert sum(line["name"].startswith("KV cache") for line in planned["lines"]) == len(windows)
 
 
 def test_a_batch_that_leaves_no_room_for_a_cache_is_named(metadata):

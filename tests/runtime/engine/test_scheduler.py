@@ -224,6 +224,32 @@ def test_a_prefix_is_reused_only_where_its_window_is_still_cached(has_full_layer
     assert [cached for _, cached in started] == [0, 800, 688, 0]
 
 
+def cached_tokens(limits: EngineLimits, prompts: list[list[int]], max_tokens: int) -> list[int]:
+    started = []
+    engine = Engine(PagedModel(limits), on_start=started.extend)
+    for number, prompt in enumerate(prompts):
+        engine.generate([EngineRequest(number, prompt, max_tokens)])
+        engine.scheduler.audit()
+    return [cached for _, cached in started]
+
+
+def test_a_second_question_on_a_document_finds_its_window_after_a_long_answer() -> None:
+    limits = WINDOWED._replace(window_pools=(WindowPool(64, 56),))
+    assert cached_tokens(limits, [text(600) + text(40, salt) for salt in (1, 2)], max_tokens=900) == [0, 592]
+
+
+def test_a_shared_prefix_is_reused_though_each_suffix_would_fill_the_windows_pool() -> None:
+    limits = WINDOWED._replace(window_pools=(WindowPool(32, 48),))
+    assert cached_tokens(limits, [text(320) + text(900, salt) for salt in range(1, 6)], 1) == [0, 0, 320, 320, 320]
+
+
+def test_the_pages_held_are_those_of_the_fullest_pool() -> None:
+    scheduler = Scheduler(WINDOWED)
+    scheduler.add(EngineRequest(0, text(30), 5))
+    scheduler.schedule(64)
+    assert scheduler.stats.pages_held / WINDOWED.pages == 2 / 16
+
+
 def test_choices_compute_their_prompt_once() -> None:
     model, started = PagedModel(ROOMY), []
     Engine(model, on_start=started.extend).generate(
@@ -301,3 +327,24 @@ def test_a_step_costs_in_proportion_to_the_batch_and_not_the_queue() -> None:
 
     assert cost(32, 10_000) == cost(32, 1)
     assert cost(320, 10_000) <= 10 * cost(32, 10_000)
+
+
+@pytest.mark.parametrize("has_full_layers", [True, False])
+def test_looking_for_short_prompts_does_not_walk_the_long_ones(has_full_layers: bool) -> None:
+    """They share a prefix whose window is gone. Hashing them is spread over steps, and is then all that they cost."""
+    limits = EngineLimits(1 << 16, 32, 64, 1 << 15, 0, (WindowPool(32, 160),), has_full_layers)
+    scheduler, prefix = Scheduler(limits), text(16_000)
+
+    def step() -> None:
+        batch = scheduler.schedule(64)
+        scheduler.record(batch, [SampledToken(1)] * sum(span.sample for span in batch.spans))
+
+    scheduler.add(EngineRequest(0, prefix, 1))
+    scheduler.add(EngineRequest(1, text(16_000, 1), 1))
+    for _ in range(400):
+        step()
+    for number in range(2, 30):
+        scheduler.add(EngineRequest(number, [*prefix[:12_000], number], 1))
+    lines = [lines_run(step) for _ in range(12)]
+    pages = 28 * 12_000 // 16
+    assert max(lines) < pages and lines[-1] < 28 * 200  # each has 750 pages

@@ -1,11 +1,13 @@
 """Gemma 3 with a pool that is far smaller than its texts: every way of running gives the plain run's tokens."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
 import pytest
 
 from llmc.offline.windows import chunks
+from llmc.runtime.deploy.cache_sizes import CacheSizes
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.engine.speculation.proposer import Candidate, Proposer
 from llmc.runtime.messages.request import EngineRequest
@@ -28,6 +30,15 @@ def requests(lengths, max_tokens=40, sampling=GREEDY):
     return [EngineRequest(number, prompt, max_tokens, sampling) for number, prompt in enumerate(prompts)]
 
 
+@contextlib.contextmanager
+def in_a_small_pool(built, **options):
+    """The window's pool gets only what the batch needs, as when memory is short."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CacheSizes, "topped_up", lambda _, limits, nbytes: limits)
+        with built.executor(**options) as executor:
+            yield executor
+
+
 def same_bits_on(device):
     return {"tolerance": 0 if device == "cpu" else 1e-3}
 
@@ -35,7 +46,7 @@ def same_bits_on(device):
 @pytest.mark.parametrize("model", MODELS)
 def test_long_texts_match_transformers_in_a_small_pool(build, device, model):
     built, work = build(device=device, **MODELS[model]), requests([300, 5, 170])
-    with built.executor(overrides=SIZES) as executor:
+    with in_a_small_pool(built, overrides=SIZES) as executor:
         assert executor.limits.window_pools == (WindowPool(WINDOW, 14),)  # the texts have 41 pages
         run = Run(executor, work)
     reference = tiny.reference(built.checkpoint)
@@ -52,7 +63,7 @@ def test_long_texts_match_transformers_in_a_small_pool(build, device, model):
 def test_a_lone_sequence_without_a_scheduler_goes_round_the_pool(build, device):
     """That is how `llmc eval` and calibration read their text."""
     built, text = build(device=device, **MODELS["mixed"]), requests([400])[0].prompt
-    with built.executor(overrides=SIZES | {"max_num_sequence": 1}) as executor:
+    with in_a_small_pool(built, overrides=SIZES | {"max_num_sequence": 1}) as executor:
         logits = [executor.logits([span]) for span in chunks(text, 0, 399, executor.limits, scored=True)]
     expected = tiny.reference_logits(tiny.reference(built.checkpoint), text[:-1])
     np.testing.assert_allclose(np.concatenate(logits), expected, atol=1e-3)
@@ -62,7 +73,7 @@ def test_a_lone_sequence_without_a_scheduler_goes_round_the_pool(build, device):
 def test_prefix_reuse_preemption_and_resuming_match_the_plain_run(build, device, model):
     sampling = SamplingParams(seed=3, temperature=1.0, frequency_penalty=0.3, top_logprobs=0)
     work = requests([200, 30, 90], sampling=sampling)
-    with build(device=device, **MODELS[model]).executor(overrides=SIZES) as executor:
+    with in_a_small_pool(build(device=device, **MODELS[model]), overrides=SIZES) as executor:
         plain, started = Run(executor, work), []
 
         engine, first = Engine(executor, on_start=started.extend), work[0]
@@ -88,7 +99,7 @@ def test_a_draft_model_with_windows_matches_the_plain_run(build, device):
     """The model is its own draft, so every draft token is right unless one of the two caches is wrong."""
     built, work = build(device=device, **MODELS["mixed"]), requests([150, 40], max_tokens=65)
     options = {"speculative_mode": "small_draft", "additional_models": f"{built.folder},{built.library}"}
-    with built.executor(overrides=SIZES | {"spec_draft_length": 7}, **options) as executor:
+    with in_a_small_pool(built, overrides=SIZES | {"spec_draft_length": 7}, **options) as executor:
         run = Run(executor, work)
         run.assert_equals(Run(executor, work, speculate=False), **same_bits_on(device))
     assert run.stats.accepted_tokens == run.stats.drafted_tokens > 100
@@ -102,7 +113,7 @@ def test_side_branches_are_moved_in_every_pool(build, device, monkeypatch):
 
     monkeypatch.setattr("llmc.runtime.engine.speculation.modes.make_proposer", lambda _: SecondIsRight())
     built, work = build(device=device, **MODELS["mixed"]), requests([150, 40], max_tokens=65)
-    with built.executor(overrides=SIZES | {"spec_draft_length": 8}, speculative_mode="ngram") as executor:
+    with in_a_small_pool(built, overrides=SIZES | {"spec_draft_length": 8}, speculative_mode="ngram") as executor:
         plain = Run(executor, work, speculate=False)
         run = Run(executor, work)
     run.assert_equals(plain, **same_bits_on(device))
