@@ -33,7 +33,7 @@ BATCH = Struct(
     "Batch",
     positions=In("i32", "tokens"),
     slots=In("i32"),
-    hidden=In("u64"),  # the tree masks
+    tree_masks=In("u64"),
     sequence=In(SEQUENCE, "sequences"),
     pages=In("i32"),  # the tail
 )

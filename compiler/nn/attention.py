@@ -67,7 +67,7 @@ class Attention(Block):
             batch={
                 "positions": step["positions"],
                 "slots": step["slots"],
-                "hidden": step["tree_masks"],
+                "tree_masks": step["tree_masks"],
                 "sequence": step["sequences"],
                 "pages": step["tail"],
             },

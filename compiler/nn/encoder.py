@@ -91,7 +91,7 @@ class EncoderLayer(Block):
             heads=self.heads,
             head_dim=dim,
             causal=False,
-            batch=batch | {"hidden": tables.no_masks, "sequence": tables.sequence},
+            batch=batch | {"tree_masks": tables.no_masks, "sequence": tables.sequence},
             cache=cache,
             layer=0,
             scale=dim**-0.5,

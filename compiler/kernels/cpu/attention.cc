@@ -21,7 +21,7 @@ struct Run {
 
 // The bits of the earlier new tokens that new token `index` does not see.
 uint64_t hidden_before(const Attention& op, const Sequence& sequence, int index) {
-  const uint64_t hidden = op.batch.hidden[sequence.first_token + index];
+  const uint64_t hidden = op.batch.tree_masks[sequence.first_token + index];
   return index < kTreeTokens ? hidden & ((uint64_t(1) << index) - 1) : hidden;
 }
 

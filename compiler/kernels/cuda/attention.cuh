@@ -136,7 +136,7 @@ struct Mask {
       : first(op.window ? op.batch.positions[token] - op.window + 1 : 0),
         last(kCausal ? sequence.length - sequence.count + token - sequence.first_token : sequence.length - 1),
         first_new(sequence.length - sequence.count),
-        hidden(op.batch.hidden[token]) {}
+        hidden(op.batch.tree_masks[token]) {}
 
   __device__ __forceinline__ bool in_range(int index) const { return index >= first && index <= last; }
   __device__ __forceinline__ bool tree_hides(int index) const {

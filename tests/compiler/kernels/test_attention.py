@@ -104,7 +104,7 @@ class Layer:
         scratch = device.empty((device.backend.attention_scratch(size, device.build.dtype),), np.uint8)
         out = device.empty((len(qkv), options.heads, self.dim), device.act)
         masks = np.array(hidden + [0] * padding, np.uint64)
-        batch = {"positions": positions, "slots": np.int32(slots + [-1] * padding), "hidden": masks}
+        batch = {"positions": positions, "slots": np.int32(slots + [-1] * padding), "tree_masks": masks}
         device.run(
             ATTENTION,
             out,
