@@ -145,7 +145,8 @@ def _session(server: Server) -> aiohttp.ClientSession:
 async def _check_status(reply: aiohttp.ClientResponse) -> None:
     if reply.status != 200:
         said = (await reply.content.read(300)).decode(errors="replace")
-        raise LlmcError(f"{reply.url} answered {reply.status}: {said!r}")
+        hint = " Give its key with --api-key." if reply.status == 401 else ""
+        raise LlmcError(f"{reply.url} answered {reply.status}.{hint} It said {said!r}")
 
 
 def _run(work: Any, server: Server) -> Any:

@@ -30,30 +30,24 @@ class CacheSizes:
         usable = MOST_PAGES if self.page_bytes else min(MOST_PAGES, self._limits.max_num_sequence * self._context)
         return self._sized(min(pages, usable), lambda _: pages)
 
-    def most_held(self, nbytes: int) -> int:
-        """The most pages for which `holding` takes no more than `nbytes`."""
-        return self._largest(MOST_PAGES, self.holding, nbytes)
+    def exactly(self, pages: int, nbytes: int) -> EngineLimits:
+        """With so many pages in the first pool that takes memory. If they cannot fit, it is more than `nbytes`."""
+        limits = self.within(pages, nbytes)
+        fits = limits.pages == pages if self.page_bytes else self.nbytes(self.holding(pages)) <= nbytes
+        return limits if fits else self.holding(pages)
+
+    def most_exactly(self, nbytes: int) -> int:
+        """The most pages for which `exactly` fits."""
+        return self._largest(MOST_PAGES, self._balanced if self.page_bytes else self.holding, nbytes)
 
     def within(self, wanted: int, nbytes: int) -> EngineLimits:
-        """`holding(wanted)` if that fits in `nbytes`, and otherwise what does, but at least a page.
-
-        A large batch's windows could take all the memory, and leave none for long sequences. Then the pools are sized
-        to fill up together when sequences are as long as the geometric mean of the window and the context. That loses
-        about as much with the shortest sequences as with the longest.
-        """
+        """`holding(wanted)` if that fits in `nbytes`, and otherwise what does, but at least a page."""
         if self.nbytes(limits := self.holding(wanted)) <= nbytes:
             return self.topped_up(limits, nbytes)
-
-        def balanced(pages: int) -> EngineLimits:
-            def share(window: int) -> int:
-                ratio = math.sqrt(pages_for(window) / self._context) if self.page_bytes else 0
-                return max(int(pages * ratio), window_span(window) + self._chunk)
-
-            return self._sized(pages, share)
-
-        limits = self.topped_up(balanced(max(1, self._largest(limits.pages, balanced, nbytes))), nbytes)
+        limits = self.topped_up(self._balanced(max(1, self._largest(limits.pages, self._balanced, nbytes))), nbytes)
         if not self.page_bytes:  # the first pool takes no memory, and needs to count only what the windows can hold
-            limits = limits._replace(pages=min(limits.pages, (self.whole_contexts(limits) + 1) * self._context))
+            whole = self.sequences_held(limits, self._limits.context_window_size)
+            limits = limits._replace(pages=min(limits.pages, (whole + 1) * self._context))
         return limits
 
     def topped_up(self, limits: EngineLimits, nbytes: int) -> EngineLimits:
@@ -65,10 +59,25 @@ class CacheSizes:
 
         return with_at_least(self._largest(limits.pages, with_at_least, nbytes))
 
-    def whole_contexts(self, limits: EngineLimits) -> int:
-        """How many sequences as long as the context the cache holds at once."""
-        in_windows = (pool.pages // min(window_span(pool.window), self._context) for pool in limits.window_pools)
-        return min([limits.pages // self._context, *in_windows])
+    @staticmethod
+    def sequences_held(limits: EngineLimits, tokens: int) -> int:
+        """How many sequences of this length the cache holds at once."""
+        pages = pages_for(tokens)
+        in_windows = (pool.pages // min(window_span(pool.window), pages) for pool in limits.window_pools)
+        return min([limits.pages // pages, *in_windows])
+
+    def _balanced(self, pages: int) -> EngineLimits:
+        """For when a large batch's windows would take all the memory, and leave none for long sequences.
+
+        The pools fill up together when sequences are as long as the geometric mean of the window and the context. That
+        loses about as much with the shortest sequences as with the longest.
+        """
+
+        def share(window: int) -> int:
+            ratio = math.sqrt(pages_for(window) / self._context) if self.page_bytes else 0
+            return max(int(pages * ratio), window_span(window) + self._chunk)
+
+        return self._sized(pages, share)
 
     def _sized(self, pages: int, most: Callable[[int], int]) -> EngineLimits:
         """`most` limits the pool of a window. A batch needs no more than a window for each sequence, and one chunk."""

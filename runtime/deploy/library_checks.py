@@ -13,9 +13,11 @@ from llmc.metadata import SIZE_FIELDS, Metadata, fingerprint, flatten
 from llmc.targets import CPU_ARCHS, choose_target, cpu_features, cuda_gpus, sm_number
 from llmc.weight_format import WeightFormat
 
+MOST_LISTED = 12
+
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
-    """Each key whose values differ, with both. Empty if none does."""
+    """The keys whose values differ, with both. Empty if none does."""
 
     def show(value: Any) -> str:
         text = json.dumps(value)
@@ -27,7 +29,9 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
         return f"{name.removeprefix('architecture.').removeprefix('kinds.')} {show(one)} vs {show(other)}"
 
     names = [name for name in {**first, **second} if first.get(name) != second.get(name)]
-    return "; ".join(describe(name, first.get(name), second.get(name)) for name in names)
+    names.sort(key=lambda name: name not in first or name not in second)  # those that both have say more
+    listed = [describe(name, first.get(name), second.get(name)) for name in names[:MOST_LISTED]]
+    return "; ".join([*listed, f"and {len(names) - MOST_LISTED} more"] if names[MOST_LISTED:] else listed)
 
 
 def check_format(folder: Path, configured: WeightFormat, stored: WeightFormat) -> None:

@@ -1,5 +1,6 @@
 """Libraries from earlier releases. A new one is built into the cache in their place, so that scripts go on working."""
 
+import shlex
 import sys
 from pathlib import Path
 
@@ -26,14 +27,19 @@ def _rebuilt(library: Path, folder: Path, config: ModelConfig | HeadsConfig, old
     built = flatten(format_1.upgrade_fingerprint(recipe.fingerprint, library))
     if found := differences(built | {key: wanted[key] for key in SIZE_FIELDS if key in wanted}, wanted):
         raise mismatch(library, found)
-    print(
-        f"Note: {library} is from an earlier llmc, so a new one is built into the cache, once, and used instead. "
-        "Run `llmc compile` again to replace it.",
-        file=sys.stderr,
-    )
     # A size that the config has been given since then wins over the library's own override.
     overrides = {key: size for key, size in recipe.overrides.items() if built[key] == wanted[key] != size}
+    sizes = ";".join(f"{key}={size}" for key, size in overrides.items())
+    command = ["llmc", "compile", str(folder), "--device", recipe.target.device, "--arch", recipe.target.arch]
+    command += [*(["--overrides", sizes] if sizes else []), "-o", str(library)]
+    print(
+        f"Note: {library} is from an earlier llmc, so it needs a rebuilt copy, which is kept in the cache. "
+        f"To replace the file itself: {shlex.join(command)}",
+        file=sys.stderr,
+    )
     try:
         return build_cache.library(folder, config, recipe.target, overrides)
     except LlmcError as error:
-        raise LlmcError(f"{older}\nIt could not be rebuilt here: {error}") from error
+        raise LlmcError(
+            f"{older}\nIt could not be rebuilt here, so do that on another host and copy it over: {error}"
+        ) from error

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from llmc.metadata import Metadata
 from llmc.runtime.deploy.cache_sizes import CacheSizes
 from llmc.runtime.deploy.engine_config import EngineConfig
+from llmc.runtime.messages.request import longest_sequence
 from llmc.runtime.messages.step import (
     PAGE_TOKENS,
     EngineLimits,
@@ -74,7 +75,7 @@ class Plan:
                 }
                 for group, pool in zip(self.cache.windows, self.limits.window_pools, strict=True)
             ],
-            "full_context_sequences": self.cache.whole_contexts(self.limits),
+            "full_context_sequences": self.cache.sequences_held(self.limits, self.limits.context_window_size),
             "kv_cache_dtype": self.metadata.cache_groups[0].dtype,
             "padding_share": round(self.metadata.padding_share, 4),
             "max_num_sequence": self.limits.max_num_sequence,
@@ -107,8 +108,10 @@ class Plan:
             f"  max_num_sequence {limits.max_num_sequence}, prefill_chunk_size {limits.prefill_chunk_size}, "
             f"context_window_size {limits.context_window_size}"
         )
-        if self.cache.windows:
-            settings += f"\n  The cache holds {self.cache.whole_contexts(limits)} sequence(s) as long as the context."
+        if self.cache.windows and self.total <= self.budget:  # the pools' sizes alone do not tell
+            longest = longest_sequence(limits)
+            held = self.cache.sequences_held(limits, longest)
+            settings += f"\n  A sequence can have up to {longest:,} tokens, and the cache holds {held} of that length."
         return "\n".join((heading, *rows, settings))
 
 

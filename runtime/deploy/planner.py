@@ -109,13 +109,13 @@ def make_plan(
     fixed = _fixed_lines(metadata, engine_config, cache.holding(0), memory, proposer)
     left = budget_of(memory, engine_config) - sum(line.nbytes for line in fixed)
     if engine_config.max_total_seq_length:
-        limits = cache.topped_up(cache.holding(pages_for(engine_config.max_total_seq_length)), left)
+        limits = cache.exactly(pages_for(engine_config.max_total_seq_length), left)
     else:
         tokens = {"local": min(context, LOCAL_TOKENS), "interactive": context, "server": sequences * context}
         limits = cache.within(pages_for(tokens[engine_config.mode]), left)
     plan = Plan(metadata, engine_config, memory, limits, fixed, cache)
     if cache.nbytes(limits) > left:
-        raise LlmcError(f"{_shortfall(plan, cache.most_held(left), proposer)}\n{plan.table()}")
+        raise LlmcError(f"{_shortfall(plan, cache.most_exactly(left), proposer)}\n{plan.table()}")
     return plan
 
 

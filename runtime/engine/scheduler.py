@@ -115,6 +115,8 @@ class Scheduler:
         admitting = preemptions == self._preemptions
         if unfinished and admitting:
             self._start_short_prompts(batch, budget // 2, unfinished)
+            if batch.prefill_tokens:  # their first tokens should not wait for a whole chunk either
+                budget = min(budget, max(mixed_prefill_tokens, 2 * batch.prefill_tokens))
         for sequence in unfinished:
             admitting &= self._prefill(sequence, budget, batch)
         while admitting and self.waiting and self._free_indices and batch.prefill_tokens < budget:

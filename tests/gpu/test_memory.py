@@ -92,7 +92,7 @@ def test_the_peak_is_near_the_plan_and_within_the_budget(build, tmp_path, scheme
 def test_the_pools_of_a_model_with_windows_stay_within_the_plan(build, tmp_path):
     model = model_arguments(build, tmp_path, GEMMA_3_27B, "q4f16_1", context_window_size=32768)
     with growth() as peak, Server(model, "--device", "cuda", rigged=False) as server:
-        total, whole = planned(server, "total +N MiB"), int(planned(server, "holds N sequence"))
+        total, whole = planned(server, "total +N MiB"), int(planned(server, "holds N of that length"))
         send_at_once(server, 12, 8000, 20)  # more tokens than the window's pool has
         send_at_once(server, 128, 40, 20)
         assert planned(server, "window 1024 +[\\d,.]+ MiB +N tokens") < 12 * 8000 and whole >= 9

@@ -120,9 +120,10 @@ def test_a_plan_fits_or_is_refused_with_settings_that_do(metadata, total, taken,
         assert made.limits.pages * 16 >= min(
             tokens or 1, math.inf if 0 in windows else made.limits.max_num_sequence * 32768
         )
-        for pool in made.limits.window_pools:  # the longest sequence can run, and a size that was asked for is kept
-            sequences = made.limits.max_num_sequence if tokens else 1
-            assert pool.pages >= min(made.limits.pages, sequences * window_span(pool.window) + 2048 // 16)
+        for pool in made.limits.window_pools:  # the longest sequence can run
+            assert pool.pages >= min(made.limits.pages, window_span(pool.window) + 2048 // 16)
+        again = engine_config.model_copy(update={"max_total_seq_length": made.as_json()["kv_cache_tokens"]})
+        assert make_plan(metadata, again, memory).total <= made.budget  # the size that a plan prints can be asked for
 
 
 def with_windows(metadata, *windows):

@@ -183,6 +183,14 @@ def test_a_short_request_does_not_wait_for_long_prompts(overlap_scheduling: bool
     assert [firsts[number] for number in range(long_prompts)] == pytest.approx([25, 50, 75][:long_prompts], abs=2)
 
 
+def test_a_step_that_starts_a_short_prompt_is_as_brief_as_one_beside_streams() -> None:
+    scheduler = Scheduler(ROOMY._replace(prefill_chunk_size=512))
+    scheduler.add(EngineRequest(0, text(1600), 1))
+    scheduler.record(scheduler.schedule(64), [])
+    scheduler.add(EngineRequest(1, text(3), 1))
+    assert [len(span.tokens) for span in scheduler.schedule(64).spans] == [3, 61]
+
+
 def test_short_requests_leave_a_long_prompt_half_of_each_step() -> None:
     engine = Engine(PagedModel(ROOMY._replace(prefill_chunk_size=64)))
     engine.add(EngineRequest(0, text(1600), 1))
