@@ -8,7 +8,11 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-SECTIONS = {"CPU": ("Two CPU cores", "#c4622d"), "GPU": ("H100, Llama-3-8B's shape", "#2a6fbb")}
+SECTIONS = {
+    "CPU": ("Two CPU cores", "#c4622d"),
+    "GPU": ("H100, Llama-3-8B's shape", "#2a6fbb"),
+    "GPU over HTTP": ("The same, over HTTP", "#2a8f6b"),
+}
 ROW, LEFT, UNIT = 24, 340, 120  # pixels; UNIT is the peer's speed
 
 
