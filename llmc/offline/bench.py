@@ -96,7 +96,7 @@ def check_room(limits: EngineLimits, batch: int, prompt_tokens: int, new_tokens:
             f"a batch of {batch} does not fit a step, which takes {limits.max_num_sequence} sequences. "
             "Lower --batch-sizes, or raise max_num_sequence and prefill_chunk_size."
         )
-    if (pages := batch * -(-(prompt_tokens + new_tokens) // PAGE_TOKENS)) > limits.pages:
+    if (pages := batch * pages_for(prompt_tokens + new_tokens)) > limits.pages:
         raise LlmcError(
             f"a batch of {batch} needs a cache of {pages * PAGE_TOKENS} tokens, not {limits.pages * PAGE_TOKENS}. "
             "Raise max_total_seq_length, or leave it out."

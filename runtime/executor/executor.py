@@ -17,7 +17,15 @@ from llmc.runtime.executor.host import WorkerError
 from llmc.runtime.executor.ranks import Ranks
 from llmc.runtime.executor.sole_rank import SoleRank
 from llmc.runtime.messages import packing
-from llmc.runtime.messages.step import DRAFT_LAG, PAGE_TOKENS, EngineLimits, SampledToken, SamplingParams, Span
+from llmc.runtime.messages.step import (
+    DRAFT_LAG,
+    PAGE_TOKENS,
+    EngineLimits,
+    SampledToken,
+    SamplingParams,
+    Span,
+    pages_for,
+)
 from llmc.runtime.system.resources import DeviceMemory
 from llmc.runtime.worker.identity import library_digest, weights_digest
 
@@ -187,7 +195,7 @@ class Executor:
         """Load the kernels that steps of every size use, and capture the graphs, before any user waits."""
         limits = self.limits
         longest = min(limits.prefill_chunk_size, limits.context_window_size, limits.pages * PAGE_TOKENS)
-        pages = array("i", range(-(-longest // PAGE_TOKENS)))
+        pages = array("i", range(pages_for(longest)))
         for count in sorted({min(longest, 2**power) for power in range(longest.bit_length() + 1)}):
             self.submit([Span(0, [0] * count, 0, pages, SamplingParams(), limits.window_pages_for(pages), sample=True)])
             self.collect()
