@@ -12,6 +12,8 @@ PAGE_TOKENS = 16
 STRIP_ROWS = 32  # a packed matrix has whole strips of rows ...
 COLUMN_TILE = 64  # ... and whole tiles of columns
 GROUP = 32  # weights to a scale, in the formats that the kernels implement
+MAX_EXPERTS = 512  # in a layer
+MAX_TOP_K = 32  # experts to a token
 MAX_TOP_LOGPROBS = 20
 MAX_DRAFTING_SEQUENCES = 32  # a larger batch has no draft tokens
 IN_PROMPT = 1 << 31  # set in a token's penalty count if the prompt has the token
@@ -21,6 +23,8 @@ KERNEL_CONSTANTS = {
     "kStripRows": STRIP_ROWS,
     "kColumnTile": COLUMN_TILE,
     "kGroup": GROUP,
+    "kMaxExperts": MAX_EXPERTS,
+    "kMaxTopK": MAX_TOP_K,
     "kMaxTopLogprobs": MAX_TOP_LOGPROBS,
     "kInPrompt": IN_PROMPT,
 }

@@ -21,6 +21,7 @@ MATRIX = Struct(
     columns=int,  # a multiple of COLUMN_TILE; those beyond the input's width hold the weight 0
     bits=int,  # 4, 8, or 0 for stored values
     zeros=False,  # only if quantized
+    fp4=False,  # the 4-bit codes are E2M1 floats, with no zero. They are packed as integers are. Only in EXPERTS.
 )
 NORM = Struct(
     "Norm",
@@ -28,6 +29,7 @@ NORM = Struct(
     bias=In("f32", optional=True),  # with it this is a layer norm, and otherwise an RMS norm
     eps=0.0,
 )
+ACTIVATION = Choice("Activation", "identity", "silu", "gelu_tanh", "gelu")
 # These are the step's inputs of the same meaning; see llmc/abi.py.
 BATCH = Struct(
     "Batch",
@@ -47,13 +49,53 @@ LINEAR = Op(
     permutation=In("i32", optional=True),
     weight=MATRIX,
     bias=In("f32", optional=True),  # [weight.rows]
-    activation=Choice("Activation", "identity", "silu", "gelu_tanh", "gelu"),
+    activation=ACTIVATION,
     gated=False,  # each strip is 16 gate rows and then their 16 up rows, and gives 16 outputs: activation(gate) * up
     residual=In("f32", optional=True),  # like `out`; never with an activation
     summed=False,  # the ranks' results will be added, so only rank 0 adds the bias and the residual
     float_out=False,  # otherwise `out` is act; always true with a residual, and never with an activation
     scratch=Scratch(),
     out=Out("any", "tokens, outputs"),  # outputs is a multiple of 8; the matrix's further rows are padding
+)
+
+# How a token chooses its experts. Ties go to the lower index. Whatever the logits hold, NaN included, a token gets
+# `top_k` different experts that exist.
+ROUTER = Struct(
+    "Router",
+    logits=In("f32", "_, stride"),  # [tokens, stride]: one for each expert, then the shared expert's if that is gated
+    experts=int,  # at most MAX_EXPERTS
+    top_k=int,  # at most MAX_TOP_K
+    sigmoid=False,  # an expert's score is the sigmoid of its logit; otherwise the softmax over all experts
+    score_bias=In("f32", optional=True),  # [experts]: added to the scores for choosing, but not for weighing
+    groups=1,  # equal runs of neighbouring experts; at most 32. A group scores the sum of its best two biased scores.
+    top_groups=1,  # experts are chosen only from so many of the best groups
+    normalized=False,  # the chosen experts' scores are divided by their sum ...
+    scale=1.0,  # ... and multiplied by this, which gives their weights
+)
+
+# out = residual + shared + the sum, over a token's experts, of weight * (activation(norm(x) * up^T) * down^T)
+# `up` and `down` hold the experts' matrices one after another, each in whole strips, and the biases follow their rows.
+# `down` has as many columns as an expert's `up` has outputs, rounded up to whole tiles.
+EXPERTS = Op(
+    "experts",
+    x=In("f32", "tokens, width"),
+    norm=NORM,  # never absent
+    router=ROUTER,
+    permutation=In("i32", optional=True),  # [experts, up.columns]: each expert's own, as in LINEAR
+    up=MATRIX,
+    up_bias=In("f32", optional=True),
+    activation=ACTIVATION,
+    gated=False,  # as in LINEAR
+    # If not 0, a gated output is g * sigmoid(1.702 * g) * (clamp(up, -limit, limit) + 1), with g = min(gate, limit).
+    limit=0.0,
+    down=MATRIX,  # its format may differ from that of `up`
+    down_bias=In("f32", optional=True),
+    shared=In("f32", optional=True),  # like `out`: the shared expert's result, or this rank's term of it
+    shared_gated=False,  # `shared` is multiplied by the sigmoid of its logit
+    residual=In("f32", optional=True),  # like `out`
+    summed=False,  # the ranks' results will be added, so only rank 0 adds down_bias and the residual
+    scratch=Scratch(),
+    out=Out("f32"),  # like `x`
 )
 
 # out[t] = residual[t] + scale * table[id - first_id], or without the last term if the id is not in this rank's table.
@@ -99,6 +141,7 @@ ATTENTION = Op(
     scale=float,
     softcap=0.0,  # 0 is off
     window=0,  # 0 is off
+    sinks=In("f32", optional=True),  # [heads]: one more score in each head's softmax, not scaled, and with no value
     scratch=Scratch(),
     out=Out("act"),  # [tokens, heads, head_dim]
 )
@@ -124,7 +167,7 @@ SAMPLE = Op(
 ALL_REDUCE = Op("all_reduce", x=In("f32", "rows, width"), out=Out("f32"))
 ALL_GATHER = Op("all_gather", x=In("any", "rows"), row_bytes=int, scratch=Scratch(), out=Out("any"))
 
-HAND_WRITTEN = (LINEAR, EMBED, NORMALIZE, GATHER_ROWS, ATTENTION, SAMPLE, ALL_REDUCE, ALL_GATHER)
+HAND_WRITTEN = (LINEAR, EXPERTS, EMBED, NORMALIZE, GATHER_ROWS, ATTENTION, SAMPLE, ALL_REDUCE, ALL_GATHER)
 
 # ---- Cold operations. generated/ops.py has what each computes. They take only numbers and arrays with whole shapes.
 

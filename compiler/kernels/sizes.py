@@ -23,6 +23,17 @@ class LinearSize(NamedTuple):
     float_out: bool = True  # otherwise the result has the type of the activations
 
 
+class ExpertsSize(NamedTuple):
+    tokens: int
+    experts: int
+    top_k: int
+    hidden: int  # columns of the packed `up`
+    inner: int  # columns of the packed `down`
+    up_bits: int
+    down_bits: int
+    permuted: bool = False
+
+
 class AttentionSize(NamedTuple):
     tokens: int
     sequences: int

@@ -44,6 +44,7 @@ struct Scratch {
 template <class Op>
 void complete(Op&) {}
 void complete(Linear& op);
+void complete(Experts& op);
 void complete(Embed& op);
 void complete(Attention& op);
 extern int this_rank;

@@ -12,6 +12,10 @@ void complete(Linear& op) {
   if (op.summed && this_rank != 0) op.bias = op.residual = nullptr;
 }
 
+void complete(Experts& op) {
+  if (op.summed && this_rank != 0) op.down_bias = op.residual = nullptr;
+}
+
 void complete(Embed& op) {
   if (op.summed && this_rank != 0) op.replacements = op.residual = nullptr;
   op.first_id = op.summed ? this_rank * op.table.rows : 0;

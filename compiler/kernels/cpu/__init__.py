@@ -1,6 +1,6 @@
 """The CPU back end: how its sources are compiled, and the scratch memory that its kernels take."""
 
-from llmc.compiler.kernels.sizes import AttentionSize, LinearSize, SampleSize
+from llmc.compiler.kernels.sizes import AttentionSize, ExpertsSize, LinearSize, SampleSize
 
 ARCH_FLAGS = {
     "x86-64-v4-vnni": ["-march=x86-64-v4", "-mprfchw", "-mavx512vnni"],
@@ -30,6 +30,10 @@ def activation_dtype(dtype: str) -> str:
 def linear_scratch(size: LinearSize, dtype: str) -> int:
     block_bytes = 80 if size.bits else 256  # 64 inputs as int8 with scales and offsets, or as floats
     return size.tokens * (size.columns // 64) * block_bytes + ALIGNMENT
+
+
+def experts_scratch(size: ExpertsSize, dtype: str) -> int:
+    return 0
 
 
 def attention_scratch(size: AttentionSize, dtype: str) -> int:

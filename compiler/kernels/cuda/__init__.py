@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from llmc.compiler.kernels.sizes import AttentionSize, LinearSize, SampleSize
+from llmc.compiler.kernels.sizes import AttentionSize, ExpertsSize, LinearSize, SampleSize
 from llmc.errors import LlmcError
 from llmc.metadata import ITEM_BYTES
 from llmc.targets import sm_number
@@ -58,6 +58,10 @@ def linear_scratch(size: LinearSize, dtype: str) -> int:
     if size.bits:
         cublas = cublas + size.rows * size.columns * item if size.tokens > _MAX_GEMM_TOKENS else 0
     return size.tokens * size.columns * item + max(partial_sums, cublas) + _SLACK
+
+
+def experts_scratch(size: ExpertsSize, dtype: str) -> int:
+    return 0
 
 
 def attention_scratch(size: AttentionSize, dtype: str) -> int:
