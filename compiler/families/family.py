@@ -32,6 +32,7 @@ class Family:
     weights: WeightMap
     defaults: Mapping[str, object] = field(default_factory=dict)  # for keys that the config leaves out
     keys: Mapping[str, str] = field(default_factory=dict)  # its own names for Llama's config keys
+    honours: tuple[str, ...] = ()  # keys that `read` implements, and that other families refuse; see registry.py
 
     def key(self, llama_key: str) -> str:
         return self.keys.get(llama_key, llama_key)

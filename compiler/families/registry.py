@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pydantic
 
 from llmc.architecture import Architecture
-from llmc.compiler.families import gemma, glm, gpt2, idefics3, internlm2, internvl, llama, mistral, phi3, qwen
+from llmc.compiler.families import gemma, glm, gpt2, idefics3, internlm2, internvl, llama, mistral, phi3, qwen, smollm3
 from llmc.compiler.families.family import Family, VisionFamily
 from llmc.compiler.families.rope import default_context
 from llmc.compiler.families.settings import Settings
@@ -29,6 +29,7 @@ FAMILIES = {
     "gemma3": gemma.GEMMA3,
     "gemma3_text": gemma.GEMMA3,
     "gpt2": gpt2.GPT2,
+    "smollm3": smollm3.SMOLLM3,
 }
 VISION_FAMILIES = {
     "internvl_chat": internvl.INTERNVL_CHAT,
@@ -79,7 +80,7 @@ def describe(config: Settings, context: int | None = None, model_type: str | Non
     text = config.section("text_config") if "text_config" in config else config
     text = replace(text, values={**family.defaults, **text.values, "model_type": model_type})
     for key, neutral in _NEUTRAL.items():
-        if key in text and text.values[key] not in (*neutral, {}):
+        if key in text and key not in family.honours and text.values[key] not in (*neutral, {}):
             text.refuse(key)
     context_key = family.key("max_position_embeddings")
     context = context or default_context(text, context_key)

@@ -33,6 +33,7 @@ CASES = {
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0}, None),
     "gemma3_text": ("gemma3_text", GEMMA | {"layer_types": list(GEMMA3_ROPE), "rope_parameters": GEMMA3_ROPE}, None),
     "gpt2": ("gpt2", {"tie_word_embeddings": True, "max_position_embeddings": 256}, None),
+    "smollm3": ("smollm3", WINDOW | {"use_sliding_window": True, "no_rope_layers": [0, 1]}, None),
 }
 
 
