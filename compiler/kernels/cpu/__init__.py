@@ -27,13 +27,18 @@ def activation_dtype(dtype: str) -> str:
     return "float32"
 
 
+def _input_bytes(columns: int, bits: int) -> int:
+    return columns // 64 * (80 if bits else 256)  # 64 inputs as int8 with scales and offsets, or as floats
+
+
 def linear_scratch(size: LinearSize, dtype: str) -> int:
-    block_bytes = 80 if size.bits else 256  # 64 inputs as int8 with scales and offsets, or as floats
-    return size.tokens * (size.columns // 64) * block_bytes + ALIGNMENT
+    return size.tokens * _input_bytes(size.columns, size.bits) + ALIGNMENT
 
 
 def experts_scratch(size: ExpertsSize, dtype: str) -> int:
-    return 0
+    """Each pair of a token and an expert has two inputs and its places in four lists, whichever expert it is."""
+    inputs = _input_bytes(size.hidden, size.up_bits) + _input_bytes(size.inner, size.down_bits)
+    return size.tokens * size.top_k * (inputs + 48) + 6 * ALIGNMENT
 
 
 def attention_scratch(size: AttentionSize, dtype: str) -> int:

@@ -192,8 +192,13 @@ class Attender {
 
   void write_row(const Run& run, int kv_head, int row, const Partial& total) const {
     const int64_t token = run.sequence->first_token + run.first + row / group_;
-    float* out = static_cast<float*>(op_.out) + (token * op_.heads + kv_head * group_ + row % group_) * kHeadDim;
-    const float factor = total.sum == 0 ? __builtin_nanf("") : 1 / total.sum;  // 0 if every score was -inf
+    const int head = kv_head * group_ + row % group_;
+    float* out = static_cast<float*>(op_.out) + (token * op_.heads + head) * kHeadDim;
+    float factor = total.sum == 0 ? __builtin_nanf("") : 1 / total.sum;  // 0 if every score was -inf
+    if (op_.sinks && total.sum != 0) {
+      const float lead = op_.sinks[head] - total.largest, shrink = exp_of_negative(minus_size(splat(lead)))[0];
+      factor = lead > 0 ? shrink / (total.sum * shrink + 1) : 1 / (total.sum + shrink);
+    }
     for (int i = 0; i < kHeadDim; i += kLanes) store_first(out + i, load(total.values + i) * factor, kHeadDim - i);
   }
 

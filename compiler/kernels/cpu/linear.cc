@@ -3,26 +3,12 @@
 
 #include <unordered_map>
 
+#include "norm.h"
 #include "pool.h"
 #include "vector_math.h"
 
 namespace llmc {
 namespace {
-
-constexpr int kMaxWidth = 1 << 18;      // a normed row lives on the stack
-constexpr int kPanelBytes = 256 << 10;  // of inputs, which stay in the second-level cache while the strips pass
-constexpr int kMinPanelTokens = 64;     // or the weights would be read too often
-constexpr int kSerialColumns = 4096;    // so few inputs are prepared faster than they are handed out
-
-// `count` things in `parts` runs whose lengths differ by at most one.
-struct Split {
-  int parts, length, longer;  // the first `longer` runs have one more than `length`
-
-  Split(int count, int most) : parts(ceil_div(count, most)), length(count / parts), longer(count % parts) {}
-  int start(int part) const { return part * length + smaller(part, longer); }
-  int size(int part) const { return length + (part < longer); }
-  int part_of(int index) const { return index < start(longer) ? index / (length + 1) : (index - longer) / length; }
-};
 
 int strip_outputs(const Linear& op) { return op.gated ? kStripRows / 2 : kStripRows; }
 
@@ -67,18 +53,25 @@ void linear(const Linear& op, Scratch scratch) {
   if (op.width > kMaxWidth) throw std::runtime_error("a matrix is too wide for the CPU kernels");
   if (op.tokens == 0 || op.outputs == 0) return;
   const Matrix& weight = op.weight;
-  const Multiplier multiplier = weight.bits ? int8_multiplier(weight.bits, weight.zeros) : float_multiplier();
-  const int blocks = weight.columns / kColumnTile, block_bytes = weight.bits ? sizeof(Int8Block) : sizeof(FloatBlock);
+  const Multiplier multiplier = multiplier_for(weight);
+  const int blocks = weight.columns / kColumnTile, block_bytes = input_block_bytes(weight);
   const int64_t token_bytes = int64_t(blocks) * block_bytes, strip_bytes = weight.strip_bytes();
   char* inputs = scratch.take<char>(op.tokens * token_bytes);
 
   const Split tiles(op.tokens, multiplier.tile_tokens);
   parallel_for(op.tokens, ceil_div(kSerialColumns, weight.columns), [&](int token) {
     const int tile = tiles.part_of(token), first = tiles.start(tile);
-    prepare_input(op, token, inputs + first * token_bytes + (token - first) * block_bytes, tiles.size(tile));
+    const float* row = static_cast<const float*>(op.x) + int64_t(token) * op.width;
+    if (op.norm.weight) {
+      float* normed = static_cast<float*>(__builtin_alloca(op.width * sizeof(float)));
+      normalize_row(row, op.width, op.norm, normed);
+      row = normed;
+    }
+    char* first_block = inputs + first * token_bytes + (token - first) * block_bytes;
+    encode_input(row, op.width, op.permutation, weight, first_block, tiles.size(tile));
   });
 
-  const Split panels(tiles.parts, larger<int>(kMinPanelTokens, kPanelBytes / token_bytes) / multiplier.tile_tokens);
+  const Split panels(tiles.parts, panel_tiles(token_bytes, multiplier));
   const int strips = ceil_div(op.outputs, strip_outputs(op));
   fetch_when_idle(successor(weight));
   parallel_runs(panels.parts * strips, [&](int item, int end, int expected_end) {
@@ -90,7 +83,7 @@ void linear(const Linear& op, Scratch scratch) {
         const int tile = panels.start(panel) + pass, first = tiles.start(tile), tokens = tiles.size(tile);
         prefetch_outputs(op, strip, first, tokens);
         multiplier.multiply({weight.data + strip * strip_bytes, inputs + first * token_bytes, blocks, tokens, pass,
-                             passes, weights_end, sums});
+                             passes, {weights_end}, sums});
         finish(op, strip, first, tokens, sums);
       }
     }

@@ -1,4 +1,4 @@
-// What the parts of linear() share. Tokens are multiplied a tile at a time, and a tile's inputs are laid out as
+// What linear() and experts() share. Tokens are multiplied a tile at a time, and a tile's inputs are laid out as
 // [blocks of 64 columns][tokens], in the order that the product reads them.
 #pragma once
 
@@ -6,6 +6,21 @@
 #include "simd.h"
 
 namespace llmc {
+
+constexpr int kMaxWidth = 1 << 18;      // a normed row lives on the stack
+constexpr int kPanelBytes = 256 << 10;  // of inputs, which stay in the second-level cache while the strips pass
+constexpr int kMinPanelTokens = 64;     // or the weights would be read too often
+constexpr int kSerialColumns = 4096;    // so few inputs are prepared faster than they are handed out
+
+// `count` things in `parts` runs whose lengths differ by at most one.
+struct Split {
+  int parts, length, longer;  // the first `longer` runs have one more than `length`
+
+  Split(int count, int most) : parts(ceil_div(count, most)), length(count / parts), longer(count % parts) {}
+  int start(int part) const { return part * length + smaller(part, longer); }
+  int size(int part) const { return length + (part < longer); }
+  int part_of(int index) const { return index < start(longer) ? index / (length + 1) : (index - longer) / length; }
+};
 
 // One token's 64 columns, for an unquantized matrix.
 struct FloatBlock {
@@ -22,18 +37,37 @@ struct Int8Block {
   float offset[kBlockGroups];
 };
 
-// Norms, permutes and, for a quantized matrix, rounds one token. Its blocks go to out[0], out[stride] and so on.
-void prepare_input(const Linear& op, int token, void* out, int stride);
+// An E2M1 weight w is multiplied as the unsigned code 2w + kFp4Zero, and the inputs' scales are halved to match.
+constexpr int kFp4Zero = 12;
+
+static inline int input_block_bytes(const Matrix& weight) {
+  return weight.bits ? sizeof(Int8Block) : sizeof(FloatBlock);
+}
+
+// Permutes and, for a quantized matrix, rounds one token. Its blocks go to out[0], out[stride] and so on.
+void encode_input(const float* row, int width, const int32_t* permutation, const Matrix& weight, void* out, int stride);
+void encode_group(const float* x, const Matrix& weight, int group, void* block);  // 32 inputs, as one half of a block
 
 constexpr int kPrefetchBytes = 8192;  // how far a single pass over the weights fetches ahead
+
+// The weights that a thread expects to read: those up to `end`, and then those from `next` on, if that is not null.
+// Fetching any others would waste bandwidth.
+struct Itinerary {
+  const char *end, *next = nullptr;
+
+  // What to fetch in place of the `bytes` at `ahead`, which may lie beyond the end.
+  const char* redirect(const char* ahead, int bytes) const {
+    return next && ahead >= end ? next + (ahead - end) : smaller(ahead, end - bytes);
+  }
+};
 
 // One strip times one tile.
 struct GemmTile {
   const char* strip;
   const void* inputs;
   int blocks, tokens;
-  int pass, passes;         // the strip meets `passes` tiles in a row
-  const char* weights_end;  // of the strips that this thread expects to take; fetching beyond it would waste bandwidth
+  int pass, passes;  // the strip meets `passes` tiles in a row
+  Itinerary itinerary;
   float (*sums)[kStripRows];  // [tokens]
 };
 
@@ -45,6 +79,15 @@ struct Multiplier {
 };
 
 Multiplier float_multiplier();
-Multiplier int8_multiplier(int bits, bool zeros);
+Multiplier int8_multiplier(const Matrix& weight);
+
+static inline Multiplier multiplier_for(const Matrix& weight) {
+  return weight.bits ? int8_multiplier(weight) : float_multiplier();
+}
+
+// The most tiles in a panel, whose tiles all meet one strip before any meets the next.
+static inline int panel_tiles(int64_t token_bytes, const Multiplier& multiplier) {
+  return larger<int>(kMinPanelTokens, kPanelBytes / token_bytes) / multiplier.tile_tokens;
+}
 
 }  // namespace llmc

@@ -1,6 +1,5 @@
 // Brings a token's input into the form that the GEMM kernels read.
 #include "linear.h"
-#include "norm.h"
 #include "vector_math.h"
 
 namespace llmc {
@@ -32,28 +31,26 @@ LLMC_ALWAYS void quantize_group(const float* x, const Matrix& weight, int group,
     store_bytes(out.codes + group * kGroup + v * kLanes, Ints(codes));
     sums = Ints(Words(sums) + codes);
   }
-  const int zero = weight.zeros ? 1 : 1 << (weight.bits - 1);
-  out.scale[group] = largest * (1.f / 127);
+  const int zero = weight.fp4 ? kFp4Zero : weight.zeros ? 1 : 1 << (weight.bits - 1);
+  out.scale[group] = largest * (weight.fp4 ? 0.5f / 127 : 1.f / 127);
   out.offset[group] = float(int32_t(-lane_sum(Words(sums)) * zero)) * out.scale[group];
 }
 
 }  // namespace
 
-void prepare_input(const Linear& op, int token, void* out, int stride) {
-  const int width = op.width;
-  const Matrix weight = op.weight;
-  const float* row = static_cast<const float*>(op.x) + int64_t(token) * width;
-  if (op.norm.weight) {
-    float* normed = static_cast<float*>(__builtin_alloca(width * sizeof(float)));
-    normalize_row(row, width, op.norm, normed);
-    row = normed;
-  }
+void encode_group(const float* x, const Matrix& weight, int group, void* block) {
+  if (weight.bits) return quantize_group(x, weight, group, *static_cast<Int8Block*>(block));
+  memcpy(static_cast<FloatBlock*>(block)->values + group * kGroup, x, kGroup * sizeof(float));
+}
+
+void encode_input(const float* row, int width, const int32_t* permutation, const Matrix& matrix, void* out, int stride) {
+  const Matrix weight = matrix;  // a copy, which the stores of bytes cannot alias
   for (int first = 0, index = 0; first < weight.columns; first += kColumnTile, index += stride) {
     alignas(kCacheLine) float picked[kColumnTile];
     const float* x = picked;
-    if (op.permutation) {
+    if (permutation) {
       for (int i = 0; i < kColumnTile; ++i) {
-        const uint32_t source = op.permutation[first + i];
+        const uint32_t source = permutation[first + i];
         picked[i] = source < uint32_t(width) ? row[source] : 0;
       }
     } else if (first + kColumnTile > width) {

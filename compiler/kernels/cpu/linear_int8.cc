@@ -9,16 +9,34 @@ namespace {
 
 LLMC_ALWAYS Ints splat_quad(const int8_t* x, int quad) { return splat(load<int32_t>(x + quad * kQuad)); }
 
-// Each instruction set has a dot_group(), which multiplies 32 inputs by kVectors * kLanes rows. weights(quad, vector)
-// gives unsigned codes of at most kWidestCode bits: a row to a lane, a column to a byte.
+// Turns each byte from an E2M1 float into the code that kFp4Zero describes.
+LLMC_ALWAYS Words fp4_codes(Words nibbles) {
+  typedef int8_t Table __attribute__((vector_size(16)));
+  [[maybe_unused]] const Table table = Table{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12} + kFp4Zero;
+#if defined(LLMC_AVX512)
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(table)), __m512i(nibbles)));
+#elif defined(LLMC_AVX2)
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(nibbles)));
+#elif defined(__aarch64__)
+  return Words(vqtbl1q_s8(int8x16_t(table), uint8x16_t(nibbles)));
+#else  // SSE2 has no byte shuffle
+  const Table index = Table(nibbles) & 7, negative = Table(nibbles) > 7;
+  const Table size = index + ((index > 4) & (index - 4)) + ((index == 7) & 2);
+  return Words((size ^ negative) - negative + kFp4Zero);
+#endif
+}
+
+// Each instruction set has a dot_quads(), which multiplies the inputs of kQuads quads by kVectors * kLanes rows.
+// weights(quad, vector) gives unsigned codes: a row to a lane, a column to a byte. A whole group can be taken at once if
+// they have at most kWidestCode bits, and half a group if they have one more.
 #ifdef __AVX512VNNI__
 
 constexpr int kWidestCode = 8;
 
-template <int kVectors, class Weights>
-LLMC_ALWAYS void dot_group(const Weights& weights, const int8_t* x, Ints (&dots)[kVectors]) {
+template <int kQuads, int kVectors, class Weights>
+LLMC_ALWAYS void dot_quads(const Weights& weights, const int8_t* x, Ints (&dots)[kVectors]) {
   LLMC_UNROLL for (int v = 0; v < kVectors; ++v) dots[v] = Ints{};
-  LLMC_UNROLL for (int quad = 0; quad < kGroupQuads; ++quad) {
+  LLMC_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
     const Ints inputs = splat_quad(x, quad);
     // With the intrinsic, GCC copies each accumulator before and after.
     LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -33,9 +51,9 @@ LLMC_ALWAYS void dot_group(const Weights& weights, const int8_t* x, Ints (&dots)
 constexpr int kWidestCode = 4;
 
 // Given intrinsics, GCC does all the products first and spills them, or copies each sum as it grows.
-template <int kVectors, class Weights>
-LLMC_ALWAYS void dot_group(const Weights& weights, const int8_t* x, Ints (&dots)[kVectors]) {
-  LLMC_UNROLL for (int quad = 0; quad < kGroupQuads; ++quad) {
+template <int kQuads, int kVectors, class Weights>
+LLMC_ALWAYS void dot_quads(const Weights& weights, const int8_t* x, Ints (&dots)[kVectors]) {
+  LLMC_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
     const Ints inputs = splat_quad(x, quad);
     LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
       Ints pairs;
@@ -56,15 +74,15 @@ constexpr int kWidestCode = 4;  // as above
 typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(kLanes * 4)));
 
-template <int kVectors, class Weights>
-LLMC_ALWAYS void dot_group(const Weights& weights, const int8_t* x, Ints (&dots)[kVectors]) {
+template <int kQuads, int kVectors, class Weights>
+LLMC_ALWAYS void dot_quads(const Weights& weights, const int8_t* x, Ints (&dots)[kVectors]) {
   Shorts sums[kVectors] = {};
-  LLMC_UNROLL for (int quad = 0; quad < kGroupQuads; ++quad) {
+  LLMC_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
     const Shorts inputs = Shorts(splat_quad(x, quad)), even = Shorts(UnsignedShorts(inputs) << 8) >> 8,
                  odd = inputs >> 8;
     LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Shorts codes = Shorts(weights(quad, v));
-      sums[v] += (codes & 15) * even + (codes >> 8) * odd;
+      sums[v] += (codes & 255) * even + (codes >> 8) * odd;
 #ifdef __x86_64__
       asm("" : "+x"(sums[v]));  // or GCC does all the products first, and spills them
 #endif
@@ -75,11 +93,23 @@ LLMC_ALWAYS void dot_group(const Weights& weights, const int8_t* x, Ints (&dots)
 
 #endif
 
-// Some rows of one group in a block. A code that is wider than dot_group() takes comes in two parts, its nibbles.
-template <int kBits, bool kZeros>
+template <int kCodeBits, int kVectors, class Weights>
+LLMC_ALWAYS void dot_group(const Weights& weights, const int8_t* x, Ints (&dots)[kVectors]) {
+  constexpr int kQuads = kCodeBits > kWidestCode ? kGroupQuads / 2 : kGroupQuads;
+  dot_quads<kQuads>(weights, x, dots);
+  if constexpr (kQuads < kGroupQuads) {
+    Ints rest[kVectors];
+    dot_quads<kQuads>([&](int quad, int v) { return weights(kQuads + quad, v); }, x + kQuads * kQuad, rest);
+    LLMC_UNROLL for (int v = 0; v < kVectors; ++v) dots[v] += rest[v];
+  }
+}
+
+// Some rows of one group in a block. A code that is wider than dot_quads() takes comes in two parts, its nibbles.
+template <int kBits, bool kZeros, bool kFp4 = false>
 struct Group {
   static constexpr BlockLayout kLayout{kBits, kZeros};
   static constexpr int kParts = kBits > kWidestCode ? 2 : 1;
+  static constexpr int kCodeBits = kFp4 ? 5 : kBits / kParts;
   static constexpr int kSteps = kBlockGroups * kParts;  // in a block
 
   const char* block;
@@ -93,7 +123,8 @@ struct Group {
   }
   Words codes(int quad, int v) const {
     const Words bytes = load<Words>(block + kLayout.codes(first_row + v * kLanes, index(), quad));
-    return kBits == 4 || kParts == 2 ? bytes >> step % 2 * 4 & 0x0f0f0f0f : bytes;
+    const Words stored = kBits == 4 || kParts == 2 ? bytes >> step % 2 * 4 & 0x0f0f0f0f : bytes;
+    return kFp4 ? fp4_codes(stored) : stored;
   }
 
   // What is left to multiply by the weights' scales. Of two parts, the high one takes the offset.
@@ -111,8 +142,8 @@ template <int kBlockBytes>
 struct Prefetcher {
   const char *far, *near;
 
-  Prefetcher(const char* block, const char* end)
-      : far(smaller(block + kPrefetchBytes, end - kBlockBytes)), near(block + kBlockBytes) {}
+  Prefetcher(const char* block, const Itinerary& itinerary)
+      : far(itinerary.redirect(block + kPrefetchBytes, kBlockBytes)), near(block + kBlockBytes) {}
   void fetch(int lines) {
     LLMC_UNROLL for (int line = 0; line < lines; ++line, far += kCacheLine, near += kCacheLine) {
       __builtin_prefetch(far, 0, 2);
@@ -130,12 +161,12 @@ void multiply_one(const GemmTile& tile) {
     const Int8Block* input = static_cast<const Int8Block*>(tile.inputs);
     for (const char *block = tile.strip, *end = block + tile.blocks * kBytes; block != end;
          block += kBytes, ++input) {
-      Prefetcher<kBytes> ahead(block, tile.weights_end);
+      Prefetcher<kBytes> ahead(block, tile.itinerary);
       LLMC_UNROLL for (int step = 0; step < Group::kSteps; ++step) {
         ahead.fetch(kLines);
         const Group group{block, first_row, step};
         Ints dots[kVectors];
-        dot_group([&](int quad, int v) { return group.codes(quad, v); }, group.inputs(*input), dots);
+        dot_group<Group::kCodeBits>([&](int quad, int v) { return group.codes(quad, v); }, group.inputs(*input), dots);
         LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
           totals[v] = fma(group.term(dots[v], *input, group.zeros(v)), group.scales(v), totals[v]);
         }
@@ -158,7 +189,7 @@ void multiply(const GemmTile& tile) {
   const Int8Block* inputs = static_cast<const Int8Block*>(tile.inputs);
   for (const char *block = tile.strip, *end = block + tile.blocks * kBytes; block != end;
        block += kBytes, inputs += tokens) {
-    Prefetcher<kBytes> ahead(block, tile.weights_end);
+    Prefetcher<kBytes> ahead(block, tile.itinerary);
     for (int first_row = 0; first_row < kStripRows; first_row += kRows) {
       LLMC_UNROLL for (int step = 0; step < Group::kSteps; ++step) {
         ahead.fetch(kLines);
@@ -171,7 +202,7 @@ void multiply(const GemmTile& tile) {
         }
         const auto add_token = [&](const Int8Block& input, float* totals) __attribute__((always_inline)) {
           Ints dots[kVectors];
-          dot_group([&](int quad, int v) { return codes[quad][v]; }, group.inputs(input), dots);
+          dot_group<Group::kCodeBits>([&](int quad, int v) { return codes[quad][v]; }, group.inputs(input), dots);
           Floats terms[kVectors];
           LLMC_UNROLL for (int v = 0; v < kVectors; ++v) terms[v] = group.term(dots[v], input, zeros[v]);
           LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -192,9 +223,10 @@ void multiply(const GemmTile& tile) {
 
 }  // namespace
 
-Multiplier int8_multiplier(int bits, bool zeros) {
-  if (bits == 8) return {kMaxTileTokens, zeros ? multiply<Group<8, true>> : multiply<Group<8, false>>};
-  return {kMaxTileTokens, zeros ? multiply<Group<4, true>> : multiply<Group<4, false>>};
+Multiplier int8_multiplier(const Matrix& weight) {
+  if (weight.fp4) return {kMaxTileTokens, multiply<Group<4, false, true>>};
+  if (weight.bits == 8) return {kMaxTileTokens, weight.zeros ? multiply<Group<8, true>> : multiply<Group<8, false>>};
+  return {kMaxTileTokens, weight.zeros ? multiply<Group<4, true>> : multiply<Group<4, false>>};
 }
 
 }  // namespace llmc

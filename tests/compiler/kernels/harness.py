@@ -1,8 +1,10 @@
 """Calls a back end's exports with numpy arrays, moving them only the way a worker does."""
 
+import contextlib
 import functools
+import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,6 +93,13 @@ class Device:
         self._used = 0
         return self
 
+    @contextlib.contextmanager
+    def temporaries(self) -> Iterator[None]:
+        """Forget the arrays that are made inside."""
+        used = self._used
+        yield
+        self._used = used
+
     def put(self, array: np.ndarray) -> Array:
         data = np.concatenate([np.frombuffer(array.tobytes(), np.uint8), np.full(GUARD_BYTES, 0xFF, np.uint8)])
         offset = self._used
@@ -152,3 +161,11 @@ def normed(x: np.ndarray, weight: np.ndarray | None, bias: np.ndarray | None, ep
     if bias is not None:
         x = x - x.mean(-1, keepdims=True)
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight + (0 if bias is None else bias)
+
+
+def activate(x: np.ndarray, activation: str) -> np.ndarray:
+    if activation == "gelu":
+        return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+    if activation == "silu":
+        return x * (1 + np.tanh(x / 2)) / 2
+    return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2 if activation == "gelu_tanh" else x

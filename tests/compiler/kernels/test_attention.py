@@ -42,6 +42,7 @@ class Options:
     norms: bool = False
     softcap: float = 0.0
     window: int = 0
+    sinks: bool = False
 
 
 @dataclass
@@ -74,6 +75,10 @@ class Layer:
         self.free = self.rng.permutation(pages).tolist()
         self.norms = tuple(self.rng.uniform(1, 2, (2, self.dim)).astype(np.float32)) if options.norms else (None, None)
         self.pairs = int(self.dim * options.rotated) // 2
+        # From sinks that take next to nothing, to those that take most of a long context's weight.
+        self.sinks = (
+            self.rng.permutation(np.linspace(-2, 9, options.heads, dtype=np.float32)) if options.sinks else None
+        )
 
     def random(self, tokens: int) -> np.ndarray:
         """Scores get a spread of about 2, so that neither one key nor the mean of all would pass."""
@@ -120,6 +125,7 @@ class Layer:
             scale=self.dim**-0.5,
             softcap=options.softcap,
             window=options.window,
+            sinks=self.sinks,
             scratch=scratch,
         )
         device.get(scratch)
@@ -165,8 +171,10 @@ class Layer:
         tree = np.arange(min(len(queries), 64), dtype=np.uint64)
         seen[:, start : start + len(tree)] &= (hidden[:, None] >> tree & 1) == 0
         scores = np.where(seen, scores, -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        weights /= weights.sum(-1, keepdims=True)
+        sinks = self.sinks[:, None, None] if options.sinks else -np.inf
+        largest = np.maximum(scores.max(-1, keepdims=True), sinks)
+        weights = np.exp(scores - largest)
+        weights /= weights.sum(-1, keepdims=True) + np.exp(sinks - largest)
         return (weights @ values).transpose(1, 0, 2), (weights @ np.abs(values)).transpose(1, 0, 2)
 
 
@@ -202,6 +210,27 @@ def test_prefill_decode_and_mixed_batches(build: Build) -> None:
 @pytest.mark.parametrize("build", builds(("float16",)))
 def test_groups_and_windows(build: Build, options: Options) -> None:
     converse(Layer(device_for(build), options))
+
+
+@pytest.mark.parametrize(
+    "options", [Options(8, 1, sinks=True), Options(sinks=True, window=128)], ids=["full", "window"]
+)
+@pytest.mark.parametrize("build", builds() + OTHER_CUDA_HEADS)
+def test_sinks(build: Build, options: Options) -> None:
+    """A sink counts once, in prompts, in trees, and in contexts that are split, of few sequences and of many."""
+    layer, texts = Layer(device_for(build), options, pages=200), [Text() for _ in range(40)]
+    converse(layer)
+    layer.step(Piece(texts[0], layer.random(1200)), check=False)
+    for count in (1, 2, 40):
+        layer.step(*(Piece(text, layer.random(1)) for text in texts[:count]))
+    layer.step(Piece(texts[0], layer.random(len(TREE)), TREE))
+
+
+@pytest.mark.parametrize("build", builds(("float16",)))
+def test_sinks_far_from_the_scores(build: Build) -> None:
+    layer = Layer(device_for(build), Options(4, 2, sinks=True))
+    layer.sinks[:] = -200, 200, -30, 30
+    converse(layer)
 
 
 @pytest.mark.parametrize("build", builds(("float16",)))
@@ -299,7 +328,9 @@ def test_a_reused_page_holds_no_poison(build: Build) -> None:
         layer.step(Piece(text, layer.random(count)), Piece(beside, layer.random(1)))
 
 
-@pytest.mark.parametrize("options", [Options(), Options(1, 1, softcap=5, window=150)], ids=["grouped", "window"])
+@pytest.mark.parametrize(
+    "options", [Options(), Options(1, 1, softcap=5, window=150, sinks=True)], ids=["grouped", "window"]
+)
 @pytest.mark.parametrize("build", builds(gpu=False))
 def test_bits_depend_on_neither_chunks_nor_batch_nor_threads(build: Build, options: Options) -> None:
     layer = Layer(device_for(build), options, pages=200)

@@ -1,6 +1,5 @@
 """linear() against float64 products with the dequantized weights."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +12,7 @@ from tests.compiler.kernels.harness import (
     TOKEN_COUNTS,
     Build,
     Device,
+    activate,
     assert_same_bits,
     assert_within,
     builds,
@@ -49,14 +49,6 @@ VARIANTS = [
     Options(permuted=True, bias=True, residual=True, float_out=True),
     Options(norm="rms", float_out=True),
 ]
-
-
-def activate(x: np.ndarray, activation: str) -> np.ndarray:
-    if activation == EXACT_GELU:
-        return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
-    if activation == SILU:
-        return x * (1 + np.tanh(x / 2)) / 2
-    return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2 if activation == GELU else x
 
 
 class Layer:
