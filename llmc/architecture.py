@@ -5,10 +5,11 @@ its weights, and a file in compiler/nn, which computes it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from llmc.abi import MAX_EXPERTS, MAX_TOP_K
 from llmc.files import Frozen
 from llmc.weight_specs import Extent, WeightSpec, vector
 
@@ -42,6 +43,9 @@ class Attention(Frozen):
     window: NonNegativeInt = 0  # how many tokens a query sees, itself included; 0 is all
     rope: Rope | None = None
     qk_norm: bool = False  # an RMS norm over each query and key head, before RoPE
+    wide_qk_norm: bool = False  # instead, one over all query heads together, and one over all key heads
+    clip: NonNegativeFloat = 0.0  # after those two, queries, keys and values are clamped to this size; 0 is off
+    sinks: bool = False  # each head's softmax has one more score, which is learned and has no value
     qkv_bias: bool = False
     out_bias: bool = False
     scale: PositiveFloat | None = None  # 1 / sqrt(head_dim) if absent
@@ -53,6 +57,8 @@ class Attention(Frozen):
             raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} KV heads equally")
         if self.rope and self.rope.dims > self.head_dim:
             raise ValueError(f"RoPE over {self.rope.dims} dimensions does not fit heads of {self.head_dim}")
+        if (self.clip and not self.wide_qk_norm) or (self.qk_norm and self.wide_qk_norm):
+            raise ValueError("clip needs wide_qk_norm, which excludes qk_norm")
         return self
 
     @property
@@ -64,6 +70,10 @@ class Attention(Frozen):
         yield WeightSpec("qkv", (queries, keys, keys), hidden, self.qkv_bias)
         if self.qk_norm:
             yield from (vector(kind, self.head_dim) for kind in ("query_norm", "key_norm"))
+        if self.wide_qk_norm:
+            yield from (vector("query_norm", queries), vector("key_norm", keys))
+        if self.sinks:
+            yield vector("sinks", Extent(self.heads, "heads"))
         yield WeightSpec("out", (hidden,), queries, self.out_bias)
 
 
@@ -74,15 +84,54 @@ class Mlp(Frozen):
     gated: bool = True
     bias: bool = False
 
-    def weights(self, hidden: Extent) -> Iterator[WeightSpec]:
-        inner = Extent(self.intermediate_size, "inner")
+    def weights(self, hidden: Extent, axis: str = "inner") -> Iterator[WeightSpec]:
+        inner = Extent(self.intermediate_size, axis)
         yield WeightSpec("up", (inner, inner) if self.gated else (inner,), hidden, self.bias, self.gated)
         yield WeightSpec("down", (hidden,), inner, self.bias)
 
 
+class Experts(Frozen):
+    """Many MLPs, of which a router picks a few for each token. ROUTER in compiler/kernels/signatures.py says how."""
+
+    type: Literal["experts"] = "experts"
+    count: int = Field(gt=0, le=MAX_EXPERTS)
+    top_k: int = Field(gt=0, le=MAX_TOP_K)
+    expert: Mlp
+    limit: NonNegativeFloat = 0.0  # if not 0, the experts have gpt-oss's activation, which clamps at this
+    router_bias: bool = False
+    sigmoid: bool = False  # otherwise the scores are a softmax
+    score_bias: bool = False  # a learned term that affects the choice, and not the weights
+    groups: int = Field(default=1, gt=0, le=32)
+    top_groups: PositiveInt = 1
+    normalized: bool = False  # the weights add up to 1, before `scale`
+    scale: PositiveFloat = 1.0
+    shared: Mlp | None = None  # every token goes through it as well
+    shared_gated: bool = False  # its result is multiplied by the sigmoid of one more logit of the router
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.count % self.groups or (self.groups > 1 and self.count < 2 * self.groups):
+            raise ValueError(f"{self.count} experts do not make {self.groups} equal groups of two or more")
+        if self.top_groups > self.groups or self.top_k > self.count // self.groups * self.top_groups:
+            raise ValueError(f"a token cannot get {self.top_k} experts from {self.top_groups} of {self.groups} groups")
+        if (self.shared_gated and not self.shared) or (self.limit and not self.expert.gated):
+            raise ValueError("shared_gated needs a shared expert, and limit needs gated experts")
+        return self
+
+    def weights(self, hidden: Extent) -> Iterator[WeightSpec]:
+        logits = (Extent(self.count), Extent(1)) if self.shared_gated else (Extent(self.count),)
+        yield WeightSpec("router", logits, hidden, self.router_bias, quantizable=False)
+        if self.score_bias:
+            yield vector("score_bias", self.count)
+        for weight in self.expert.weights(hidden):
+            yield weight._replace(kind=f"experts.{weight.kind}", experts=self.count)
+        for weight in self.shared.weights(hidden, "shared") if self.shared else ():
+            yield weight._replace(kind=f"shared.{weight.kind}")
+
+
 # A further kind joins one of these in a union, where its `type` tells it apart.
 Mixer = Attention
-FeedForward = Mlp
+FeedForward = Annotated[Mlp | Experts, Field(discriminator="type")]
 
 
 class LayerSpec(Frozen):
@@ -107,6 +156,7 @@ class Architecture(Frozen):
     learned_positions: NonNegativeInt = 0  # rows of a position table that is added to the embeddings
     norm: Literal["rms", "layer"] = "rms"  # layer norms have a bias
     norm_eps: PositiveFloat = 1e-5
+    logit_scale: PositiveFloat = 1.0  # before any soft cap
     logit_softcap: NonNegativeFloat = 0.0
 
     @model_validator(mode="after")

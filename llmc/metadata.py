@@ -50,12 +50,14 @@ class Parameter(Frozen):
     shape: tuple[int, ...]  # on a rank; a matrix is uint8 [strips, bytes of a strip]
     dtype: str
     stored_shape: tuple[int, ...] = ()  # in weights, not codes
+    experts: int = 0  # if not 0, `shape` holds so many in turn; the stored shape and the splits are those of one
     rows: Split = ()  # of the first axis
     columns: Split = ()  # of a matrix; they start at multiples of 32
     gated: bool = False  # the two halves of the rows alternate, 16 at a time
     format: MatrixFormat = FLOAT  # of a matrix
     inputs: tuple[Run, ...] = ()  # of a permutation: where the stored inputs lie in the row that it indexes
     values: tuple[float, ...] = ()  # of a constant
+    factor: float = 1.0  # a vector is multiplied by it
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,7 @@
 """The format of each matrix: what a library must know of the weights, besides their shapes."""
 
 import fnmatch
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
@@ -11,7 +12,7 @@ from llmc.weight_specs import WeightSpec
 
 Dtype = Literal["float32", "float16", "bfloat16"]
 Bits = Literal[0, 4, 8]  # 0: not quantized
-_BITS: dict[str, Bits] = {"float": 0, "int4": 4, "int8": 8}
+_BITS: dict[str, Bits] = {"float": 0, "int4": 4, "int8": 8, "fp4": 4}
 
 
 class Part(NamedTuple):
@@ -22,9 +23,10 @@ class Part(NamedTuple):
 
 
 class MatrixFormat(Frozen):
-    """A weight is (code - zero) * scale; or, for the element `float`, a value in the model's dtype."""
+    """A weight is (code - zero) * scale; for the element `float`, a value in the model's dtype; and for `fp4`, the
+    E2M1 float that its code stands for, times the scale."""
 
-    element: Literal["float", "int4", "int8"] = "float"
+    element: Literal["float", "int4", "int8", "fp4"] = "float"
     group: int = GROUP  # neighbouring columns that share a scale
     zeros: bool = False  # one is stored beside each scale; otherwise the zero is 2 ** (bits - 1)
     permuted: bool = False  # the columns are stored in an order of their own
@@ -33,7 +35,7 @@ class MatrixFormat(Frozen):
     def _check(self) -> Self:
         if self.group != GROUP:
             raise ValueError(f"the kernels implement groups of {GROUP}, not of {self.group}")
-        if not self.bits and (self.zeros or self.permuted):
+        if self.element in ("float", "fp4") and (self.zeros or self.permuted):
             raise ValueError("a float matrix has neither zeros nor a permutation")
         return self
 
@@ -57,7 +59,7 @@ class MatrixFormat(Frozen):
         return -(-columns // self.group) * self.group if self.bits else columns
 
 
-FLOAT = MatrixFormat()
+FLOAT, FP4 = MatrixFormat(), MatrixFormat(element="fp4")
 
 
 class WeightFormat(Frozen):
@@ -87,6 +89,11 @@ class WeightFormat(Frozen):
         return self.default.bits
 
     @property
+    def quantizes(self) -> bool:
+        """Whether any matrix is quantized."""
+        return any(format.bits for format in (self.default, *self.matrices.values()))
+
+    @property
     def embedding_bits(self) -> Bits:
         return self.named("embed").bits
 
@@ -99,6 +106,10 @@ class WeightFormat(Frozen):
     def changed(self, **arguments: Any) -> Self:
         """The uniform format with this one's outline, but for these arguments."""
         return self.uniform(**self.outline | arguments)
+
+    def with_matrices(self, matrices: Mapping[str, MatrixFormat]) -> Self:
+        """With further exceptions."""
+        return self.model_copy(update={"matrices": {**self.matrices, **matrices}})
 
     def named(self, name: str) -> MatrixFormat:
         if name in self.matrices:

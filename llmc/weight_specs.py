@@ -1,5 +1,6 @@
 """How a model lists its weights. Converting, quantizing and sharding all read these lists."""
 
+import math
 from typing import NamedTuple
 
 
@@ -21,6 +22,8 @@ class WeightSpec(NamedTuple):
     quantizable: bool = True
     layer: int | None = None
     prefix: str = ""
+    experts: int = 0  # if not 0, there is such a matrix for each of so many experts, and `shape` is that of one
+    expert: int | None = None  # which of those this is, in what `each` gives
 
     @property
     def name(self) -> str:
@@ -35,6 +38,15 @@ class WeightSpec(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         rows = sum(extent.length for extent in self.rows)
         return (rows, self.columns.length) if self.columns else (rows,)
+
+    @property
+    def size(self) -> int:
+        """How many weights it has, over all its experts."""
+        return math.prod(self.shape) * (self.experts or 1)
+
+    def each(self) -> list["WeightSpec"]:
+        """Each expert's matrix; or itself, if it is only one."""
+        return [self._replace(expert=expert) for expert in range(self.experts)] or [self]
 
 
 def vector(kind: str, width: int | Extent, bias: bool = False) -> WeightSpec:

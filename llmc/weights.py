@@ -15,6 +15,9 @@ which multiplies as it is, and for a layer norm NAME.bias, both float32.
 llmc/architecture.py lists a decoder's weights. A fused matrix has the rows of its parts in turn: queries, keys and
 values in `qkv`, and the gate's before the others in `up`. `down` is never permuted: its order is folded into `up`.
 
+Every tensor of a layer's `experts.up` and `experts.down` has one more axis first, of experts. Only those matrices can
+be FP4, where a weight is scale * (0, 0.5, 1, 1.5, 2, 3, 4, 6)[code % 8], and negative if the code is 8 or more.
+
 A vision encoder's names start with `vision.`. Its layers are named like the decoder's, with any layer scale folded
 into `out` and `down`. Around them are `patches` (never quantized), `places` (a float32 vector: each position's
 embedding plus the patches' bias, or plus the class token), `norm`, `projector_norm`, `projector_up` and `projector`.
@@ -48,9 +51,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
-def header_metadata(format: WeightFormat) -> dict[str, str]:
+def header_metadata(format: WeightFormat, has_experts: bool = False) -> dict[str, str]:
     """What a weights file says of itself."""
-    old = format_1.header_for(format)
+    old = None if has_experts else format_1.header_for(format)
     version, text = (1, old) if old else (WEIGHTS_VERSION, format.model_dump_json())
     return {"llmc_format_version": str(version), "llmc_weight_format": text}
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from llmc.abi import GROUP
 
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)  # by FP4 code
+
 
 def group_count(columns: int) -> int:
     return -(-columns // GROUP)
@@ -21,13 +23,14 @@ def pad_columns(matrix: np.ndarray, value: int = 0) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix whose weights are (code - zero) * scale."""
+    """A matrix whose weights are (code - zero) * scale, or with `fp4`, E2M1[code] * scale."""
 
     bits: int
     codes: np.ndarray  # uint8 [rows, columns], one code to a byte
     scales: np.ndarray  # [rows, groups]
     zeros: np.ndarray | None = None  # [rows, groups]; 2 ** (bits - 1) if absent
     permutation: np.ndarray | None = None  # [columns]: column j takes input permutation[j]
+    fp4: bool = False
 
     @property
     def middle(self) -> int:
@@ -41,7 +44,7 @@ class Quantized:
             return first
         codes, scales = np.concatenate([p.codes for p in parts]), np.concatenate([p.scales for p in parts])
         zeros = np.concatenate([p.all_zeros() for p in parts]) if any(p.zeros is not None for p in parts) else None
-        return cls(first.bits, codes, scales, zeros, first.permutation)
+        return cls(first.bits, codes, scales, zeros, first.permutation, first.fp4)
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         zeros = None if self.zeros is None else self.zeros[rows]
@@ -58,8 +61,8 @@ class Quantized:
     def dequantized(self) -> np.ndarray:
         """float32 [rows, columns], the columns in the order of the inputs."""
         rows, columns = self.codes.shape
-        groups = pad_columns(self.codes).reshape(rows, -1, GROUP).astype(np.float32)
-        groups -= self.all_zeros().astype(np.float32)[..., None]
+        codes = pad_columns(self.codes).reshape(rows, -1, GROUP)
+        groups = E2M1[codes] if self.fp4 else codes - self.all_zeros().astype(np.float32)[..., None]
         groups *= self.scales.astype(np.float32)[..., None]
         weights = groups.reshape(rows, -1)[:, :columns]
         return weights if self.permutation is None else weights[:, np.argsort(self.permutation)]

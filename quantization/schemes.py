@@ -43,7 +43,9 @@ def describes(typed: str, format: WeightFormat) -> bool:
         return True
     if typed == "q4f16_2":  # MLC-LLM's, which only its folders have
         return (format.name, format.embedding_bits) == ("q4f16_1", 0)
-    return format.name not in SCHEMES and SCHEMES.get(ALIASES.get(typed, typed)) == Scheme(format.bits, format.dtype)
+    if format.name in SCHEMES or not format.bits:  # a q0 scheme would have dequantized what was imported
+        return False
+    return SCHEMES.get(ALIASES.get(typed, typed)) == Scheme(format.bits, format.dtype)
 
 
 def checked_embedding_bits(bits: int) -> Literal[4, 8]:

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import save_file
-from transformers.pytorch_utils import Conv1D
 
 from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.gen_config.config import gen_config
@@ -96,14 +95,14 @@ def as_chatglm(glm) -> tuple[dict, dict]:
 
 def snap_to_four_bits(model) -> None:
     """Put every matrix on a symmetric 4-bit grid, so that quantizing it loses nothing."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D):
-            weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
-            groups = weight.unflatten(1, (-1, 32))
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and not name.endswith("bias"):
+            weight = parameter.data.mT if tiny.is_transposed(model, name) else parameter.data
+            groups = weight.unflatten(-1, (-1, 32))
             scales = 2 ** (groups.std(-1, keepdim=True) / 3).log2().round()
             codes = (groups / scales).round().clamp(-8, 7)
             codes[..., 0] = -8
-            weight.copy_((codes * scales).flatten(1))
+            weight.copy_((codes * scales).flatten(-2))
 
 
 def words(codes: torch.Tensor, bits: int = 4) -> torch.Tensor:

@@ -85,12 +85,45 @@ def relative_error(executor, reference, **options):
 
 def assert_as_close_as_rounding_allows(executor, reference, dtype, int8_inputs=False, **options):
     """llmc may stray from the reference twice as far as transformers itself does with the same roundings."""
+    if routers(reference):
+        options.setdefault("texts", firmly_routed(reference, np.sum(options.get("schedule", SCHEDULE), axis=0)))
     ours, exact = compare(executor, reference, **options)
     with rounding(reference, getattr(torch, dtype), int8_inputs):
         _, rounded = compare(executor, reference, **options)
     errors, yardstick = token_errors(ours, exact), token_errors(rounded, exact)
     assert errors.mean() < 2 * yardstick.mean() + 1e-5
     assert errors.max() < 2 * yardstick.max() + 1e-4
+
+
+def routers(model):
+    return [module for module in model.modules() if type(module).__name__.endswith("Router")]
+
+
+def firmly_routed(model, lengths, noise=0.04, trials=12):
+    """Random texts, none of whose tokens gets other experts if the routers' inputs are a few percent off.
+
+    A token that is near a tie would differ by a whole expert after the least rounding, and hide everything else.
+    """
+    generator, vocabulary = torch.Generator().manual_seed(0), model.config.vocab_size
+    tokens = torch.randint(vocabulary, (len(lengths), max(lengths)), generator=generator)
+    wanted = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+
+    def mark_ties(router, inputs, outputs):
+        x = inputs[0].flatten(0, -2)
+        errors = torch.randn(trials, 1, x.shape[1], generator=torch.Generator().manual_seed(1))
+        moved = x + noise * x.std(1, keepdim=True) * torch.cat([errors, -errors])
+        chosen = router.forward(moved.flatten(0, 1))[2].unflatten(0, (2 * trials, -1))
+        tied.logical_or_((chosen.sort().values != outputs[2].sort().values).any(2).any(0).view_as(tied))
+
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for router in routers(model):
+            hooks.enter_context(router.register_forward_hook(mark_ties))
+        while True:  # a token's choices depend only on those before it, so the firm start of each text grows
+            tied = torch.zeros_like(wanted)
+            model.base_model(tokens, use_cache=False)
+            if not (tied & wanted).any():
+                return [text[:length].tolist() for text, length in zip(tokens, lengths, strict=True)]
+            tokens = torch.where(tied, torch.randint(vocabulary, tokens.shape, generator=generator), tokens)
 
 
 @contextlib.contextmanager

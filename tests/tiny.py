@@ -55,12 +55,22 @@ def tiny_model(model_type: str = "llama", seed: int = 0, **overrides: Any) -> tr
             parameter.normal_(generator=generator)
             if name.endswith("bias"):
                 parameter *= 0.1
+            elif name.endswith("sinks"):  # as large as the scores, or they would hardly matter
+                parameter.mul_(2.0).add_(3.0)
             elif parameter.ndim == 1:  # Gemma's norms multiply by one plus their weight
                 parameter.mul_(0.1).add_(0.0 if model_type.startswith("gemma") else 1.0)
             else:  # with small queries and keys attention is nearly uniform, which would hide faults in RoPE
                 gain = 2.0 if any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn")) else 1.0
-                parameter *= gain / parameter.shape[0 if ".c_" in name else 1] ** 0.5
+                parameter *= gain / parameter.shape[-2 if is_transposed(model, name) else -1] ** 0.5
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(std=0.2, generator=generator)
     return model
+
+
+def is_transposed(model: transformers.PreTrainedModel, name: str) -> bool:
+    """Whether that matrix is [inputs, outputs]."""
+    return ".c_" in name or (model.config.model_type == "gpt_oss" and ".experts." in name)
 
 
 @functools.cache

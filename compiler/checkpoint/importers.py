@@ -11,6 +11,7 @@ from llmc.quantization.awq import Awq
 from llmc.quantization.compressed_tensors import CompressedTensors
 from llmc.quantization.gptq import Gptq
 from llmc.quantization.importer import CONFIG_KEYS, SIDE_FILES, Importer
+from llmc.quantization.mxfp4 import Mxfp4
 from llmc.weight_format import Bits, Dtype, WeightFormat
 
 _ANY_CASE = ("quant_method", "version", "format", "checkpoint_format", "backend")
@@ -30,7 +31,9 @@ def find_importer(source: Source, config: Settings) -> Importer | None:
         config.refuse(key or "quant_method", "It names no quant_method. Use the model's 16-bit checkpoint.")  # MLX, bnb
     names = {key: value.lower() for key, value in packing.values.items() if key in _ANY_CASE and isinstance(value, str)}
     packing = replace(packing, values={**packing.values, **names})
-    method = packing.choice("quant_method", "gptq", "awq", "compressed-tensors")
+    method = packing.choice("quant_method", "gptq", "awq", "compressed-tensors", "mxfp4")
+    if method == "mxfp4":
+        return Mxfp4()
     if method == "compressed-tensors":
         stated = config.values.get("dtype") or config.values.get("torch_dtype")  # that of its scales
         return _compressed_tensors(packing, stated if stated in ("bfloat16", "float32") else "float16")
@@ -41,6 +44,8 @@ def choose_format(
     importer: Importer | None, quantization: str | None, tied_embeddings: bool, embedding_bits: int | None
 ) -> WeightFormat:
     """For a quantized checkpoint, a scheme of its own width picks only the dtype, and a q0 scheme dequantizes."""
+    if isinstance(importer, Mxfp4):
+        return _beside_fp4(importer.format, quantization, tied_embeddings, embedding_bits)
     if importer is None or (quantization and not importer.format.bits):
         if quantization is None:
             raise LlmcError(f"choose a scheme with --quantization: one of {', '.join(schemes.SCHEMES)}.")
@@ -61,6 +66,18 @@ def choose_format(
     if embedding_bits is not None:
         format = format.changed(embedding_bits=schemes.checked_embedding_bits(embedding_bits))
     return format
+
+
+def _beside_fp4(
+    own: WeightFormat, quantization: str | None, tied_embeddings: bool, embedding_bits: int | None
+) -> WeightFormat:
+    """Only the experts are quantized already. They stay as they are, and a scheme is for the other matrices."""
+    if quantization and quantization != own.name:
+        format = choose_format(None, quantization, tied_embeddings, embedding_bits)
+        return format.with_matrices(own.matrices) if format.bits else format
+    if embedding_bits is None:
+        return own
+    return own.changed(embedding_bits=schemes.checked_embedding_bits(embedding_bits)).with_matrices(own.matrices)
 
 
 def _format(name: str, bits: Bits, zeros: bool, permuted: bool = False, dtype: Dtype = "float16") -> WeightFormat:
@@ -93,8 +110,9 @@ def _awq(packing: Settings) -> Awq:
 def _gptq(packing: Settings) -> Gptq:
     packing.choice("is_marlin_format", False)
     packing.choice("pack_dtype", "int32")
-    if packing.values.get("dynamic"):
-        packing.refuse("dynamic", "Every layer must be quantized alike.")
+    # A rule that starts with "-:" only leaves modules unquantized, which their tensors show.
+    if not all(rule.startswith("-:") for rule in packing.section("dynamic").values):
+        packing.refuse("dynamic", "The matrices that are quantized must all be so alike.")
     layout = packing.choice("checkpoint_format" if "checkpoint_format" in packing else "format", "gptq", "gptq_v2")
     size = _group_size(packing, "group_size")
     permuted = packing.flag("desc_act", False) and not packing.flag("static_groups", False) and size is not None

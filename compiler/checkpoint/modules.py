@@ -1,24 +1,26 @@
 """A checkpoint's tensors seen as the decoder's modules: found by the family's map, checked, fused and reordered."""
 
+import itertools
 import logging
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from llmc.architecture import Architecture
 from llmc.compiler.checkpoint.encoder_modules import EncoderModules
+from llmc.compiler.checkpoint.tensor_index import TensorIndex
 from llmc.compiler.families.family import Family
 from llmc.errors import LlmcError
 from llmc.quantization.importer import Importer, Tensor
 from llmc.quantization.quantized import Quantized
-from llmc.weight_format import FLOAT, WeightFormat
+from llmc.weight_format import FLOAT, FP4, WeightFormat
 from llmc.weight_specs import WeightSpec
 
 log = logging.getLogger(__name__)
 
 # The config keys that set each module's rows, then its columns.
 _HIDDEN, _QUERIES = ("hidden_size",), ("num_attention_heads", "head_dim")
+_EXPERTS, _EXPERT_WIDTH = ("num_local_experts",), ("moe_intermediate_size",)
 _SHAPED_BY = {
     "embed": (("vocab_size",), _HIDDEN),
     "head": (("vocab_size",), _HIDDEN),
@@ -29,11 +31,21 @@ _SHAPED_BY = {
     "out": (_HIDDEN, _QUERIES),
     "up": (("intermediate_size",), _HIDDEN),
     "down": (_HIDDEN, ("intermediate_size",)),
+    "sinks": (("num_attention_heads",),),
+    "router": (_EXPERTS, _HIDDEN),
+    "score_bias": (_EXPERTS,),
+    "experts.up": (_EXPERT_WIDTH, _HIDDEN),
+    "experts.down": (_HIDDEN, _EXPERT_WIDTH),
+    "shared.up": (("the shared expert's width",), _HIDDEN),
+    "shared.down": (_HIDDEN, ("the shared expert's width",)),
 }
 
 
 class Modules:
-    """Building one checks every name and shape, and reads no weights."""
+    """Building one checks every name and shape, and reads no weights.
+
+    A layer's experts are read one at a time: methods that give arrays take what `WeightSpec.each` gives.
+    """
 
     def __init__(
         self,
@@ -46,12 +58,9 @@ class Modules:
     ) -> None:
         self.name, self.architecture, self.encoder = name, architecture, encoder
         self._family, self._map, self._importer = family, family.weights, importer
-        self._parts: dict[str, dict[str, Tensor]] = defaultdict(dict)  # by the checkpoint's module, then the last word
-        for full_name, tensor in tensors.items():
-            module, _, last = full_name.rpartition(".")
-            self._parts[module][last] = tensor
-        self.all = list(architecture.weights())
-        used = {name for module in self.all for name in self._check(module)}
+        self._parts, self.all = TensorIndex(tensors), list(architecture.weights())
+        self.named = {module.name: module for module in self.all}
+        used = {name for module in self.all for one in module.each() for name in self._check(one)}
         self._check_unused(set(tensors) - used)
 
     def matrix(self, module: WeightSpec) -> np.ndarray | Quantized:
@@ -72,7 +81,8 @@ class Modules:
 
     def norm(self, module: WeightSpec) -> np.ndarray:
         ((source, _),) = self._sources(module)
-        return self._parts[source]["weight"].read().astype(np.float32) + np.float32(self._map.norm_offset)
+        offset = self._map.norm_offset if module.kind.endswith("norm") else 0.0
+        return self._parts[source]["weight"].read().astype(np.float32) + np.float32(offset)
 
     def origin(self, module: WeightSpec) -> str:
         return " or ".join(source for source, _ in self._sources(module))
@@ -89,19 +99,23 @@ class Modules:
     def imported_format(self, format: WeightFormat) -> WeightFormat:
         """`format`, corrected by what the tensors hold: configs are not always right about zeros and order."""
         assert self._importer
-        matrices = [module for module in self.all if module.is_matrix and module.layer is not None]
-        packed = [module for module in matrices if self.stays_packed(module)]
-        sources = [source for module in packed for source, _ in self._sources(module)]
-        zeros = format.default.zeros or any(self._importer.has_zeros(self._parts[source]) for source in sources)
-        permuted = any(self.permutation(module) is not None for module in packed if module.kind != "down")
-        format = format.changed(zeros=zeros, permuted=format.default.permuted or permuted)
-        if loose := [module for module in matrices if module not in packed]:
+        matrices = [module for module in self.all if module.layer is not None and self._importer.format.of(module).bits]
+        unpacked = (next((one for one in module.each() if not self.stays_packed(one)), None) for module in matrices)
+        loose = [one for one in unpacked if one]  # a layer's experts share a format, so one speaks for all
+        names = {module.name: FLOAT for module in loose}
+        if FP4 not in format.matrices.values():
+            packed = [one for module in matrices if module.name not in names for one in module.each()]
+            sources = [source for module in packed for source, _ in self._sources(module)]
+            zeros = format.default.zeros or any(self._importer.has_zeros(self._parts[source]) for source in sources)
+            permuted = any(self.permutation(one) is not None for one in packed if not one.kind.endswith("down"))
+            format = format.changed(zeros=zeros, permuted=format.default.permuted or permuted)
+        if loose:
             others = f" The same goes for {len(loose) - 1} more matrices." if len(loose) > 1 else ""
             log.warning(
                 f"Note: {self.origin(loose[0])} is not quantized like the rest, or the parts differ in activation "
                 f"order. To keep every value, it is stored in {format.dtype}.{others}"
             )
-        return format.model_copy(update={"matrices": format.matrices | {module.name: FLOAT for module in loose}})
+        return format.with_matrices(names)
 
     def _sources(self, module: WeightSpec) -> list[tuple[str, tuple[int, ...]]]:
         """The checkpoint's modules that make up `module`, each with its shape."""
@@ -109,26 +123,39 @@ class Modules:
             names = [self._map.model[module.kind]]
             if module.kind == "embed" and self._only_head_is_stored():
                 names = [self._map.model["head"]]
+        elif fused := self._fused(module):
+            return [(self._parts.expert_of(fused, module.expert or 0), module.shape)]
         else:
             found = self._map.layer[module.kind]
             prefix = self._map.layer_prefix.format(module.layer)
-            names = [prefix + name for name in ([found] if isinstance(found, str) else found)]
+            names = [prefix + name.format(module.expert) for name in ([found] if isinstance(found, str) else found)]
         rows = [extent.length for extent in module.rows] if len(names) > 1 else module.shape[:1]
         return [(self._locate(name), (count, *module.shape[1:])) for name, count in zip(names, rows, strict=True)]
 
     def _locate(self, name: str) -> str:
         usual = name if name in ("lm_head", "output") else self._map.prefixes[0] + name
-        return next((prefix + name for prefix in self._map.prefixes if self._parts.get(prefix + name)), usual)
+        spellings = [name, *(name.replace(old, new) for old, new in self._map.synonyms.items())]
+        places = (prefix + spelling for spelling in spellings for prefix in self._map.prefixes)
+        return next((place for place in places if self._parts[place]), usual)
+
+    def _fused(self, module: WeightSpec) -> str | None:
+        """The checkpoint's module that holds all the experts of `module`, unless it stores them one by one."""
+        if module.kind not in self._map.fused.tensors:
+            return None
+        fused = self._locate(self._map.layer_prefix.format(module.layer) + self._map.fused.tensors[module.kind])
+        return fused if self._parts[fused] or module.kind not in self._map.layer else None
 
     def _only_head_is_stored(self) -> bool:
         """Of two tied tensors, safetensors and AutoAWQ 0.2.7 keep the one whose name sorts first."""
-        embedding, head = (self._parts.get(self._locate(self._map.model[kind])) for kind in ("embed", "head"))
-        return self.architecture.tied_embeddings and not embedding and "weight" in (head or ())
+        embedding, head = (self._parts[self._locate(self._map.model[kind])] for kind in ("embed", "head"))
+        return self.architecture.tied_embeddings and not embedding and "weight" in head
 
     def _is_packed(self, source: str) -> bool:
         return self._importer is not None and self._importer.codes_name in self._parts[source]
 
     def _is_transposed(self, module: WeightSpec) -> bool:
+        if self._fused(module):
+            return self._map.fused.transposed
         return self._map.transposed and module.is_matrix and module.layer is not None
 
     def _permutations(self, module: WeightSpec) -> list[np.ndarray | None]:
@@ -140,6 +167,8 @@ class Modules:
     def _rows(self, module: WeightSpec) -> np.ndarray | None:
         if module.kind == "qkv" and module.layer is not None and self._map.qkv_rows:
             return self._map.qkv_rows(self.architecture.layer(module.layer).mixer)
+        if module.gated and self._map.fused.interleaved and self._fused(module):
+            return np.arange(module.shape[0]).reshape(-1, 2).T.ravel()
         return None
 
     def _read(self, module: WeightSpec, source: str, shape: tuple[int, ...]) -> np.ndarray | Quantized:
@@ -148,8 +177,8 @@ class Modules:
         weight = self._parts[source]["weight"].read()
         if weight.dtype.kind in "iub":
             raise LlmcError(
-                f"{source}.weight holds {weight.dtype}, but the config has no quantization_config that llmc reads. "
-                "Use the model's 16-bit checkpoint."
+                f"{self._parts.name(source, 'weight')} holds {weight.dtype}, but the config has no "
+                "quantization_config that llmc reads. Use the model's 16-bit checkpoint."
             )
         return weight.T if self._is_transposed(module) else weight
 
@@ -160,17 +189,21 @@ class Modules:
             expected = {"weight": shape[::-1] if self._is_transposed(module) else shape}
             if self._importer and self._is_packed(source):
                 expected = self._importer.shapes(shape[0], shape[1], module.kind in ("embed", "positions"))
-                used += [f"{source}.{last}" for last in (*self._importer.optional, *["bias"] * self._zero_bias(source))]
+                spare = (*self._importer.optional, *["bias"] * self._zero_bias(source))
+                used += [self._parts.name(source, last) for last in spare]
             if module.bias:
                 expected["bias"] = shape[:1]
             for last, wanted in expected.items():
-                used.append(f"{source}.{last}")
+                used.append(self._parts.name(source, last))
                 if last not in self._parts[source]:
                     raise LlmcError(f"{self.name} has no tensor {used[-1]}. {self._why_missing(module)}")
-                if (found := self._parts[source][last].shape) != wanted:
+                whole = self._parts.whole(source)
+                stack = (module.experts,) if whole != source else ()
+                if (found := self._parts[whole][last].shape) != (*stack, *wanted):
+                    blamed = self._blame(module, source, found[len(stack) :], wanted)
                     raise LlmcError(
-                        f"{used[-1]} is {list(found)}, but {self._blame(module, source, found, wanted)} in the config "
-                        f"makes it {list(wanted)}. Use the config that came with these weights."
+                        f"{used[-1]} is {list(found)}, but {blamed} in the config makes it {[*stack, *wanted]}. "
+                        "Use the config that came with these weights."
                     )
         return used
 
@@ -185,7 +218,9 @@ class Modules:
 
     def _blame(self, module: WeightSpec, source: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> str:
         by_axis = _SHAPED_BY.get(module.kind, (_HIDDEN,))
-        if self._is_packed(source):
+        if found == wanted:  # each expert is right, so their number is not
+            by_axis = (_EXPERTS,)
+        elif self._is_packed(source):
             by_axis += (("group_size",),)
         elif len(found) == len(wanted) == len(by_axis):
             by_axis = by_axis[::-1] if self._is_transposed(module) else by_axis
@@ -204,13 +239,28 @@ class Modules:
                 raise LlmcError(
                     f"{head} differs from the embedding, though the config ties them. Set tie_word_embeddings to false."
                 )
-        harmless = (*self._map.foreign, "inv_freq", "cos_cached", "sin_cached", "medusa_head.")
+        harmless = (
+            *self._map.foreign,
+            *self._drafting_layers(),
+            "inv_freq",
+            "cos_cached",
+            "sin_cached",
+            "medusa_head.",
+        )
         if left := sorted(name for name in names if not any(mark in name for mark in harmless)):
             others = f" and {len(left) - 1} more tensors" if len(left) > 1 else ""
             raise LlmcError(
                 f"{self.name} has {left[0]}{others}, for which its config has no place. Check "
                 f"{self._family.key('num_hidden_layers')} and the bias keys; otherwise llmc lacks this architecture."
             )
+
+    def _drafting_layers(self) -> Iterator[str]:
+        """How the names in each of them start."""
+        for layer in itertools.count(self.architecture.num_layers):
+            prefix = self._map.layer_prefix.format(layer)
+            if not (self._map.drafting_module and self._parts[self._locate(prefix + self._map.drafting_module)]):
+                return
+            yield prefix
 
 
 def _stack(parts: list[np.ndarray]) -> np.ndarray:

@@ -24,14 +24,14 @@ from llmc.progress import progress
 from llmc.quantization import symmetric
 from llmc.quantization.quantized import Quantized
 from llmc.quantization.schemes import SCHEMES
-from llmc.weight_format import MatrixFormat, WeightFormat
+from llmc.weight_format import FP4, MatrixFormat, WeightFormat
 from llmc.weight_specs import WeightSpec
 from llmc.weights import WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 
-# Quantizes a layer's matrix, given its stored name. It is called for the layers in order.
-Fit = Callable[[str, np.ndarray], Quantized]
+# Quantizes a layer's matrix, or one expert's. It is called for the layers in order.
+Fit = Callable[[WeightSpec, np.ndarray], Quantized]
 
 
 class Converted(NamedTuple):
@@ -67,7 +67,7 @@ def convert_weight(
     if format.name in SCHEMES and SCHEMES[format.name].calibrated and fit is None:
         raise LlmcError(f"{format.name} runs the model to calibrate it. Use the command `llmc convert_weight`.")
     modules = checkpoint.modules(elsewhere)
-    if checkpoint.importer and checkpoint.importer.format.bits and format.bits:
+    if checkpoint.importer and checkpoint.importer.format.quantizes and format.quantizes:
         format = modules.imported_format(format)
     converted = _store(modules, format, output, fit)
     with contextlib.suppress(LlmcError):
@@ -94,7 +94,8 @@ def _store(modules: Modules, format: WeightFormat, output: Path, fit: Fit | None
             advance(math.prod(module.shape))
 
         for module in modules.all:
-            store(module, _convert(modules, module, format, fit), modules.origin(module))
+            for one in module.each():
+                store(one, _convert(modules, one, format, fit), modules.origin(one))
         if encoder:
             for module in encoder.all:
                 store(module, _convert_encoder(encoder, module, format), encoder.origin(module))
@@ -117,10 +118,10 @@ def _convert(modules: Modules, module: WeightSpec, format: WeightFormat, fit: Fi
         return arrays | {"weight": modules.norm(module)}
     matrix, wanted = modules.matrix(module), format.of(module)
     # Producing the MLP's values in the order that `down` wants spares it a permutation, on any shard count.
-    if module.kind == "up" and (order := _folded_order(modules, module, format)) is not None:
+    if module.kind.endswith("up") and (order := _folded_order(modules, module, format)) is not None:
         rows = (order + np.arange(0, module.shape[0], len(order))[:, None]).ravel()
         matrix, arrays = matrix[rows], {last: array[rows] for last, array in arrays.items()}
-    elif module.kind == "down" and isinstance(matrix, Quantized) and wanted.bits:
+    elif module.kind.endswith("down") and isinstance(matrix, Quantized) and wanted.bits:
         matrix = replace(matrix, permutation=None)
     if isinstance(matrix, Quantized) and not _can_hold(wanted, matrix):
         matrix = matrix.dequantized()
@@ -128,6 +129,8 @@ def _convert(modules: Modules, module: WeightSpec, format: WeightFormat, fit: Fi
         if not wanted.bits:
             return arrays | {"weight": matrix}
         matrix = _quantize(matrix, module, format, modules.origin(module), None if module.layer is None else fit)
+    if matrix.fp4:
+        _check_fp4(matrix.scales, np.dtype(format.dtype), modules.origin(module))
     arrays |= {"codes": matrix.packed_codes(), "scales": matrix.scales}
     if wanted.zeros:
         arrays["zeros"] = matrix.all_zeros()
@@ -137,7 +140,7 @@ def _convert(modules: Modules, module: WeightSpec, format: WeightFormat, fit: Fi
 
 
 def _folded_order(modules: Modules, up: WeightSpec, format: WeightFormat) -> np.ndarray | None:
-    down = next(module for module in modules.all if (module.kind, module.layer) == ("down", up.layer))
+    down = modules.named[up.name.removesuffix("up") + "down"]._replace(expert=up.expert)
     return modules.permutation(down) if format.of(down).bits else None
 
 
@@ -153,9 +156,7 @@ def _quantize(
     array: np.ndarray, module: WeightSpec, format: WeightFormat, origin: str, fit: Fit | None = None
 ) -> Quantized:
     _check_finite(array, origin)
-    matrix = (
-        fit(module.name, array) if fit else symmetric.quantize(array, format.of(module).bits, np.dtype(format.dtype))
-    )
+    matrix = fit(module, array) if fit else symmetric.quantize(array, format.of(module).bits, np.dtype(format.dtype))
     if not np.isfinite(matrix.scales).all():
         raise _overflow(origin, matrix.scales.dtype)
     return matrix
@@ -163,9 +164,23 @@ def _quantize(
 
 def _can_hold(format: MatrixFormat, matrix: Quantized) -> bool:
     """Whether the matrix can be stored with its own codes."""
-    if matrix.bits != format.bits or not (format.permuted or matrix.permutation is None):
+    if (matrix.bits, matrix.fp4) != (format.bits, format == FP4):
+        return False
+    if not (format.permuted or matrix.permutation is None):
         return False
     return format.zeros or matrix.zeros is None or bool((matrix.zeros == matrix.middle).all())
+
+
+def _check_fp4(scales: np.ndarray, dtype: np.dtype, origin: str) -> None:
+    """Every weight must be exact in `dtype`, in which the kernels multiply a code by its scale."""
+    _check_finite(scales, origin)
+    ends = np.array([0.5 * float(scales.min()), 6 * float(scales.max())])
+    with np.errstate(over="ignore"):
+        if (ends.astype(dtype).astype(np.float64) != ends).any():
+            raise LlmcError(
+                f"{origin} has MXFP4 scales from {scales.min():.3g} to {scales.max():.3g}, and {dtype} cannot hold "
+                "such weights exactly. Use q4bf16_1 or q4f32_1, or leave --quantization out."
+            )
 
 
 def _check_finite(array: np.ndarray, origin: str) -> None:

@@ -12,17 +12,29 @@ from llmc.vision import Vision
 
 
 @dataclass(frozen=True)
+class FusedExperts:
+    """The modules that hold all of a layer's experts, along a first axis, in checkpoints that store them so."""
+
+    tensors: Mapping[str, str] = field(default_factory=dict)  # for experts.up and experts.down
+    transposed: bool = False  # unquantized, they are [experts, inputs, outputs]
+    interleaved: bool = False  # the gate's rows alternate with the others; otherwise they come first
+
+
+@dataclass(frozen=True)
 class WeightMap:
     """Stored names (see `llmc.weights`) to the checkpoint's modules. Several modules are joined along their rows."""
 
     model: Mapping[str, str]  # embed, positions, norm and head
     layer_prefix: str  # `{}` is the layer's number
-    layer: Mapping[str, str | tuple[str, ...]]
+    layer: Mapping[str, str | tuple[str, ...]]  # `{}` is an expert's number
     prefixes: tuple[str, ...] = ("model.", "")  # what may come before every name
     foreign: tuple[str, ...] = ()  # tensors whose names hold one of these are not the text model's
     qkv_rows: Callable[[Attention], np.ndarray] | None = None  # the checkpoint's row for each stored row of qkv
     transposed: bool = False  # the layers' matrices are [inputs, outputs]
     norm_offset: float = 0.0  # norms multiply by this plus their weight
+    fused: FusedExperts = FusedExperts()
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # what transformers may save parts of a name as
+    drafting_module: str = ""  # marks the layers after the last that only predict further tokens, and are left out
 
 
 @dataclass(frozen=True)

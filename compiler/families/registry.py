@@ -8,7 +8,25 @@ from typing import NamedTuple
 import pydantic
 
 from llmc.architecture import Architecture
-from llmc.compiler.families import gemma, glm, gpt2, idefics3, internlm2, internvl, llama, mistral, phi3, qwen, smollm3
+from llmc.compiler.families import (
+    gemma,
+    glm,
+    glm4_moe,
+    gpt2,
+    gpt_oss,
+    granite,
+    idefics3,
+    internlm2,
+    internvl,
+    llama,
+    mistral,
+    mixtral,
+    olmoe,
+    phi3,
+    qwen,
+    qwen_moe,
+    smollm3,
+)
 from llmc.compiler.families.family import Family, VisionFamily
 from llmc.compiler.families.rope import default_context
 from llmc.compiler.families.settings import Settings
@@ -30,6 +48,14 @@ FAMILIES = {
     "gemma3_text": gemma.GEMMA3,
     "gpt2": gpt2.GPT2,
     "smollm3": smollm3.SMOLLM3,
+    "granite": granite.GRANITE,
+    "granitemoe": granite.GRANITE_MOE,
+    "mixtral": mixtral.MIXTRAL,
+    "qwen2_moe": qwen_moe.QWEN2_MOE,
+    "qwen3_moe": qwen_moe.QWEN3_MOE,
+    "olmoe": olmoe.OLMOE,
+    "glm4_moe": glm4_moe.GLM4_MOE,
+    "gpt_oss": gpt_oss.GPT_OSS,
 }
 VISION_FAMILIES = {
     "internvl_chat": internvl.INTERNVL_CHAT,
@@ -96,6 +122,9 @@ def describe_vision(config: Settings, processor: Settings, context: int | None, 
     if family.text_key == "text_config" and "tie_word_embeddings" in config:  # transformers goes by the outer one
         text = replace(text, values={**text.values, "tie_word_embeddings": config.flag("tie_word_embeddings", False)})
     described = describe(text, context)
+    for key in ("embedding_multiplier", "residual_multiplier"):  # they would have to scale an image's embeddings too
+        if text.number(key, 1.0) != 1:
+            text.refuse(key, "It implements that only in a model without a vision encoder.")
     with _checking(config):
         vision_source = VisionSource(
             model_type, family, family.read(config, processor), config.section("vision_config")

@@ -188,15 +188,23 @@ CUT_PATCHES = Op(
     blank_rows=int,
     out=Out("act", "rows, width"),
 )
-SUM_SQUARES = Op("sum_squares", qkv=In("act", "tokens, width"), out=Out("f32", "tokens, 2"))
+SUM_SQUARES = Op(
+    "sum_squares",
+    qkv=In("act", "tokens, width"),
+    query_weight=In("f32", "queries"),  # only their lengths are used
+    key_weight=In("f32", "keys"),
+    out=Out("f32", "tokens, 2"),
+)
 WIDE_NORM = Op(
     "wide_norm",
     qkv=In("act", "tokens, width"),
     squares=In("f32", "tokens, 2"),
-    query_weight=In("f32", "part"),
-    key_weight=In("f32", "part"),
-    whole_width=int,
+    query_weight=In("f32", "queries"),
+    key_weight=In("f32", "keys"),
+    all_queries=int,  # how many squares each sum has
+    all_keys=int,
     eps=float,
+    clip=float,  # 0 is off
     out=Out("act", "tokens, width"),
 )
 

@@ -7,13 +7,13 @@ from tvm.relax.frontend import nn
 
 from llmc import architecture
 from llmc.abi import PAGE_TOKENS
-from llmc.compiler.kernels.signatures import ATTENTION
+from llmc.compiler.kernels.signatures import ATTENTION, SUM_SQUARES, WIDE_NORM
 from llmc.compiler.kernels.sizes import AttentionSize
-from llmc.compiler.nn import splits
+from llmc.compiler.nn import ops, splits
 from llmc.compiler.nn.block import Block
 from llmc.compiler.nn.layers import Norm
 from llmc.compiler.nn.ops import Trace
-from llmc.metadata import CacheGroup, Split, round_up
+from llmc.metadata import PADDING, CacheGroup, Split, round_up
 from llmc.weight_specs import WeightSpec
 
 
@@ -34,6 +34,31 @@ def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
     return kv_heads, 2, PAGE_TOKENS * cached_dim(head_dim)
 
 
+def norm_all_heads(trace: Trace, qkv: nn.Tensor, query_norm: Norm, key_norm: Norm, clip: float = 0.0) -> nn.Tensor:
+    """An RMS norm over all of a token's queries, and one over all its keys, on whichever ranks they are."""
+
+    def summed(norm: Norm) -> int:
+        """How many squares the ranks add up. If they outnumber the KV heads, each key counts several times."""
+        return sum(run.length for runs in norm.rows for run in runs if run.start != PADDING)
+
+    weights = {"query_weight": query_norm.weight, "key_weight": key_norm.weight}
+    squares = trace.call(SUM_SQUARES, [qkv.shape[0], 2], qkv=qkv, **weights)
+    if len(query_norm.rows) > 1:
+        squares = ops.all_reduce(trace, squares)
+    return trace.call(
+        WIDE_NORM,
+        qkv.shape,
+        qkv.dtype,
+        qkv=qkv,
+        squares=squares,
+        **weights,
+        all_queries=summed(query_norm),
+        all_keys=summed(key_norm),
+        eps=query_norm.eps,
+        clip=clip,
+    )
+
+
 class Attention(Block):
     def __init__(self, spec: architecture.Attention, weights: Iterable[WeightSpec], norm_eps: float) -> None:
         super().__init__(weights, norm_eps)
@@ -41,8 +66,9 @@ class Attention(Block):
         self.heads, self.kv_heads = spec.heads, spec.kv_heads  # on this rank
 
     def split(self, ranks: int) -> dict[str, Split]:
+        heads = splits.by_heads(self.heads, self.kv_heads, 1, ranks).axes["queries"]
         self.heads, self.kv_heads, axes = splits.by_heads(self.heads, self.kv_heads, self.spec.head_dim, ranks)
-        return axes
+        return axes | {"heads": heads}
 
     def cache(self, dtype: str, context: int) -> CacheGroup:
         """What it keeps between steps. Layers that give the same answer make up one group."""
@@ -54,6 +80,8 @@ class Attention(Block):
         """The input of `output`."""
         spec, step, bounds = self.spec, inputs.step, trace.bounds
         qkv, dim = self.matrices["qkv"](trace, x, norm=norm), cached_dim(spec.head_dim)
+        if spec.wide_qk_norm:
+            qkv = norm_all_heads(trace, qkv, self.norms["query_norm"], self.norms["key_norm"], spec.clip)
         size = AttentionSize(bounds["tokens"], bounds["sequences"], self.heads, self.kv_heads, dim, bounds["context"])
         return trace.call(
             ATTENTION,
@@ -62,7 +90,7 @@ class Attention(Block):
             qkv=qkv,
             heads=self.heads,
             head_dim=spec.head_dim,
-            **{kind: head_norm.arguments for kind, head_norm in self.norms.items()},  # query_norm and key_norm
+            **{kind: self.norms[kind].arguments for kind in ("query_norm", "key_norm") if spec.qk_norm},
             rope=spec.rope and inputs.ropes[spec.rope],
             batch={
                 "positions": step["positions"],
@@ -76,5 +104,6 @@ class Attention(Block):
             scale=spec.scale or spec.head_dim**-0.5,
             softcap=spec.softcap,
             window=spec.window,
+            sinks=self.norms["sinks"].weight if spec.sinks else None,
             scratch=trace.backend.attention_scratch(size, trace.dtype),
         )

@@ -1,7 +1,8 @@
 """The one decoder. Every family is this model under some Architecture."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from tvm.relax.frontend import nn
 
@@ -10,14 +11,15 @@ from llmc.architecture import Architecture
 from llmc.compiler.nn import ops, splits
 from llmc.compiler.nn.attention import Attention, MixerInputs
 from llmc.compiler.nn.block import Block
-from llmc.compiler.nn.layers import Linear, Norm, Rotary
+from llmc.compiler.nn.experts import Experts
+from llmc.compiler.nn.layers import Norm, Rotary
 from llmc.compiler.nn.mlp import Mlp
 from llmc.compiler.nn.ops import Trace
 from llmc.metadata import CacheGroup, Split, page_tables
 
 # By the `type` of their specs. Calling one gives the input of its `output`, which then joins the residual stream.
 MIXERS = {"attention": Attention}
-FEED_FORWARDS = {"mlp": Mlp}
+FEED_FORWARDS: dict[str, Any] = {"mlp": Mlp, "experts": Experts}
 
 
 class Layer(Block):
@@ -38,7 +40,9 @@ class Layer(Block):
         return _join(trace, x, self.feed_forward.output, inner, self.norms.get("mlp_post_norm"))
 
 
-def _join(trace: Trace, residual: nn.Tensor, output: Linear, x: nn.Tensor, post_norm: Norm | None) -> nn.Tensor:
+def _join(
+    trace: Trace, residual: nn.Tensor, output: Callable[..., nn.Tensor], x: Any, post_norm: Norm | None
+) -> nn.Tensor:
     if post_norm:
         return post_norm(trace, output(trace, x, to_float=True), residual)
     return output(trace, x, residual=residual)
@@ -48,6 +52,7 @@ class Decoder(Block):
     def __init__(self, arch: Architecture) -> None:
         super().__init__(arch.outer_weights(), arch.norm_eps)
         self.arch, self.norm = arch, self.norms["norm"]
+        self.norm.factor = arch.logit_scale  # only the head reads its result
         self.embed = self.matrices["embed"]
         self.head = self.matrices.get("head", self.embed)
         ropes = dict.fromkeys(attention.rope for attention in arch.attentions if attention.rope)

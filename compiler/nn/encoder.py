@@ -6,10 +6,10 @@ import numpy as np
 from tvm.relax.frontend import nn
 
 from llmc.abi import GROUP, PAGE_TOKENS, SEQUENCE
-from llmc.compiler.kernels.signatures import ATTENTION, CUT_PATCHES, SUM_SQUARES, WIDE_NORM
+from llmc.compiler.kernels.signatures import ATTENTION, CUT_PATCHES
 from llmc.compiler.kernels.sizes import AttentionSize
 from llmc.compiler.nn import ops, splits
-from llmc.compiler.nn.attention import cached_dim, page_shape
+from llmc.compiler.nn.attention import cached_dim, norm_all_heads, page_shape
 from llmc.compiler.nn.block import Block
 from llmc.compiler.nn.layers import Weighted
 from llmc.compiler.nn.ops import Trace
@@ -57,27 +57,10 @@ class EncoderLayer(Block):
         matrices = self.matrices
         qkv = matrices["qkv"](trace, x, norm=self.norms["attention_norm"])
         if self.arch.qk_norm:
-            qkv = self._norm_queries_and_keys(trace, qkv)
+            qkv = norm_all_heads(trace, qkv, self.norms["query_norm"], self.norms["key_norm"])
         x = matrices["out"](trace, self._attend(trace, qkv, tables, cache), residual=x)
         inner = matrices["up"](trace, x, norm=self.norms["mlp_norm"], activation=self.arch.activation)
         return matrices["down"](trace, inner, residual=x)
-
-    def _norm_queries_and_keys(self, trace: Trace, qkv: nn.Tensor) -> nn.Tensor:
-        query_norm, key_norm = self.norms["query_norm"], self.norms["key_norm"]
-        squares = trace.call(SUM_SQUARES, [qkv.shape[0], 2], qkv=qkv)
-        if len(query_norm.rows) > 1:  # each rank has some of the heads
-            squares = ops.all_reduce(trace, squares)
-        return trace.call(
-            WIDE_NORM,
-            qkv.shape,
-            qkv.dtype,
-            qkv=qkv,
-            squares=squares,
-            query_weight=query_norm.weight,
-            key_weight=key_norm.weight,
-            whole_width=self.arch.hidden_size,
-            eps=self.arch.norm_eps,
-        )
 
     def _attend(self, trace: Trace, qkv: nn.Tensor, tables: PatchTables, cache: nn.Tensor) -> nn.Tensor:
         count, dim = self.arch.positions, self.arch.head_dim

@@ -13,7 +13,7 @@ from llmc.compiler.nn import ops
 from llmc.compiler.nn.ops import Trace
 from llmc.compiler.nn.splits import whole
 from llmc.metadata import ITEM_BYTES, Parameter, round_up, split_length
-from llmc.weight_format import FLOAT
+from llmc.weight_format import FLOAT, FP4
 from llmc.weight_specs import WeightSpec
 
 
@@ -32,7 +32,7 @@ class Norm(Weighted):
 
     def __init__(self, spec: WeightSpec, eps: float) -> None:
         self.spec, self.name, self.eps = spec, spec.name, eps
-        self.rows = whole(spec.shape[0])
+        self.rows, self.factor = whole(spec.shape[0]), 1.0  # the stored vectors are multiplied by it at load
         self.weight = self.bias = None
 
     def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
@@ -40,8 +40,9 @@ class Norm(Weighted):
         for part in ("weight", "bias") if self.spec.bias else ("weight",):
             name = f"{self.name}.{part}"
             vector = Parameter(
-                name=name, kind="vector", shape=shape, dtype="float32", stored_shape=stored, rows=self.rows
-            )
+                name=name, kind="vector", shape=shape, dtype="float32", stored_shape=stored, rows=self.rows,
+                factor=self.factor,
+            )  # fmt: skip
             yield part, vector
 
     @property
@@ -71,10 +72,14 @@ class Rotary(Weighted):
 
 
 class Linear(Weighted):
-    """A matrix, with whatever its kernel can do on the way in and out. It also serves as an embedding table."""
+    """A matrix, with whatever its kernel can do on the way in and out. It also serves as an embedding table.
+
+    It may hold a matrix for each of a layer's experts. Its rows and columns are then those of one.
+    """
 
     def __init__(self, spec: WeightSpec) -> None:
         self.spec, self.name, self.gated = spec, spec.name, spec.gated
+        self.count = spec.experts or 1  # matrices
         rows, columns = spec.shape
         self.rows, self.columns, self.format = whole(rows), whole(columns), FLOAT
         self.inputs = whole(columns)[0]  # where the stored inputs lie in a row of x, after any gathering
@@ -94,24 +99,26 @@ class Linear(Weighted):
         return sum(ITEM_BYTES[part.dtype] / part.weights for part in self.format.parts(dtype).values())
 
     def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
-        rows, columns = self.spec.shape
-        shape = (self.packed_rows // STRIP_ROWS, int(STRIP_ROWS * self.packed_columns * self.bytes_per_weight(dtype)))
+        (rows, columns), count, experts = self.spec.shape, self.count, self.spec.experts
+        strip_bytes = int(STRIP_ROWS * self.packed_columns * self.bytes_per_weight(dtype))
         matrix = Parameter(
-            name=self.name, kind="matrix", shape=shape, dtype="uint8", stored_shape=self.spec.shape,
+            name=self.name, kind="matrix", shape=(count * self.packed_rows // STRIP_ROWS, strip_bytes), dtype="uint8",
+            stored_shape=self.spec.shape, experts=experts,
             rows=self.rows, columns=self.columns, gated=self.gated, format=self.format,
         )  # fmt: skip
         yield "packed", matrix
         if self.spec.bias:
             bias = Parameter(
-                name=f"{self.name}.bias", kind="vector", shape=(self.packed_rows,), dtype="float32",
-                stored_shape=(rows,), rows=self.rows, gated=self.gated,
+                name=f"{self.name}.bias", kind="vector", shape=(count * self.packed_rows,), dtype="float32",
+                stored_shape=(rows,), experts=experts, rows=self.rows, gated=self.gated,
             )  # fmt: skip
             yield "bias", bias
         if self.format.permuted or self.gathers > 1:
             # Without a stored shape, the order is the identity and only picks this rank's columns.
             order = Parameter(
-                name=f"{self.name}.permutation", kind="permutation", shape=(self.packed_columns,), dtype="int32",
-                stored_shape=(columns,) if self.format.permuted else (), rows=self.columns, inputs=self.inputs,
+                name=f"{self.name}.permutation", kind="permutation", shape=(count * self.packed_columns,),
+                dtype="int32", stored_shape=(columns,) if self.format.permuted else (), experts=experts,
+                rows=self.columns, inputs=self.inputs,
             )  # fmt: skip
             yield "permutation", order
 
@@ -123,9 +130,10 @@ class Linear(Weighted):
         activation: str | None = None,
         residual: nn.Tensor | None = None,
         to_float: bool = False,
+        reduce: bool = True,
     ) -> nn.Tensor:
-        """residual + activation(norm(x) @ weight.T + bias)"""
-        if trace.captured is not None:
+        """residual + activation(norm(x) @ weight.T + bias). Without `reduce`, the ranks' terms are not added up."""
+        if trace.captured is not None and (norm or x.dtype == "float32"):  # they are read back as float32
             trace.captured[self.name] = norm(trace, x) if norm else x
         if self.gathers > 1:
             x = ops.all_gather(trace, x, self.gathers)
@@ -141,7 +149,7 @@ class Linear(Weighted):
             x=x,
             norm=norm and norm.arguments,
             permutation=self.permutation,
-            weight=self._matrix,
+            weight=self.arguments,
             bias=self.bias,
             activation=activation,
             gated=self.gated,
@@ -150,7 +158,7 @@ class Linear(Weighted):
             float_out=dtype == "float32" and not activation,
             scratch=trace.backend.linear_scratch(size, trace.dtype),
         )
-        return ops.all_reduce(trace, out) if self.summed else out
+        return ops.all_reduce(trace, out) if self.summed and reduce else out
 
     def scores(self, trace: Trace, x: nn.Tensor, norm: Norm | None = None) -> nn.Tensor:
         """The result in float32, with the rows of all ranks."""
@@ -174,7 +182,7 @@ class Linear(Weighted):
             [ids.shape[0], width],
             ids=ids,
             last_tokens=last_tokens,
-            table=self._matrix,
+            table=self.arguments,
             scale=scale,
             replacements=replacements,
             vocab=vocab,
@@ -184,6 +192,7 @@ class Linear(Weighted):
         return ops.all_reduce(trace, out) if sharded else out
 
     @property
-    def _matrix(self) -> dict[str, Any]:
-        shape = {"rows": self.packed_rows, "columns": self.packed_columns}
-        return {"data": self.packed, **shape, "bits": self.format.bits, "zeros": self.format.zeros}
+    def arguments(self) -> dict[str, Any]:
+        """For a kernel that reads it."""
+        shape, format = {"rows": self.count * self.packed_rows, "columns": self.packed_columns}, self.format
+        return {"data": self.packed, **shape, "bits": format.bits, "zeros": format.zeros, "fp4": format == FP4}

@@ -27,6 +27,7 @@ from llmc.runtime.messages.request import EngineRequest
 from llmc.runtime.messages.step import SamplingParams
 from llmc.runtime.system.resources import available_host_memory
 from llmc.targets import choose_target
+from llmc.weight_specs import WeightSpec
 
 WINDOW = 512
 BATCH = 32  # windows sampled at once
@@ -79,7 +80,8 @@ class Calibrator:
         self._waiting = {module.name: module.shape[1] for module in matrices}
         self._moments: dict[str, np.ndarray] = {}
 
-    def fit(self, name: str, matrix: np.ndarray) -> Quantized:
+    def fit(self, module: WeightSpec, matrix: np.ndarray) -> Quantized:
+        name = module.name
         if name not in self._moments:
             self._measure()
         return calibrated.quantize(matrix, self._moments.pop(name))

@@ -21,13 +21,14 @@ def _stored_tensors(metadata: Metadata) -> dict[str, tuple[str, tuple[int, ...]]
     """The dtype and shape of everything that the library reads from the weights file."""
     tensors: dict[str, tuple[str, tuple[int, ...]]] = {}
     for parameter in metadata.parameters:
+        stack = (parameter.experts,) if parameter.experts else ()
         if parameter.kind == "matrix":
             rows, columns = parameter.stored_shape
             width = parameter.format.stored_columns(columns)
             for part, (dtype, weights) in parameter.format.parts(metadata.dtype).items():
-                tensors[f"{parameter.name}.{part}"] = (dtype, (rows, width // weights))
+                tensors[f"{parameter.name}.{part}"] = (dtype, (*stack, rows, width // weights))
         elif parameter.stored_shape:
-            tensors[parameter.name] = (parameter.dtype, parameter.stored_shape)
+            tensors[parameter.name] = (parameter.dtype, (*stack, *parameter.stored_shape))
     return tensors
 
 
@@ -47,15 +48,19 @@ class RandomWeights:
     def __init__(self, metadata: Metadata) -> None:
         self._tensors = _stored_tensors(metadata)
         self._matrices = {parameter.name: parameter for parameter in metadata.parameters if parameter.kind == "matrix"}
-        self._pools: dict[tuple[str, str, int, int], np.ndarray] = {}
+        self._pools: dict[tuple[str, str, str, int], np.ndarray] = {}
 
     def __getitem__(self, name: str) -> np.ndarray:
         dtype, shape = self._tensors[name]
         owner, _, part = name.rpartition(".")
-        if len(shape) == 1:
-            return np.arange(shape[0], dtype=dtype) if part == "permutation" else np.full(shape, part != "bias", dtype)
-        matrix = self._matrices[owner]
-        key = (part, dtype, matrix.format.bits, matrix.stored_shape[1])
+        if part == "permutation":
+            return np.broadcast_to(np.arange(shape[-1], dtype=dtype), shape)
+        if part == "bias" or owner not in self._matrices:
+            return np.full(shape, part != "bias", dtype)
+        return np.broadcast_to(self._matrix(self._matrices[owner], part, dtype, shape[-2:]), shape)
+
+    def _matrix(self, matrix: Parameter, part: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+        key = (part, dtype, matrix.format.element, matrix.stored_shape[1])
         step = 37  # elements from one row's start to the next
         if len(self._pools.get(key, ())) < (size := shape[0] * step + shape[1]):
             self._pools[key] = self._random(part, matrix, size).astype(_NUMPY_DTYPES[dtype])

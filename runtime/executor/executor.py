@@ -112,7 +112,7 @@ class Executor:
         step = self._prepare(spans, all_rows=True)
         captured = self._ranks.call("inspect", step.words, *step.shape)
         columns = {p.name: p.stored_shape[1] for p in self._metadata.parameters if p.kind == "matrix"}
-        return {name: captured[name][:, : columns[name]] for name in self._metadata.captured}
+        return {name: captured[name][:, : columns.get(name)] for name in self._metadata.captured}
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
         """Run a step kernel by kernel, and give each one's seconds on rank 0, the longest first."""

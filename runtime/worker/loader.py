@@ -24,18 +24,21 @@ def _indices(runs: Iterable[Run], length: int = 0, gated: bool = False) -> np.nd
 
 
 def _vector(parameter: Parameter, source: Source, rank: int) -> np.ndarray:
+    """A layer's experts have one each, along a first axis."""
     if parameter.kind == "constant":
         return np.array(parameter.values, parameter.dtype)
-    indices = _indices(parameter.rows[rank % len(parameter.rows)], parameter.shape[0], parameter.gated)
+    length = parameter.shape[0] // (parameter.experts or 1)
+    indices = _indices(parameter.rows[rank % len(parameter.rows)], length, parameter.gated)
     if parameter.kind == "vector":
-        return np.where(indices == PADDING, 0, source[parameter.name][indices]).astype(parameter.dtype)
+        stored = source[parameter.name][..., indices].astype(np.float64) * parameter.factor
+        return np.where(indices == PADDING, 0, stored).astype(parameter.dtype)
     inputs = _indices(parameter.inputs)
     places = np.zeros(inputs.max() + 1, np.int32)
     places[inputs[inputs != PADDING]] = np.flatnonzero(inputs != PADDING)
     order = source[parameter.name] if parameter.stored_shape else np.arange(len(places))
     if order.min() < 0 or order.max() >= len(places):
         raise LlmcError(f"the weights' {parameter.name} is damaged. Run `llmc convert_weight` again.")
-    return places[order[indices]]  # padding columns hold zeros, so any input serves them
+    return places[order[..., indices]]  # padding columns hold zeros, so any input serves them
 
 
 def _block(
@@ -53,22 +56,31 @@ def _block(
 
 
 def _load_matrix(library: Library, matrix: Parameter, source: Source, rank: int, to: Tensor, staging: Tensor) -> None:
-    strips, strip_bytes = matrix.shape
+    count, parts = matrix.experts or 1, matrix.format.parts(library.metadata.dtype)
+    strips, strip_bytes = matrix.shape[0] // count, matrix.shape[1]
     rows = _indices(matrix.rows[rank % len(matrix.rows)], strips * STRIP_ROWS, matrix.gated)
     columns, width = matrix.columns[rank % len(matrix.columns)], round_up(split_length(matrix.columns), COLUMN_TILE)
-    parts = matrix.format.parts(library.metadata.dtype)
-    stored = [(source[f"{matrix.name}.{part}"], weights) for part, (_, weights) in parts.items()]
+    tensors = [source[f"{matrix.name}.{part}"] for part in parts]
+    stacks = tensors if matrix.experts else [tensor[None] for tensor in tensors]
     per_block = max(1, min(BLOCK_BYTES, staging.shape[0] - 3 * ALIGNMENT) // strip_bytes)
-    for first in range(0, strips, per_block):
-        count, arena, staged = min(per_block, strips - first), Arena(library, staging), [None, None, None]
-        block_rows = rows[first * STRIP_ROWS : (first + count) * STRIP_ROWS]
-        for index, (tensor, weights) in enumerate(stored):
-            block = _block(tensor, block_rows, columns, width, weights, matrix.format)
-            staged[index] = arena.take((block.nbytes,))
-            library.write(block, staged[index])
-        library.pack(
-            *staged, width, matrix.format.bits, library.part(to, first * strip_bytes, (count, strip_bytes), "uint8")
-        )
+
+    def place(expert: int, first: int, length: int) -> Tensor:
+        return library.part(to, (expert * strips + first) * strip_bytes, (length, strip_bytes), "uint8")
+
+    for expert in range(count):
+        if expert and not any(stack.strides[0] for stack in stacks):  # they are all alike, as random ones are
+            library.copy(to, place(expert, 0, strips), strips * strip_bytes)
+            continue
+        for first in range(0, strips, per_block):
+            length, arena, staged = min(per_block, strips - first), Arena(library, staging), [None, None, None]
+            block_rows = rows[first * STRIP_ROWS : (first + length) * STRIP_ROWS]
+            for index, (stack, (_, weights)) in enumerate(zip(stacks, parts.values(), strict=True)):
+                block = _block(stack[expert], block_rows, columns, width, weights, matrix.format)
+                staged[index] = arena.take((block.nbytes,))
+                library.write(block, staged[index])
+            library.pack(*staged, width, matrix.format.bits, place(expert, first, length))
+    if matrix.experts:
+        library.finish()  # kernels may read weights without waiting for the copies before them
 
 
 def load_parameters(library: Library, metadata: Metadata, source: Source, rank: int, staging: Tensor) -> list[Tensor]:

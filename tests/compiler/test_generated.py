@@ -65,24 +65,21 @@ def test_cut_patches(device, side, patch, blank_rows):
     assert_rounds_to(device, out, expected)
 
 
-@pytest.mark.parametrize(("tokens", "part"), [(1, 8), (17, 520)])
-def test_a_norm_over_all_heads(device, tokens, part):
+@pytest.mark.parametrize(("tokens", "queries", "keys", "clip"), [(1, 8, 8, 0.0), (17, 520, 104, 1.5)])
+def test_a_norm_over_all_heads(device, tokens, queries, keys, clip):
     rng = np.random.default_rng(0)
-    qkv, weights = rng.normal(0, 2, (tokens, 3 * part)).astype(device.act), np.float32(rng.uniform(1, 2, (2, part)))
-    exact = qkv.astype(np.float64).reshape(tokens, 3, part)
-    squares = run(device, SUM_SQUARES, (tokens, 2), np.float32, qkv=qkv)
-    np.testing.assert_allclose(squares, (exact[:, :2] ** 2).sum(-1), rtol=1e-5)
-    exact[:, :2] *= weights / np.sqrt(squares.astype(np.float64)[..., None] / (2 * part) + 0.01)
-    out = run(
-        device,
-        WIDE_NORM,
-        qkv.shape,
-        device.act,
-        qkv=qkv,
-        squares=squares,
-        query_weight=weights[0],
-        key_weight=weights[1],
-        whole_width=2 * part,
-        eps=0.01,
-    )
-    assert_rounds_to(device, out, exact.reshape(qkv.shape))
+    qkv = rng.normal(0, 2, (tokens, queries + 2 * keys)).astype(device.act)
+    weights = {
+        "query_weight": np.float32(rng.uniform(1, 2, queries)),
+        "key_weight": np.float32(rng.uniform(1, 2, keys)),
+    }
+    exact = qkv.astype(np.float64)
+    parts = np.split(exact, [queries, queries + keys], axis=1)[:2]
+    squares = run(device, SUM_SQUARES, (tokens, 2), np.float32, qkv=qkv, **weights)
+    np.testing.assert_allclose(squares.T, [(part**2).sum(1) for part in parts], rtol=1e-5)
+    counts = {"all_queries": 2 * queries, "all_keys": 3 * keys}
+    for part, weight, total, count in zip(parts, weights.values(), squares.T, counts.values(), strict=True):
+        part *= weight / np.sqrt(total.astype(np.float64)[:, None] / count + 0.01)
+    values = {"qkv": qkv, "squares": squares, "eps": 0.01, "clip": clip}
+    out = run(device, WIDE_NORM, qkv.shape, device.act, **values, **weights, **counts)
+    assert_rounds_to(device, out, exact.clip(-clip, clip) if clip else exact)

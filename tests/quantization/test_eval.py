@@ -70,8 +70,9 @@ def test_calibration_sees_the_inputs_that_transformers_does_in_however_many_pass
     with built._replace(library=tmp_path / "lib.so").executor(overrides="prefill_chunk_size=32") as executor:
         for memory in (1, 1 << 30):
             calibrator = Calibrator(executor, config, windows.tolist(), memory)
+            modules = {module.name: module for module in config.architecture.weights()}
             for name, inputs in expected.items():
-                np.testing.assert_allclose(calibrator.fit(name, None), inputs.T @ inputs, atol=0.01)
+                np.testing.assert_allclose(calibrator.fit(modules[name], None), inputs.T @ inputs, atol=0.01)
 
 
 def test_calibrating_on_a_text_beats_the_scheme_without_data(build, tmp_path, text):

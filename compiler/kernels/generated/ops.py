@@ -54,12 +54,15 @@ def cut_patches(
     return te.compute((rows, width), entry)
 
 
-def sum_squares(qkv: Tensor, tokens: Expr, width: Expr) -> Tensor:
+def sum_squares(
+    qkv: Tensor, query_weight: Tensor, key_weight: Tensor, tokens: Expr, width: Expr, queries: Expr, keys: Expr
+) -> Tensor:
     """Of each token's queries, and of its keys. It is apart from `wide_norm` so that ranks can add theirs between."""
-    i = te.reduce_axis((0, width // 3), "i")
+    i = te.reduce_axis((0, queries), "i")  # there are never more keys
 
     def entry(token: Expr, part: Expr) -> Expr:
-        value = _float(qkv[token, part * (width // 3) + i])
+        inside = tirx.any(part == 0, i < keys)
+        value = tirx.if_then_else(inside, _float(qkv[token, part * queries + i]), tirx.const(0, "float32"))
         return te.sum(value * value, axis=i)
 
     return te.compute((tokens, 2), entry)
@@ -70,20 +73,24 @@ def wide_norm(
     squares: Tensor,
     query_weight: Tensor,
     key_weight: Tensor,
-    whole_width: Expr,
+    all_queries: Expr,
+    all_keys: Expr,
     eps: Expr,
+    clip: Expr,
     tokens: Expr,
     width: Expr,
-    part: Expr,
+    queries: Expr,
+    keys: Expr,
 ) -> Tensor:
-    """An RMS norm of the queries over all heads together, and one of the keys. The values are copied."""
+    """An RMS norm of the queries over all heads together, and one of the keys. Then everything is clipped."""
 
     def entry(token: Expr, i: Expr) -> Expr:
-        def normed(which: int, weight: Tensor) -> Expr:
-            factor = 1.0 / te.sqrt(squares[token, which] / _float(whole_width) + eps)
-            return _float(qkv[token, i]) * factor * weight[i - which * part]
+        def normed(which: int, count: Expr, weight: Expr) -> Expr:
+            return _float(qkv[token, i]) * (1.0 / te.sqrt(squares[token, which] / _float(count) + eps)) * weight
 
-        keys_or_values = tirx.if_then_else(i < 2 * part, normed(1, key_weight), _float(qkv[token, i]))
-        return tirx.if_then_else(i < part, normed(0, query_weight), keys_or_values)
+        key = normed(1, all_keys, key_weight[i - queries])
+        key_or_value = tirx.if_then_else(i < queries + keys, key, _float(qkv[token, i]))
+        value = tirx.if_then_else(i < queries, normed(0, all_queries, query_weight[i]), key_or_value)
+        return tirx.if_then_else(clip > 0, te.max(-clip, te.min(value, clip)), value)
 
     return te.compute((tokens, width), entry)

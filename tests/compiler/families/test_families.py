@@ -20,6 +20,12 @@ GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
 }
 GLM = {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5, "partial_rotary_factor": 0.5}}
+GRANITE = {"embedding_multiplier": 6.0, "attention_multiplier": 0.1, "residual_multiplier": 0.22, "logits_scaling": 3.0}
+GRANITE |= {"rms_norm_eps": 0.05, "tie_word_embeddings": True}  # an eps that matters
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 96}
+QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+GLM_EXPERTS = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "n_shared_experts": 2}
+GLM_EXPERTS |= {"moe_intermediate_size": 32, "routed_scaling_factor": 2.5, "use_qk_norm": True, "attention_bias": True}
 # The transformers family, its config, and what writes it out in another layout.
 CASES = {
     "llama": ("llama", {}, None),
@@ -32,6 +38,14 @@ CASES = {
     "phi3": ("phi3", WINDOW, None),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0}, None),
     "gemma3_text": ("gemma3_text", GEMMA | {"layer_types": list(GEMMA3_ROPE), "rope_parameters": GEMMA3_ROPE}, None),
+    "granite": ("granite", GRANITE | {"mlp_bias": True}, None),
+    "granitemoe": ("granitemoe", GRANITE | EXPERTS, None),
+    "mixtral": ("mixtral", WINDOW | EXPERTS, None),
+    "qwen2_moe": ("qwen2_moe", QWEN_EXPERTS | {"shared_expert_intermediate_size": 160, "mlp_only_layers": [0]}, None),
+    "qwen3_moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}, None),
+    "olmoe": ("olmoe", EXPERTS | {"clip_qkv": 2.0, "num_key_value_heads": 1}, None),
+    "glm4_moe": ("glm4_moe", GLM_EXPERTS, None),
+    "gpt_oss": ("gpt_oss", WINDOW | EXPERTS | {"head_dim": 32, "swiglu_limit": 1.5}, None),
     "gpt2": ("gpt2", {"tie_word_embeddings": True, "max_position_embeddings": 256}, None),
     "smollm3": ("smollm3", WINDOW | {"use_sliding_window": True, "no_rope_layers": [0, 1]}, None),
 }

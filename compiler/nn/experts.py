@@ -1,0 +1,87 @@
+"""A feed-forward block of experts, of which a router picks a few for each token."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tvm.relax.frontend import nn
+
+from llmc import architecture
+from llmc.abi import GROUP, STRIP_ROWS
+from llmc.compiler.kernels.signatures import EXPERTS
+from llmc.compiler.kernels.sizes import ExpertsSize
+from llmc.compiler.nn import ops, splits
+from llmc.compiler.nn.block import Block
+from llmc.compiler.nn.layers import Norm
+from llmc.compiler.nn.ops import Trace
+from llmc.metadata import Split
+from llmc.weight_specs import WeightSpec
+
+
+class Routed(NamedTuple):
+    """What the experts' kernel takes, besides the weights."""
+
+    x: nn.Tensor  # before the norm
+    norm: Norm
+    logits: nn.Tensor
+    shared: nn.Tensor | None  # this rank's term of the shared expert's result
+
+
+class Experts(Block):
+    def __init__(self, spec: architecture.Experts, weights: Iterable[WeightSpec], norm_eps: float) -> None:
+        super().__init__(weights, norm_eps)
+        self.spec, self.router = spec, self.matrices["router"]
+        self.router.rows = splits.even(self.router.spec.shape[0], 1, STRIP_ROWS)  # every rank routes, and alike
+
+    def split(self, ranks: int) -> dict[str, Split]:
+        """Each rank has a part of every expert, so the ranks' loads are equal whatever the tokens choose."""
+        mlps = {"inner": self.spec.expert, "shared": self.spec.shared}
+        return {axis: splits.even(mlp.intermediate_size, ranks, GROUP) for axis, mlp in mlps.items() if mlp}
+
+    def __call__(self, trace: Trace, x: nn.Tensor, norm: Norm) -> Routed:
+        """The input of `output`."""
+        logits, shared = self.router(trace, x, norm=norm, to_float=True), None
+        if trace.captured is not None:
+            trace.captured[f"{self.router.name}.logits"] = logits
+        if self.spec.shared:
+            inner = self.matrices["shared.up"](trace, x, norm=norm, activation=self.spec.shared.activation)
+            shared = self.matrices["shared.down"](trace, inner, to_float=True, reduce=False)
+        return Routed(x, norm, logits, shared)
+
+    def output(
+        self, trace: Trace, routed: Routed, residual: nn.Tensor | None = None, to_float: bool = True
+    ) -> nn.Tensor:
+        """residual + the block's result, which is always float32."""
+        spec, up, down = self.spec, self.matrices["experts.up"], self.matrices["experts.down"]
+        size = ExpertsSize(
+            tokens=trace.most_rows(routed.x),
+            experts=spec.count,
+            top_k=spec.top_k,
+            hidden=up.packed_columns,
+            inner=down.packed_columns,
+            up_bits=up.format.bits,
+            down_bits=down.format.bits,
+            permuted=up.format.permuted,
+        )
+        router = spec.model_dump(include={"top_k", "sigmoid", "groups", "top_groups", "normalized", "scale"})
+        score_bias = self.norms["score_bias"].weight if spec.score_bias else None
+        out = trace.call(
+            EXPERTS,
+            routed.x.shape,
+            x=routed.x,
+            norm=routed.norm.arguments,
+            router=router | {"logits": routed.logits, "experts": spec.count, "score_bias": score_bias},
+            permutation=up.permutation,
+            up=up.arguments,
+            up_bias=up.bias,
+            activation=spec.expert.activation,
+            gated=spec.expert.gated,
+            limit=spec.limit,
+            down=down.arguments,
+            down_bias=down.bias,
+            shared=routed.shared,
+            shared_gated=spec.shared_gated,
+            residual=residual,
+            summed=down.summed,
+            scratch=trace.backend.experts_scratch(size, trace.dtype),
+        )
+        return ops.all_reduce(trace, out) if down.summed else out
