@@ -27,7 +27,7 @@ def plan_library(
     config: ModelConfig | HeadsConfig,
     target: Target,
     overrides: Mapping[str, int] | None = None,
-    capture: bool = False,
+    capture: str = "",
     dump: Path | None = None,
 ) -> tuple[tvm.IRModule, Metadata]:
     """Go as far as memory planning, which needs no C++ compiler."""
@@ -62,10 +62,10 @@ def compile_library(
     target: Target,
     output: Path,
     overrides: Mapping[str, int] | None = None,
-    capture: bool = False,
+    capture: str = "",
     dump: Path | None = None,
 ) -> Metadata:
-    """With `capture`, `step` also returns the input of every matrix, for calibration."""
+    """`step` also returns the activations whose names match `capture`: matrices' inputs, and routers' logits."""
     if output.is_dir():
         raise LlmcError(f"{output} is a folder. Give -o the name of a file, such as {output / 'lib.so'}.")
     if output.exists() and not output.is_file():  # the library is renamed into place, which would destroy it

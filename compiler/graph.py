@@ -1,5 +1,6 @@
 """Traces a model into the Relax functions `step`, `features`, `logits`, `sample` and `encode`, or a Medusa head."""
 
+import fnmatch
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class Graph(NamedTuple):
     facts: dict[str, Any]  # the fields of Metadata that tracing settles
 
 
-def trace_model(config: ModelConfig, target: Target, capture: bool = False) -> Graph:
+def trace_model(config: ModelConfig, target: Target, capture: str = "") -> Graph:
     arch, dtype, ranks = config.architecture, config.quantization.dtype, config.tensor_parallel_shards
     model = Decoder(arch)
     encoder = Encoder(config.vision.encoder, arch.hidden_size) if config.vision else None
@@ -50,6 +51,7 @@ def trace_model(config: ModelConfig, target: Target, capture: bool = False) -> G
         captured, trace.captured = trace.captured or {}, None
         if capture:
             captured[model.head.name] = model.norm(trace, hidden)
+        captured = {name: captured[name] for name in fnmatch.filter(captured, capture)}
         captured_names.extend(captured)
         return hidden, *captured.values()
 

@@ -122,24 +122,35 @@ def packing_config(method, group=32, bits=4, symmetric=False, shuffled=False, **
     return {"quant_method": "gptq", "checkpoint_format": method, **fields, **others}
 
 
+def one_by_one(tensors: dict) -> dict:
+    """With a view for each expert's matrices, in place of the fused ones."""
+    apart = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for name in sorted(tensors.keys() - apart.keys()):
+        module, _, last = name.rpartition(".")
+        kinds = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
+        for expert, matrix in enumerate(tensors[name]):
+            parts = zip(kinds, matrix.chunk(len(kinds)), strict=True)
+            apart |= {f"{module}.{expert}.{kind}.weight": part for kind, part in parts}
+    return apart
+
+
 def packed(model, method, group=32, bits=4, symmetric=False, shuffled=False, **others) -> tuple[dict, dict]:
     """Round `model`'s layers in place, and give the config and tensors of its checkpoint in `method`."""
-    tensors, top = state_of(model), 2**bits - 1
-    for name, module in model.model.named_modules(prefix="model"):
-        if not isinstance(module, torch.nn.Linear):
-            continue
-        rows, columns = module.weight.shape
+    tensors, top = one_by_one(state_of(model)), 2**bits - 1
+    for name in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
+        weight, expert = tensors[f"{name}.weight"], int(name.split(".")[5]) + 1 if ".experts." in name else 0
+        rows, columns = weight.shape
         size = columns if group == -1 else group
         # Matrices with the same input get the same order, as they do from GPTQ.
         random = torch.Generator().manual_seed(
-            columns + int(name.split(".")[2]) + 7 * ("o_" in name) + 3 * ("mlp" in name)
+            columns + int(name.split(".")[2]) + 7 * ("o_" in name) + 3 * ("mlp" in name) + 1000 * expert
         )
         index = (torch.randperm(columns, generator=random) if shuffled else torch.arange(columns)) // size
         shape, middle = (rows, columns // size), 2 ** (bits - 1)
-        scales = (module.weight.data.std() * (4 + 2 * torch.rand(shape, generator=random)) / top).half()
+        scales = (weight.std() * (4 + 2 * torch.rand(shape, generator=random)) / top).half()
         zeros = middle + torch.randint(-2, 3, shape, generator=random) * (not symmetric)
-        codes = (module.weight.data / scales[:, index] + zeros[:, index]).round().clamp(0, top)
-        module.weight.data.copy_((codes - zeros[:, index]) * scales[:, index])
+        codes = (weight / scales[:, index] + zeros[:, index]).round().clamp(0, top)
+        weight.copy_((codes - zeros[:, index]) * scales[:, index])
         if method == "awq":
             order = (torch.arange(0, rows, 8)[:, None] + torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])).flatten()
             parts = {"qweight": words(codes[order].T), "qzeros": words(zeros[order].T), "scales": scales.T}

@@ -123,13 +123,14 @@ def stored_weights(converted: Path) -> dict[str, np.ndarray]:
     weights = {name: array for name, array in stored.items() if name.endswith((".weight", ".bias"))}
     for module in (name.removesuffix(".codes") for name in stored if name.endswith(".codes")):
         codes, scales = stored[f"{module}.codes"], stored[f"{module}.scales"]
-        four_bits = codes.shape[1] == scales.shape[1] * 16
+        four_bits = codes.shape[-1] == scales.shape[-1] * 16
         if four_bits:
-            codes = np.dstack([codes % 16, codes // 16])
+            codes = np.stack([codes % 16, codes // 16], -1)
         zeros = stored.get(f"{module}.zeros", np.full_like(scales, 8 if four_bits else 128))
-        weight = ((codes.reshape(*scales.shape, 32) - zeros[..., None]) * scales[..., None]).reshape(len(scales), -1)
+        weight = (codes.reshape(*scales.shape, 32) - zeros[..., None]) * scales[..., None]
+        weight = weight.reshape(*scales.shape[:-1], -1)
         if (permutation := stored.get(f"{module}.permutation")) is not None:
-            weight = weight[:, np.argsort(permutation)]
+            weight = np.take_along_axis(weight, np.argsort(permutation)[..., None, :], -1)
         weights[f"{module}.weight"] = weight  # with any padding of the last group
     return weights
 
@@ -137,7 +138,7 @@ def stored_weights(converted: Path) -> dict[str, np.ndarray]:
 def reference(checkpoint: Path | str, converted: Path | None = None) -> transformers.PreTrainedModel:
     """The checkpoint in float32 transformers. With `converted`, its matrices are that folder's, dequantized.
 
-    `converted` is for the families that share Llama's names: Llama, Mistral, Qwen and Gemma.
+    `converted` is for the families that share Llama's names: Llama, Mistral, Qwen and Gemma, and Qwen2-MoE.
     """
     transformers.utils.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -145,16 +146,22 @@ def reference(checkpoint: Path | str, converted: Path | None = None) -> transfor
     ).eval()
     if converted is None:
         return model
+    weights = stored_weights(converted)
     targets = {"embed": [model.model.embed_tokens], "head": [model.lm_head]}
     for number, layer in enumerate(model.model.layers):
         attention, mlp = layer.self_attn, layer.mlp
         targets[f"layers.{number}.qkv"] = [attention.q_proj, attention.k_proj, attention.v_proj]
         targets[f"layers.{number}.out"] = [attention.o_proj]
-        targets[f"layers.{number}.up"] = [mlp.gate_proj, mlp.up_proj]
-        targets[f"layers.{number}.down"] = [mlp.down_proj]
+        prefix = f"layers.{number}"
+        if experts := getattr(mlp, "experts", None):
+            for kind, stack in (("up", experts.gate_up_proj), ("down", experts.down_proj)):
+                stack.data.copy_(torch.from_numpy(weights[f"{prefix}.experts.{kind}.weight"][..., : stack.shape[2]]))
+            targets[f"{prefix}.router"] = [mlp.gate, mlp.shared_expert_gate]
+            prefix, mlp = f"{prefix}.shared", mlp.shared_expert
+        targets[f"{prefix}.up"] = [mlp.gate_proj, mlp.up_proj]
+        targets[f"{prefix}.down"] = [mlp.down_proj]
     if model.config.tie_word_embeddings:
         del targets["head"]
-    weights = stored_weights(converted)
     for name, parts in targets.items():
         rows, columns = [len(part.weight) for part in parts], parts[0].weight.shape[1]
         for part, weight in zip(parts, torch.from_numpy(weights[f"{name}.weight"]).split(rows), strict=True):

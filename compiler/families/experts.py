@@ -12,6 +12,8 @@ from llmc.compiler.families.settings import Settings
 
 # Makers differ in their name for the count, and transformers may save it under another.
 COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+# For Family.keys, where the config has no `moe_intermediate_size` and the experts' width is that of an MLP.
+ONE_WIDTH = {"moe_intermediate_size": "intermediate_size"}
 
 WEIGHTS = replace(
     llama.WEIGHTS,

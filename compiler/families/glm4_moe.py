@@ -14,6 +14,8 @@ WEIGHTS = replace(
 
 
 def read_experts(config: Settings) -> Experts:
+    config.choice("scoring_func", "sigmoid")
+    config.choice("topk_method", "noaux_tc")
     expert = experts.read_mlp(config, "moe_intermediate_size")
     shared_width = expert.intermediate_size * config.count("n_shared_experts", 1, least=0)
     return experts.read_experts(
@@ -40,5 +42,6 @@ GLM4_MOE = Family(
     _read,
     WEIGHTS,
     {"max_position_embeddings": 131072, "num_key_value_heads": 8, "partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5},
+    {"num_local_experts": "n_routed_experts"},
     honours=(*experts.COUNT_KEYS, "use_qk_norm"),
 )

@@ -34,4 +34,4 @@ _WEIGHTS = replace(
 )
 _DEFAULTS = {"max_position_embeddings": 131072, "rope_theta": 150000.0, "rms_norm_eps": 1e-5}
 _DEFAULTS |= {"head_dim": 64, "num_key_value_heads": 8, "sliding_window": 128}
-GPT_OSS = Family(_read, _WEIGHTS, _DEFAULTS, honours=experts.COUNT_KEYS)
+GPT_OSS = Family(_read, _WEIGHTS, _DEFAULTS, experts.ONE_WIDTH, honours=experts.COUNT_KEYS)

@@ -53,4 +53,6 @@ def _read_experts(config: Settings, context: int) -> Architecture:
 
 
 GRANITE = Family(_read_dense, llama.WEIGHTS, _DEFAULTS, honours=MULTIPLIERS)
-GRANITE_MOE = Family(_read_experts, EXPERT_WEIGHTS, _DEFAULTS, honours=(*MULTIPLIERS, *experts.COUNT_KEYS))
+GRANITE_MOE = Family(
+    _read_experts, EXPERT_WEIGHTS, _DEFAULTS, experts.ONE_WIDTH, honours=(*MULTIPLIERS, *experts.COUNT_KEYS)
+)

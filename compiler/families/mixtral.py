@@ -23,5 +23,6 @@ MIXTRAL = Family(
     _read,
     replace(experts.WEIGHTS, layer={**experts.WEIGHTS.layer, **_LAYER}, synonyms={"block_sparse_moe": "mlp"}),
     {"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    experts.ONE_WIDTH,
     honours=experts.COUNT_KEYS,
 )

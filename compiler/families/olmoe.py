@@ -14,4 +14,5 @@ def _read(config: Settings, context: int) -> Architecture:
 
 
 _DEFAULTS = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
-OLMOE = Family(_read, experts.WEIGHTS, _DEFAULTS, honours=(*experts.COUNT_KEYS, "clip_qkv"))
+_KEYS = experts.ONE_WIDTH | {"num_local_experts": "num_experts"}
+OLMOE = Family(_read, experts.WEIGHTS, _DEFAULTS, _KEYS, honours=(*experts.COUNT_KEYS, "clip_qkv"))

@@ -41,5 +41,11 @@ def _read_qwen3(config: Settings, context: int) -> Architecture:
 
 _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
 _QWEN2_WEIGHTS = experts.with_shared_expert("mlp.shared_expert", router=("mlp.gate", "mlp.shared_expert_gate"))
-QWEN2_MOE = Family(_read_qwen2, _QWEN2_WEIGHTS, _DEFAULTS | {"num_key_value_heads": 16}, honours=experts.COUNT_KEYS)
+QWEN2_MOE = Family(
+    _read_qwen2,
+    _QWEN2_WEIGHTS,
+    _DEFAULTS | {"num_key_value_heads": 16},
+    {"num_local_experts": "num_experts"},
+    honours=experts.COUNT_KEYS,
+)
 QWEN3_MOE = Family(_read_qwen3, experts.WEIGHTS, _DEFAULTS | {"num_key_value_heads": 4}, honours=experts.COUNT_KEYS)

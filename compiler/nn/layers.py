@@ -133,7 +133,7 @@ class Linear(Weighted):
         reduce: bool = True,
     ) -> nn.Tensor:
         """residual + activation(norm(x) @ weight.T + bias). Without `reduce`, the ranks' terms are not added up."""
-        if trace.captured is not None and (norm or x.dtype == "float32"):  # they are read back as float32
+        if trace.captured is not None:
             trace.captured[self.name] = norm(trace, x) if norm else x
         if self.gathers > 1:
             x = ops.all_gather(trace, x, self.gathers)

@@ -105,7 +105,9 @@ def command(
         results = []
         for size in batch_sizes:
             timing = bench.measure(executor, vocabulary, size, prompt_tokens, new_tokens, sampling, rounds)
-            read = bench.decode_bytes(deployment.metadata, size, prompt_tokens + new_tokens // 2)
+            read = bench.decode_bytes(
+                deployment.metadata, deployment.config.architecture, size, prompt_tokens + new_tokens // 2
+            )
             results.append(dataclasses.asdict(timing) | {"bytes_per_step": read})
             if profile:
                 results[-1]["profile_ms"] = bench.profile(executor, size, prompt_tokens, sampling)

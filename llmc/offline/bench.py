@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llmc.architecture import Architecture, Experts
 from llmc.errors import LlmcError
-from llmc.metadata import Metadata
+from llmc.metadata import Metadata, Parameter
+from llmc.offline.routing import evenly_touched
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.engine.speculation.modes import make_speculator
 from llmc.runtime.engine.speculation.speculator import Speculator
@@ -136,11 +138,19 @@ def measure(
     )
 
 
-def decode_bytes(metadata: Metadata, batch: int, context: int) -> int:
-    """What a rank must read in a decode step. Of a table that is only looked up in, that is next to nothing."""
-    tied = metadata.fingerprint["architecture.tied_embeddings"]
-    tables = ("positions",) if tied else ("positions", "embed")
-    weights = sum(parameter.nbytes for parameter in metadata.parameters if parameter.name not in tables)
+def decode_bytes(metadata: Metadata, arch: Architecture, batch: int, context: int) -> int:
+    """What a rank must read in a decode step. Of a table that is only looked up in, that is next to nothing.
+
+    Of a layer's experts, it is as many as the batch chooses if its routing is even.
+    """
+
+    def read(parameter: Parameter) -> int:
+        spec = arch.layer(int(parameter.name.split(".")[1])).feed_forward if parameter.experts else None
+        share = evenly_touched(spec.count, spec.top_k, batch) / spec.count if isinstance(spec, Experts) else 1
+        return round(share * parameter.nbytes)
+
+    tables = ("positions",) if arch.tied_embeddings else ("positions", "embed")
+    weights = sum(read(parameter) for parameter in metadata.parameters if parameter.name not in tables)
     cache = sum(min(context, group.window or context) * group.page_bytes for group in metadata.cache_groups)
     return weights - metadata.encoder_weight_bytes + batch * cache // PAGE_TOKENS
 

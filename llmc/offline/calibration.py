@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from llmc.architecture import Experts
 from llmc.compiler.compile import compile_library
 from llmc.compiler.convert.weights import Fit, convert_weight
 from llmc.compiler.gen_config.config import gen_config
@@ -15,6 +16,7 @@ from llmc.config import TEMPLATE_FILE, ModelConfig
 from llmc.conv_templates import render
 from llmc.errors import LlmcError
 from llmc.files import read_text
+from llmc.offline.expert_moments import ExpertMoments
 from llmc.offline.windows import chunks, cut_windows, folder_tokenizer, opening_tokens
 from llmc.progress import tracked
 from llmc.quantization import calibrated
@@ -28,6 +30,7 @@ from llmc.runtime.messages.step import SamplingParams
 from llmc.runtime.system.resources import available_host_memory
 from llmc.targets import choose_target
 from llmc.weight_specs import WeightSpec
+from llmc.weights import StoredWeights
 
 WINDOW = 512
 BATCH = 32  # windows sampled at once
@@ -51,7 +54,7 @@ def calibrating(model: str, output: Path, text_file: Path | None, tokens: int, m
         if windows == []:
             raise LlmcError(f"{text_file} has fewer than {size} tokens. Give more text, or leave the flag out.")
         convert_weight(model, folder, "q0f16", model_type=model_type)
-        compile_library(config, choose_target("cpu"), folder / "lib.so", capture=True)
+        compile_library(config, choose_target("cpu"), folder / "lib.so", capture="*")
         limits = {
             "max_num_sequence": BATCH,
             "max_total_seq_length": (size + 16) * (1 if windows else min(BATCH, count)),
@@ -76,32 +79,42 @@ class Calibrator:
 
     def __init__(self, executor: Executor, config: ModelConfig, windows: list[list[int]], memory: int) -> None:
         self._executor, self._windows, self._memory = executor, windows, memory
-        matrices = (module for module in config.architecture.weights() if module.is_matrix and module.layer is not None)
-        self._waiting = {module.name: module.shape[1] for module in matrices}
+        self._arch, self._weights = config.architecture, StoredWeights(executor.deployment.folder)
+        self._matrices = [module for module in self._arch.weights() if module.is_matrix and module.quantizable]
         self._moments: dict[str, np.ndarray] = {}
+        self._experts: dict[int | None, ExpertMoments] = {}  # by layer
 
     def fit(self, module: WeightSpec, matrix: np.ndarray) -> Quantized:
-        name = module.name
-        if name not in self._moments:
-            self._measure()
-        return calibrated.quantize(matrix, self._moments.pop(name))
+        measured = module.layer in self._experts if module.experts else module.name in self._moments
+        if not measured:
+            self._measure(module)
+        moments = self._experts[module.layer].of(module) if module.experts else self._moments.pop(module.name)
+        if not np.isfinite(moments).all():
+            raise LlmcError(f"the inputs of {module.name} overflow in float16. Use q4bf16_1 for this model.")
+        return calibrated.quantize(matrix, moments)
 
-    def _measure(self) -> None:
-        room = self._memory
-        for name, columns in list(self._waiting.items()):
-            room -= 4 * columns**2
-            if room < 0 and self._moments:
+    def _measure(self, first: WeightSpec) -> None:
+        """The inputs of `first`, and of as many of the matrices after it as there is room for."""
+        self._moments, self._experts, room, layers = {}, {}, self._memory, list[int]()
+        for module in self._matrices[self._matrices.index(first._replace(expert=None)) :]:
+            if module.layer is None or (module.experts and module.layer in self._experts):
+                continue
+            columns, block = module.shape[1], self._arch.layer(module.layer).feed_forward
+            room -= 4 * columns * (columns + (sum(map(len, self._windows)) if module.experts else 0))
+            if room < 0 and layers:
                 break
-            self._moments[name] = np.zeros((columns, columns), np.float32)
-            del self._waiting[name]
-        layers = [name.split(".")[1] for name in self._moments]
+            layers.append(module.layer)
+            if module.experts and isinstance(block, Experts):
+                self._experts[module.layer] = ExpertMoments(block, module.layer, self._weights)
+            else:
+                self._moments[module.name] = np.zeros((columns, columns), np.float32)
         for window in tracked(self._windows, f"Measuring the inputs of layers {layers[0]} to {layers[-1]}"):
             for span in chunks(window, 0, len(window), self._executor.limits):
                 inputs = self._executor.capture([span])
                 for name, moments in self._moments.items():
                     calibrated.add_moments(moments, inputs[name])
-        if name := next((name for name, moments in self._moments.items() if not np.isfinite(moments).all()), ""):
-            raise LlmcError(f"the inputs of {name} overflow in float16. Use q4bf16_1 for this model.")
+                for experts in self._experts.values():
+                    experts.add(inputs)
 
 
 def _prompts(folder: Path, config: ModelConfig, tokenizer: FileTokenizer, count: int) -> list[list[int]]:

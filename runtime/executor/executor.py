@@ -108,7 +108,7 @@ class Executor:
         return arch.logit_softcap * np.tanh(logits / arch.logit_softcap) if arch.logit_softcap else logits
 
     def capture(self, spans: Sequence[Span]) -> dict[str, np.ndarray]:
-        """Run a step on a CPU library built with `capture`. Gives each matrix's input, float32 [tokens, columns]."""
+        """Run a step on a library built with `capture`, and give those activations. They must be float32."""
         step = self._prepare(spans, all_rows=True)
         captured = self._ranks.call("inspect", step.words, *step.shape)
         columns = {p.name: p.stored_shape[1] for p in self._metadata.parameters if p.kind == "matrix"}

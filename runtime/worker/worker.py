@@ -205,7 +205,7 @@ class Worker:
         """Run a step as `start` would, and return its `logits` and the captured activations."""
         shape, staging = Shape(*sizes), self._upload(words)
         kept: dict[str, list[np.ndarray]] = {"logits": [np.empty((0, self.metadata.logit_stride), np.float32)]}
-        if shape in self._graphs and shape.rows <= self.metadata.sample_rows:
+        if shape in self._graphs and shape.rows <= self.metadata.sample_rows and not self.metadata.captured:
             graph, outputs = self._graphs[shape]
             self.library.run_graph(graph)
             kept["logits"].append(self.library.read(outputs.logits))

@@ -19,7 +19,11 @@ from tests.runtime.server.harness import Server, wait_for
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
 SEEDS = itertools.count()
-LLAMA_3_8B = json.loads((Path(__file__).parents[2] / "benchmarks/llama-3-8b/config.json").read_text())
+SHAPES = {
+    path.parent.name: json.loads(path.read_text())
+    for path in Path(__file__).parents[2].glob("benchmarks/*/config.json")
+}
+LLAMA_3_8B = SHAPES["llama-3-8b"]
 TWENTY_BILLION = LLAMA_3_8B | {"num_hidden_layers": 48, "hidden_size": 6144, "intermediate_size": 16384}
 TWENTY_BILLION |= {"num_attention_heads": 48, "vocab_size": 92544}
 
@@ -98,6 +102,19 @@ def test_the_pools_of_a_model_with_windows_stay_within_the_plan(build, tmp_path)
         assert planned(server, "window 1024 +[\\d,.]+ MiB +N tokens") < 12 * 8000 and whole >= 9
     print(f"windows: peak {peak[0]:.0f}, plan {total:.0f} MiB")
     assert total - 256 <= peak[0] <= total
+
+
+@pytest.mark.parametrize(("shape", "scheme"), [("qwen3-30b-a3b", "q4f16_1"), ("gpt-oss-20b", None)])
+def test_experts_stay_within_the_plan_however_they_are_chosen(build, tmp_path, shape, scheme):
+    model = model_arguments(build, tmp_path, SHAPES[shape], scheme)
+    with growth() as peak, Server(model, "--device", "cuda", rigged=False) as server:
+        total = planned(server, "total +N MiB")
+        send_at_once(server, 4, 4096, 4)
+        send_at_once(server, 128, 40, 20)
+        same = server.complete([7] * 4096, max_tokens=2, ignore_eos=True)  # all its tokens choose the same experts
+        assert same.usage.completion_tokens == 2
+    print(f"{shape}: peak {peak[0]:.0f}, plan {total:.0f} MiB")
+    assert total - 256 <= peak[0] <= total + 256
 
 
 def test_twenty_billion_weights_in_float32_serve_on_two_ranks_of_24_gb(build, tmp_path):

@@ -65,7 +65,7 @@ def test_calibration_sees_the_inputs_that_transformers_does_in_however_many_pass
             name = f"layers.{number}.{kind}"
             part.register_forward_pre_hook(lambda _, x, name=name: expected.update({name: x[0].flatten(0, 1).numpy()}))
     log_probabilities(model, windows)
-    compile_library(config, choose_target("cpu"), tmp_path / "lib.so", capture=True)
+    compile_library(config, choose_target("cpu"), tmp_path / "lib.so", capture="*")
     monkeypatch.setattr(calibrated, "quantize", lambda matrix, moments: moments)
     with built._replace(library=tmp_path / "lib.so").executor(overrides="prefill_chunk_size=32") as executor:
         for memory in (1, 1 << 30):

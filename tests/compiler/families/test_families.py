@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.families.registry import FAMILIES
@@ -49,6 +50,7 @@ CASES = {
     "gpt2": ("gpt2", {"tie_word_embeddings": True, "max_position_embeddings": 256}, None),
     "smollm3": ("smollm3", WINDOW | {"use_sliding_window": True, "no_rope_layers": [0, 1]}, None),
 }
+WITH_EXPERTS = [case for case, (_, shape, _) in CASES.items() if "num_experts_per_tok" in shape]
 
 
 def saved(case, folder, four_bits=False):
@@ -72,22 +74,39 @@ def test_every_family_has_a_test():
     assert set(FAMILIES) == {*CASES, "glm", "gemma3"}
 
 
-@pytest.mark.parametrize("device", parity.DEVICES)
-@pytest.mark.parametrize("shards", [1, 2])
-@pytest.mark.parametrize("case", CASES)
+def on_each_device(*values, soak):
+    """`soak` takes the CPU's run out of `make test`."""
+    marks = {"cpu": [pytest.mark.soak] * soak, "cuda": [pytest.mark.gpu]}
+    return [pytest.param(*values, device, marks=marks[device]) for device in marks]
+
+
+@pytest.mark.parametrize(
+    ("case", "shards", "device"),
+    [each for case in CASES for n in (1, 2) for each in on_each_device(case, n, soak=n == 1 and case in WITH_EXPERTS)],
+)
 def test_float32_logits_match(build, tmp_path, case, shards, device):
     model, checkpoint = saved(case, tmp_path / case)
     with foreign.built_from(build, checkpoint, "q0f32", device=device, shards=shards).executor() as executor:
         assert parity.largest_error(executor, model) < 1e-3
 
 
-@pytest.mark.parametrize("device", parity.DEVICES)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "device"), [each for case in CASES for each in on_each_device(case, soak=case in WITH_EXPERTS)]
+)
 def test_four_bits_match_on_two_shards(build, tmp_path, case, device):
     model, checkpoint = saved(case, tmp_path / case, four_bits=True)
     built = foreign.built_from(build, checkpoint, "q4f16_1", device=device, shards=2, embedding_bits=4)
     with built.executor() as executor:
         parity.assert_as_close_as_rounding_allows(executor, model, "float16", device == "cpu")
+
+
+@pytest.mark.parametrize("case", WITH_EXPERTS)
+def test_experts_as_their_makers_store_them_convert_as_those_in_memory_do(tmp_path, case):
+    """Most makers have a tensor for each expert, and transformers has one for all."""
+    model, in_memory = saved(case, tmp_path / "memory")
+    model.save_pretrained(tmp_path / "makers")
+    names = [set(load_file(folder / "model.safetensors")) for folder in (in_memory, tmp_path / "makers")]
+    assert (names[0] != names[1] or case == "gpt_oss") and same_conversion(in_memory, tmp_path / "makers")
 
 
 def test_glm_in_the_layout_of_transformers_converts_as_the_makers_does(tmp_path):
