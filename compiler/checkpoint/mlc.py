@@ -32,6 +32,7 @@ _LAYER_NAMES: dict[str, dict[str, str]] = {
     "internlm2": {"up": "feed_forward.gate_up_proj"},
     "phi3": {"attention_norm": "ln", "qkv": "mixer.qkv_proj", "out": "mixer.out_proj"},
 }
+_TYPES = {*_LAYER_NAMES, "chatglm", "glm", "glm4", "gpt2"}  # those whose tensors' names in MLC are known
 _UNSET = ("num_key_value_heads", "head_dim", "n_inner", "position_embedding_base", "context_window_size", "seq_length")
 _LONGEST_DEFAULT = 32768  # the context of a model that MLC gave a sliding window in place of one
 
@@ -106,6 +107,10 @@ def sizes(mlc: Settings) -> dict[str, int]:
 
 def renamed(family: Family, model_type: str) -> Family:
     """MLC has already fused and transposed the matrices, put InternLM2's heads in order, and added Gemma's 1."""
+    if model_type not in _TYPES:
+        raise LlmcError(
+            f"llmc does not read MLC-LLM's folders of {model_type}. Convert the original checkpoint instead."
+        )
     old = family.weights
     new = replace(old, layer={**old.layer, **_LAYER_NAMES.get(model_type, {})}, transposed=False, norm_offset=0.0)
     if model_type == "internlm2":

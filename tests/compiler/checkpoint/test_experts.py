@@ -90,3 +90,16 @@ def test_real_shapes_plan_at_the_size_of_their_weights(shape, flags, gigabytes):
     planned = json.loads(llmc(f"plan {config} {flags} --device cuda --device-memory 24GB --json").stdout)
     (weights,) = (line["bytes"] for line in planned["lines"] if line["name"] == "weights")
     assert weights / 1e9 == pytest.approx(gigabytes, rel=0.03) and planned["kv_cache_tokens"] > 0
+
+
+def test_an_mlc_folder_with_experts_is_refused_by_name(tmp_path):
+    sizes = tiny.SHAPE | CASES["mixtral"][1]
+    config = {"model_type": "mixtral", "quantization": "q4f16_1", "model_config": sizes}
+    (tmp_path / "mlc-chat-config.json").write_text(json.dumps(config))
+    refused(f"convert_weight {tmp_path} -o {tmp_path / 'out'}", "MLC-LLM's folders of mixtral", "original checkpoint")
+
+
+def test_granites_multipliers_are_refused_beside_a_vision_encoder(tmp_path):
+    text = tiny.SHAPE | CASES["granite"][1] | {"model_type": "granite"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "idefics3", "text_config": text}))
+    refused(f"gen_config {tmp_path} --quantization q0f32 -o {tmp_path / 'out'}", "text_config.embedding_multiplier")
