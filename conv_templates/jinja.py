@@ -50,6 +50,10 @@ def _compile(template: str) -> jinja2.Template:
         raise LlmcError(f"the chat template is not valid Jinja at line {error.lineno}: {error.message}") from error
 
 
+def check_syntax(template: str) -> None:
+    _compile(template)
+
+
 def render(
     template: str,
     messages: Sequence[Mapping[str, Any]],

@@ -61,8 +61,17 @@ def stated_template(settings: Mapping[str, Any]) -> str | None:
     """The one in a tokenizer_config.json or a chat_template.json."""
     text = settings.get("chat_template")
     if isinstance(text, list):  # several, by name
-        text = {entry.get("name"): entry.get("template") for entry in text if isinstance(entry, dict)}.get("default")
+        named = {entry.get("name"): entry.get("template") for entry in text if isinstance(entry, dict)}
+        text, for_tools = named.get("default"), named.get("tool_use")
+        if isinstance(text, str) and isinstance(for_tools, str):
+            return with_tool_use(text, for_tools)
     return text if isinstance(text, str) else None
+
+
+def with_tool_use(default: str, for_tools: str) -> str:
+    """One template that is `for_tools` if there are tools. Jinja drops a last newline, and one after a tag."""
+    default, for_tools = (text.removesuffix("\n").removesuffix("\r") for text in (default, for_tools))
+    return f"{{% if tools %}}\n{for_tools}{{%+ else %}}\n{default}{{%+ endif %}}"
 
 
 def choose_template(choice: str) -> Template:

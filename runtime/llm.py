@@ -20,6 +20,7 @@ from llmc.runtime.client.engine_process import EngineProcess
 from llmc.runtime.client.generation import Generation
 from llmc.runtime.client.outputs import Delta, Output, to_delta
 from llmc.runtime.deploy.deployment import Deployment, prepare
+from llmc.runtime.frontend.chat_settings import ChatSettings
 from llmc.runtime.frontend.prepared import PreparedRequest
 from llmc.runtime.frontend.prompt import Prompt, Text
 from llmc.runtime.frontend.requests import ChatRequest, CompletionRequest, DetokenizeRequest
@@ -125,11 +126,15 @@ class LLM:
         additional_models: str | Path | None = None,
         prefix_cache_mode: str = "radix",
         step_timeout: float = EngineSettings.step_timeout,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str | None = None,
+        chat_template: str | Path | None = None,
     ) -> None:
         if prefix_cache_mode not in ("radix", "disable"):
             raise LlmcError(f"prefix_cache_mode is {prefix_cache_mode!r}; choose radix or disable.")
         if not step_timeout > 0:
             raise LlmcError(f"step_timeout is {step_timeout}; give a number of seconds above 0.")
+        chat = ChatSettings(tool_call_parser, reasoning_parser, None if chat_template is None else str(chat_template))
         deployment = prepare(
             model,
             model_lib=model_lib,
@@ -142,7 +147,7 @@ class LLM:
             speculative_mode=speculative_mode,
             additional_models=additional_models,
         )
-        self._thread = ClientThread(deployment, EngineSettings(prefix_cache_mode == "radix", step_timeout))
+        self._thread = ClientThread(deployment, EngineSettings(prefix_cache_mode == "radix", step_timeout, chat=chat))
         self._client = self._thread.client
         self._finalizer = weakref.finalize(self, self._thread.close)
 

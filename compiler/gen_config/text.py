@@ -14,12 +14,13 @@ from llmc.compiler.gen_config.images import mark_image_tokens, with_images
 from llmc.config import TEMPLATE_FILE, TOKENIZER_FILE
 from llmc.conv_templates import render
 from llmc.conv_templates.mlc import Conversation
-from llmc.conv_templates.named import ALIASES, Template, choose_template, stated_template
+from llmc.conv_templates.named import ALIASES, Template, choose_template, stated_template, with_tool_use
 from llmc.errors import LlmcError
 from llmc.files import parse, read_text, replacing
 
 log = logging.getLogger(__name__)
 
+_TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"  # where transformers saves the template of that name
 _QUESTION, _ANSWER = "What is the capital of France?", "It is Paris."
 _SAMPLE = [
     {"role": "user", "content": "Hello, café 你好"},
@@ -89,7 +90,9 @@ def read_text_files(checkpoint: Checkpoint, conv_template: str | None, generatio
     ends = [tokens["eos_token"]] if "eos_token" in tokens else []
     strings = []
     if template:
-        ends += [*template.stops, *_end_of_turn(_prove_template(template, tokenizer, tokens, vocab_size), tokenizer)]
+        prompt = _prove_template(template, tokenizer, tokens, vocab_size)
+        # gpt-oss writes a turn as messages in several channels, so the end of one is not the end of the turn.
+        ends += [*template.stops, *(["<|return|>"] if "<|channel|>" in prompt else _end_of_turn(prompt, tokenizer))]
         strings = [stop for stop in template.stops if tokenizer.token_to_id(stop) is None]
         if template.stops and strings[:1] == [template.stops[0]] and not checkpoint.is_mlc:
             log.warning(f"Note: the tokenizer has no {strings[0]} token. Was the model made for {template.name}?")
@@ -125,11 +128,13 @@ def _opening(tokenizer: Tokenizer) -> str:
 
 def _own_template(checkpoint: Checkpoint, settings: Mapping[str, Any], tokenizer: Tokenizer) -> Template | None:
     source = checkpoint.source
-    source.fetch(TEMPLATE_FILE, "chat_template.json")
+    source.fetch(TEMPLATE_FILE, "chat_template.json", _TOOL_USE_FILE)
     path = source.find(TEMPLATE_FILE)
     text = read_text(path) if path else stated_template(settings) or stated_template(source.json("chat_template.json"))
     if not text or not text.strip():
         return None
+    if path and (for_tools := source.find(_TOOL_USE_FILE)):
+        text = with_tool_use(text, read_text(for_tools))
     if checkpoint.described.model_type == "chatglm" and tokenizer.token_to_id("<sop>") is not None:
         return Template(None, text.replace("[gMASK]sop", "[gMASK]<sop>"), ("<|user|>", "<|observation|>"))
     return Template(None, text)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from llmc.cli import mlc_flags
+from llmc.cli.chat_options import chat_options
 from llmc.cli.options import model_options
 from llmc.errors import LlmcError
 
@@ -28,6 +29,8 @@ SETTINGS = {
     "max_tokens": int,
     "seed": int,
     "stop": lambda text: text.split(","),
+    "reasoning_effort": str,
+    "thinking_token_budget": int,
 }
 HELP = f"""/help          show this
 /image PATH    add an image to the next message
@@ -40,7 +43,7 @@ PRINTABLE = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr
 
 
 def parse_settings(text: str) -> dict[str, Any]:
-    from llmc.runtime.frontend.prompt import Sampling
+    from llmc.runtime.frontend.requests import ConversationRequest
     from llmc.runtime.frontend.validation import parse_request
 
     settings = {}
@@ -52,7 +55,7 @@ def parse_settings(text: str) -> dict[str, Any]:
             settings[key] = SETTINGS[key](value)  # type: ignore[operator]
         except ValueError:
             raise LlmcError(f"{key} cannot be {value!r}.") from None
-    parse_request(Sampling, settings)
+    parse_request(ConversationRequest, settings)
     return settings
 
 
@@ -110,10 +113,15 @@ class Session:
                     raise
                 del turns[:2]
                 click.echo("(The oldest exchange no longer fits, and is forgotten.)", err=True)
-        text, asked, arrivals = "", time.perf_counter(), []
+        text, reasoning, asked, arrivals = "", "", time.perf_counter(), []
         try:
             for delta in stream:
                 arrivals.append(time.perf_counter())
+                if delta.reasoning:  # on standard error, so that a pipe gets only the answer
+                    click.secho(delta.reasoning.translate(PRINTABLE), nl=False, err=True, dim=True)
+                reasoning += delta.reasoning
+                if reasoning and delta.text and not text:
+                    click.echo("\n", err=True)
                 text += delta.text
                 click.echo(delta.text.translate(PRINTABLE), nl=False)
         except KeyboardInterrupt:
@@ -121,7 +129,7 @@ class Session:
                 raise
         finally:
             click.echo()
-        self._turns = [*turns, {"role": "assistant", "content": text}]
+        self._turns = [*turns, {"role": "assistant", "content": text, "reasoning": reasoning or None}]
         if len(arrivals) > 1:
             rate = (len(arrivals) - 1) / (arrivals[-1] - arrivals[0])
             self._stats = f"{len(arrivals)} tokens: the first after {arrivals[0] - asked:.2f} s, then {rate:.1f} tok/s"
@@ -129,6 +137,7 @@ class Session:
 
 @click.command("chat", cls=mlc_flags.Abbreviable, short_help="Talk to a model in the terminal.")
 @model_options
+@chat_options
 @click.option("--system", help="A system message to start the conversation with.")
 @click.option("--image", "images", multiple=True, metavar="PATH", help="An image for the first message; repeatable.")
 @click.option("--prompt", help="Print the answer to this, and exit.")

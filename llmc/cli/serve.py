@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from llmc.cli import mlc_flags
+from llmc.cli.chat_options import TOOL_CALL_PARSER, chat_options
 from llmc.cli.options import host_options, model_options
 
 
@@ -40,11 +41,13 @@ def _check_key(ctx: click.Context, param: click.Parameter, value: str | None) ->
 @click.command(
     "serve",
     cls=mlc_flags.Abbreviable,
-    short_help="Serve a model behind the OpenAI API.",
+    short_help="Serve a model behind the OpenAI and Anthropic APIs.",
     context_settings={"show_default": True},
 )
 @model_options
 @host_options
+@TOOL_CALL_PARSER
+@chat_options
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="PORT", help="0 picks a free one.")
 @click.option("--served-model-name", help="The model's name in the API. If given, requests for others get a 404.")
@@ -85,9 +88,12 @@ def command(
     max_queued_requests: int,
     step_timeout: float,
     log_level: str,
+    tool_call_parser: str,
+    reasoning_parser: str | None,
+    chat_template: str | None,
     **model: Any,
 ) -> None:
-    """Serve MODEL behind the OpenAI API. Whatever has not been converted or compiled yet is built first, once.
+    """Serve MODEL behind the OpenAI and Anthropic APIs. What is not yet converted or compiled is built first, once.
 
     \b
     Examples:
@@ -106,10 +112,12 @@ def command(
         try:
             from llmc.runtime.client.client import EngineClient, EngineSettings
             from llmc.runtime.deploy.deployment import prepare
+            from llmc.runtime.frontend.chat_settings import ChatSettings
             from llmc.runtime.server.lifecycle import HttpSettings, serve
 
+            chat = ChatSettings(tool_call_parser, reasoning_parser, chat_template)
             settings = EngineSettings(
-                prefix_cache_mode == "radix", step_timeout, request_timeout, max_queued_requests, MAX_PIXEL_BYTES
+                prefix_cache_mode == "radix", step_timeout, request_timeout, max_queued_requests, MAX_PIXEL_BYTES, chat
             )
             client = EngineClient(process, prepare(**model), settings)
             serve(client, listener, HttpSettings(served_model_name, api_key, allow_origins))

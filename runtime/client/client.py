@@ -16,6 +16,7 @@ from llmc.runtime.messages.step import EngineLimits
 if TYPE_CHECKING:  # slow to import, so that is put off until the engine is loading
     from llmc.runtime.client.generation import Generation
     from llmc.runtime.deploy.deployment import Deployment
+    from llmc.runtime.frontend.chat_settings import ChatSettings
     from llmc.runtime.frontend.prepared import PreparedRequest
     from llmc.runtime.frontend.processor import InputProcessor
     from llmc.runtime.frontend.prompt import Prompt
@@ -31,6 +32,7 @@ class EngineSettings:
     request_timeout: float | None = None  # seconds
     max_queued_requests: int | None = None
     max_pixel_bytes: int | None = None  # of the image tiles of all requests in flight
+    chat: "ChatSettings | None" = None
 
 
 class EngineClient:
@@ -61,7 +63,8 @@ class EngineClient:
         await self._supervisor.start()
         from llmc.runtime.frontend.processor import InputProcessor
 
-        self._processor = InputProcessor(self._deployment.folder, self._deployment.config)
+        self._processor = InputProcessor(self._deployment.folder, self._deployment.config, self._settings.chat)
+        log.info("%s", self._processor.describe_chat())
         meanwhile()
         await self._supervisor.wait_ready()
         engine = self._supervisor.process
@@ -170,7 +173,7 @@ class EngineClient:
             logging.WARNING if error and error.status != 499 else logging.DEBUG,
             "%s ended: %d prompt tokens (%d cached), %d generated%s",
             generation.name,
-            *generation.usage,
+            *generation.usage[:3],
             f": {str(error)!r}" if error else "",
         )
         _notify(self.on_end, generation)

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import math
 import time
 import weakref
 from collections.abc import Callable
@@ -11,8 +12,7 @@ from llmc.runtime.client.outputs import Output, fill_outputs
 from llmc.runtime.client.supervisor import Supervisor
 from llmc.runtime.frontend.events import Logprob, TextDelta, Update
 from llmc.runtime.frontend.prepared import PreparedRequest
-from llmc.runtime.grammar.grammar import CANNOT_FOLLOW
-from llmc.runtime.messages.request import EngineRequest, Finish, RequestError
+from llmc.runtime.messages.request import CANNOT_FOLLOW, EngineRequest, Finish, RequestError
 from llmc.runtime.messages.step import SampledToken
 
 
@@ -20,6 +20,7 @@ class Usage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int  # among those
 
 
 class Choice:
@@ -36,11 +37,18 @@ class Choice:
         self._detokenizer = prepared.new_detokenizer()
         self._text = self._detokenizer.text
         self._without_logprob = frozenset() if prepared.stop_token_logprob else request.stop_tokens
+        # The logprobs of text that may turn out to be part of a stop string. None if they are sent all the same.
+        may_cut = self._detokenizer.has_stop_strings and not prepared.stop_token_logprob
+        self._held_logprobs: list[Logprob] | None = [] if may_cut else None
         self._echo = prepared.echoes[index // prepared.n] if prepared.echoes else None  # until it is sent
         self._echo_length = len(self._echo.text) if self._echo else 0
         self._prompt_scores: list[SampledToken] = []
         self._latest: Update | None = None
         self._reads_at_latest = 0  # while the generation's `reads` equals this, `_latest` is unread
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._detokenizer.reasoning_tokens
 
     def on_start(self, cached_tokens: int) -> None:
         self.cached_tokens = cached_tokens
@@ -59,9 +67,12 @@ class Choice:
         if sampled and token not in self._without_logprob:
             logprobs = (Logprob(token, sampled.logprob, sampled.top, self._echo_length + self._text.characters),)
         events = self._detokenizer.feed(token, self.tokens >= self.request.min_tokens)
+        if sampled and self._held_logprobs is not None:
+            self._held_logprobs += logprobs
+            logprobs = self._release_logprobs(self._detokenizer.released)
         update = self._latest = Update(self._index, events, (token,), logprobs)
         self._reads_at_latest = self._generation.put(update)
-        if self._text.stopped:
+        if self._detokenizer.stopped:
             self._supervisor.cancel(self.request.id, completed=True)
             self.on_finish("stop")
 
@@ -69,17 +80,26 @@ class Choice:
         self.last_token_at = time.monotonic()
         self._send_echo()
         events = self._detokenizer.finish(reason)
+        logprobs = self._release_logprobs(self._detokenizer.released if self._detokenizer.stopped else math.inf)
         # A sequence ends in the same step as its last token, unless a restarted engine has no room for another.
         if self._latest and self._reads_at_latest == self._generation.reads:
             self._latest.events = [*self._latest.events, *events]
+            self._latest.logprobs = (*self._latest.logprobs, *logprobs)
         else:
-            self._generation.put(Update(self._index, events))
+            self._generation.put(Update(self._index, events, (), logprobs))
         self._generation.finish_choice()
 
     def on_failure(self, error: RequestError) -> None:
         if str(error).startswith(CANNOT_FOLLOW):  # the request's fault, though only the engine could find it
             error = RequestError(str(error), self._generation.prepared.grammar_param)
         self._generation.abort(error)
+
+    def _release_logprobs(self, characters: float) -> tuple[Logprob, ...]:
+        """The held ones whose tokens start within so many characters."""
+        if not (held := self._held_logprobs):
+            return ()
+        self._held_logprobs = [entry for entry in held if entry.offset >= characters]
+        return tuple(entry for entry in held if entry.offset < characters)
 
     def _send_echo(self) -> None:
         if not self._echo:
@@ -125,10 +145,14 @@ class Generation:
             sum(len(choice.request.prompt) for choice in firsts),
             sum(choice.cached_tokens for choice in firsts),
             sum(choice.tokens for choice in self.choices),
+            sum(choice.reasoning_tokens for choice in self.choices),
         )
 
     async def read(self) -> list[Update]:
-        """Wait for the updates since the last call. After the last of them it returns none, or raises the error."""
+        """Wait for the updates since the last call. After the last of them it returns none, or raises the error.
+
+        It also returns none, though the generation has not `ended`, if `wake` is called meanwhile.
+        """
         if not self._unread and not self.ended:
             self._waiter, self._wake_for_updates = self._loop.create_future(), True
             await self._waiter
@@ -138,18 +162,24 @@ class Generation:
             raise copy.copy(self.error)  # a copy: its traceback refers to this object, and would make a cycle
         return updates
 
-    async def outputs(self) -> list[Output]:
-        """Wait for the end and return whole choices, instead of reading updates."""
+    async def read_all(self) -> list[Update]:
+        """Wait for the end and return every update, instead of reading them as they come."""
         if not self.ended:
             self._waiter = self._loop.create_future()
             await self._waiter
         if self.error:
             raise copy.copy(self.error)
+        updates, self._unread = self._unread, []
+        return updates
+
+    async def outputs(self) -> list[Output]:
+        """As `read_all`, but gathered into whole choices."""
+        updates = await self.read_all()
         outputs = [
-            Output(at, len(choice.request.prompt), choice.cached_tokens) for at, choice in enumerate(self.choices)
+            Output(at, len(choice.request.prompt), choice.cached_tokens, reasoning_tokens=choice.reasoning_tokens)
+            for at, choice in enumerate(self.choices)
         ]
-        fill_outputs(outputs, self._unread)
-        self._unread = []
+        fill_outputs(outputs, updates)
         return outputs
 
     def cancel(self) -> None:
@@ -173,7 +203,7 @@ class Generation:
                 message = f"Over {self.max_logprobs} logprobs wait to be sent. Ask for fewer, or read them as a stream."
                 self.abort(RequestError(message, "logprobs"))
         if self._wake_for_updates:
-            self._wake()
+            self.wake()
         elif self.max_unread and len(self._unread) > self.max_unread:
             self.abort(RequestError(f"The client fell more than {self.max_unread} tokens behind.", status=408))
         return self.reads
@@ -185,10 +215,10 @@ class Generation:
 
     def _end(self) -> None:
         self.ended = True
-        self._wake()
+        self.wake()
         self._on_end(self)
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         waiter, self._waiter, self._wake_for_updates = self._waiter, None, False
         if waiter and not waiter.done():
             waiter.set_result(None)

@@ -2,12 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from llmc.runtime.frontend.events import Logprob, TextDelta, ToolCallDelta, Update
+from llmc.runtime.frontend.events import Event, Logprob, ReasoningDelta, TextDelta, ToolCallDelta, Update, joined
+
+
+class _Unpickled:
+    __slots__ = ()
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A pickle from an earlier release lacks the later fields, which get their defaults."""
+        type(self).__init__(self, **state[1])
 
 
 @dataclass(slots=True)
-class Delta:
+class Delta(_Unpickled):
     """What is new in the choice `index`. The last one has a finish reason: stop, length or tool_calls."""
 
     index: int
@@ -16,6 +25,7 @@ class Delta:
     logprobs: Sequence[Logprob] = ()
     tool_calls: Sequence[ToolCallDelta] = ()
     finish_reason: str | None = None
+    reasoning: str = ""
 
 
 @dataclass(slots=True)
@@ -26,7 +36,7 @@ class ToolCall:
 
 
 @dataclass(slots=True)
-class Output:
+class Output(_Unpickled):
     """A whole choice."""
 
     index: int
@@ -37,6 +47,8 @@ class Output:
     logprobs: list[Logprob] = field(default_factory=list)
     tool_calls: list[ToolCall] = field(default_factory=list)
     finish_reason: str | None = None
+    reasoning: str = ""
+    reasoning_tokens: int = 0  # among `token_ids`
 
 
 def to_delta(update: Update) -> Delta:
@@ -44,6 +56,8 @@ def to_delta(update: Update) -> Delta:
     for event in update.events:
         if isinstance(event, TextDelta):
             delta.text += event.text
+        elif isinstance(event, ReasoningDelta):
+            delta.reasoning += event.text
         elif isinstance(event, ToolCallDelta):
             delta.tool_calls = [*delta.tool_calls, event]
         else:
@@ -53,19 +67,13 @@ def to_delta(update: Update) -> Delta:
 
 def fill_outputs(outputs: Sequence[Output], updates: Iterable[Update]) -> None:
     """`outputs` are by choice index, and hold only their token counts so far."""
-    texts: list[list[str]] = [[] for _ in outputs]
+    events: list[list[Event]] = [[] for _ in outputs]
     for update in updates:
         output = outputs[update.index]
         output.token_ids += update.token_ids
         output.logprobs += update.logprobs
-        for event in update.events:
-            if isinstance(event, TextDelta):
-                texts[update.index].append(event.text)
-            elif isinstance(event, ToolCallDelta):
-                if event.id and event.name:
-                    output.tool_calls.append(ToolCall(event.id, event.name, ""))
-                output.tool_calls[event.number].arguments += event.arguments
-            else:
-                output.finish_reason = event.reason
-    for output, pieces in zip(outputs, texts, strict=True):
-        output.text = "".join(pieces)
+        events[update.index] += update.events
+    for output, own in zip(outputs, events, strict=True):
+        delta = to_delta(Update(output.index, joined(own)))
+        output.text, output.reasoning, output.finish_reason = delta.text, delta.reasoning, delta.finish_reason
+        output.tool_calls = [ToolCall(call.id or "", call.name or "", call.arguments) for call in delta.tool_calls]

@@ -117,12 +117,12 @@ class Loop:
             link.send("step", scores, tokens, finished, failed, *engine.scheduler.stats)
 
     def _add(self, request: EngineRequest) -> None:
-        if request.grammar is None:
+        if not request.constrained:
             self._queue(request, None)
         else:
             self._compiling[request.id] = (
                 request,
-                self._compiler.submit(self._grammars.matcher, request.grammar, request.output),
+                self._compiler.submit(self._grammars.matcher, request),
             )
 
     def _queue(self, request: EngineRequest, matcher: Future[GrammarMatcher] | None) -> None:

@@ -1,46 +1,54 @@
-"""The grammar that a prompt's output format and tool choice impose on its answer."""
+"""The grammar that a prompt's output format and tools impose on its answer. Reasoning before the answer is free."""
 
-from typing import Any
+from collections.abc import Collection
 
-from llmc.runtime.frontend.conversation import Tool
-from llmc.runtime.frontend.parsers.parser import ToolParser
-from llmc.runtime.frontend.prompt import Prompt, ToolUse
+from llmc.runtime.frontend.answer_plan import AnswerPlan
+from llmc.runtime.frontend.prompt import Lark
 from llmc.runtime.frontend.tokenizer import FileTokenizer, Tokenizer
-from llmc.runtime.grammar.grammar import allow_added_tokens_as_text, check_grammar, json_rule
+from llmc.runtime.grammar.grammar import check_grammar, without_forcing_if_needed
+from llmc.runtime.grammar.rules import Rules
 from llmc.runtime.messages.request import RequestError
 
-NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+ANY_OBJECT = {"type": "object"}
 
 
-def grammar_for(prompt: Prompt, tool_format: type[ToolParser], tokenizer: Tokenizer) -> str | None:
+def grammar_for(plan: AnswerPlan, tokenizer: Tokenizer, stop_tokens: Collection[int]) -> str | None:
     """A checked Lark grammar, or None for free text, in which the model writes any calls unaided."""
-    tools, schema = prompt.tools, prompt.output_format
-    optional = tools.choice == "auto"
-    calls = None
-    if tools.offered and tools.choice != "none" and not (optional and schema is None):
-        parallel = tools.parallel and not isinstance(tools.choice, Tool)
-        calls = tool_format.grammar(_argument_schemas(tools), tokenizer.added, parallel)
-        schema = schema if optional else None  # a forced call is the whole answer
-    if schema is None and calls is None:
+    prompt, enforced, reasoning = plan.prompt, plan.enforced, plan.reasoning_format
+    wanted = None if plan.forces_call else prompt.output_format  # a forced call is the whole answer
+    if wanted is None and not enforced:
         return None
+    param = "tools" if enforced else prompt.format_param
     if not isinstance(tokenizer, FileTokenizer):
-        param = "tools" if calls else "response_format"
         raise RequestError(f"{param}: this model has no tokenizer, so it cannot follow a grammar.", param)
-    if schema is None:
-        grammar = f"start: calls\n{calls}"
-    else:
-        grammar = f"start: answer\nanswer: {json_rule(schema)}"
-        check_grammar(grammar, "response_format")  # by itself first, so that an error names the right field
-        if calls:
-            grammar = f"start: answer | calls\nanswer: {json_rule(schema)}\n{calls}"
-    if calls:
+
+    rules, answers = Rules(tokenizer.added, stop_tokens, param), []
+    opening = rules.literal(reasoning.answer_opening, reasoning.markers) if reasoning else ""
+    if wanted is not None:
+        value = rules.nested(wanted.source) if isinstance(wanted, Lark) else rules.json(wanted)
+        # By itself first, so that an error names the right field.
+        check_grammar(rules.source(value), prompt.format_param, "grammar" if isinstance(wanted, Lark) else "schema")
+        answers.append(f"{opening} {value}")
+    if enforced:
+        schemas = {name: schema if name in enforced else ANY_OBJECT for name, schema in plan.callable.items()}
+        parallel = prompt.tools.parallel and isinstance(prompt.tools.choice, str)
+        calls = plan.tool_format.grammar(rules, schemas, parallel)
+        answers += [" ".join(calls)] if plan.structured else _text_or_calls(plan, rules, opening, calls)
+    # Programs that get reasoning inline expect a structured answer to be the whole text.
+    before = reasoning.grammar(rules, plan.stage) if reasoning and not (plan.inline and plan.structured) else ""
+    grammar = rules.source(f"{before} ({' | '.join(answers)})")
+    if enforced:
         check_grammar(grammar, "tools")
-    return allow_added_tokens_as_text(grammar, tokenizer.added)
+    return without_forcing_if_needed(grammar, tokenizer.added)
 
 
-def _argument_schemas(tools: ToolUse) -> dict[str, dict[str, Any]]:
-    """Of the functions that may be called, by name."""
-    functions = [tool.function for tool in tools.offered]
-    if isinstance(tools.choice, Tool):
-        functions = [function for function in functions if function.name == tools.choice.function.name]
-    return {function.name: {"type": "object"} | (function.parameters or NO_PARAMETERS) for function in functions}
+def _text_or_calls(plan: AnswerPlan, rules: Rules, opening: str, calls: list[str]) -> list[str]:
+    """Free text, which becomes calls at the format's trigger. It must not pass for the start of reasoning."""
+    form, reasoning = plan.tool_format, plan.reasoning_format
+    if opening:  # each message has a header, which says whether it is text or a call
+        return [f"{opening} {rules.text(form.markers, other_tokens=True)}", " ".join(calls)]
+    starts = [reasoning.trigger] if reasoning else []
+    if not form.after_text:
+        return [rules.text((), [*starts, form.trigger], other_tokens=True), " ".join(calls)]
+    text = rules.text([form.trigger], starts, other_tokens=True)
+    return [text, " ".join([rules.text_until(form.trigger, starts, other_tokens=True), *calls[1:]])]

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from llmc.runtime.frontend.validation import Fields, Schema
 
+MAX_MESSAGES = 16384
 OLDER_CALLS = "this older form is not supported. Send calls as tool_calls, and their results with the role tool"
 
 
@@ -58,7 +59,7 @@ class Message(Fields):
     content: Annotated[str | list[str | ImagePart] | None, pydantic.PlainValidator(_read_parts)] = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] = Field(default=[])
+    tool_calls: list[PastCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
@@ -68,6 +69,8 @@ class Message(Fields):
             return value
         if value.get("role") == "function" or value.get("function_call"):
             raise ValueError(OLDER_CALLS)
+        if not value.get("reasoning_content") and isinstance(value.get("reasoning"), str):
+            value = value | {"reasoning_content": value["reasoning"]}
         refused = value.get("role") == "assistant" and not value.get("content") and value.get("refusal")
         return value | {"content": value["refusal"]} if refused else value
 
@@ -90,10 +93,14 @@ class Message(Fields):
         return self
 
 
+FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+
+
 class Function(Fields):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    name: FunctionName
     description: str | None = None
     parameters: Schema | None = None
+    strict: bool = Field(default=False, exclude=True)  # templates are not shown this
 
 
 class Tool(Fields):

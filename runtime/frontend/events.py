@@ -1,13 +1,21 @@
 """The one stream of events below every protocol: what a choice has generated, in the order generated."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
 class TextDelta:
     """More of the answer's text: whole characters, and never empty."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta:
+    """More of what the model thinks before it answers, likewise."""
 
     text: str
 
@@ -26,9 +34,22 @@ class Finished:
     """A choice's last event."""
 
     reason: Literal["stop", "length", "tool_calls"]
+    stop_string: str | None = None  # the request's own that ended it
 
 
-Event = TextDelta | ToolCallDelta | Finished
+Event = TextDelta | ReasoningDelta | ToolCallDelta | Finished
+
+
+def joined(events: Iterable[Event]) -> list[Event]:
+    """One choice's events, with each run of text, each run of reasoning and each call as a single event."""
+    whole: list[Event] = []
+    for _, run in itertools.groupby(events, lambda one: one.number if isinstance(one, ToolCallDelta) else type(one)):
+        parts: list[Any] = list(run)
+        if isinstance(first := parts[0], ToolCallDelta):
+            whole.append(first._replace(arguments="".join(part.arguments for part in parts)))
+        else:
+            whole.append(first if isinstance(first, Finished) else type(first)("".join(part.text for part in parts)))
+    return whole
 
 
 class Logprob(NamedTuple):

@@ -5,39 +5,57 @@ import secrets
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from llmc.config import ModelConfig
+from llmc.runtime.frontend.answer_plan import AnswerPlan, budget_tokens, reasoning_variables
 from llmc.runtime.frontend.chat_prompt import ChatPrompts
+from llmc.runtime.frontend.chat_settings import INLINE_REASONING_FAMILIES, ChatSettings
 from llmc.runtime.frontend.constraints import grammar_for
-from llmc.runtime.frontend.detokenizer import Detokenizer
-from llmc.runtime.frontend.parsers.registry import choose_tool_parser
 from llmc.runtime.frontend.prepared import Echo, PreparedRequest
 from llmc.runtime.frontend.prompt import Conversation, Prompt, Text
-from llmc.runtime.frontend.text_stream import TextStream
+from llmc.runtime.frontend.stops import Stops, detokenizer_factory, split_stops
 from llmc.runtime.frontend.tokenizer import load_tokenizer
-from llmc.runtime.messages.request import EngineRequest, RequestError, check_fits, longest_sequence
+from llmc.runtime.messages.request import EngineRequest, ReasoningBudget, RequestError, check_fits, longest_sequence
 from llmc.runtime.messages.step import EngineLimits, SamplingParams, Tile
 
 MAX_CHOICES = 2048  # texts times n
+MAX_TOKENIZED_CHARACTERS = 4 << 20  # of a prompt that is only counted, and so need not fit the context
 GREEDY_BELOW = 1e-5  # a temperature; dividing by less could overflow the logits
 
-Encoded = tuple[Sequence[int], Sequence[Tile]]  # token ids, and the image tiles that lie among them
+
+class Encoded(NamedTuple):
+    tokens: Sequence[int]
+    tiles: Sequence[Tile] = ()  # of the images that lie among them
+    ending: str = ""  # the last part of a conversation's text
 
 
 class InputProcessor:
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
+    def __init__(self, folder: Path, config: ModelConfig, settings: ChatSettings | None = None) -> None:
         self.tokenizer = load_tokenizer(folder)
         self._config = config
-        self._chat = ChatPrompts(folder, config, self.tokenizer)
-        self._tool_parser = choose_tool_parser(self._chat.template or "")
-        self._controls = frozenset(self.tokenizer.controls.values())
-        self._end_of_turn = _split_stops(config.stop_strings, self.tokenizer.controls)
+        self._chat = chat = ChatPrompts(folder, config, self.tokenizer, settings)
+        self._inline = config.model_type in INLINE_REASONING_FAMILIES and not (settings and settings.reasoning_parser)
+        handovers = [stop for stop in chat.tool_format.stops if stop in self.tokenizer.added]
+        self._end_of_turn = split_stops([*config.stop_strings, *chat.stops, *handovers], self.tokenizer.controls)
         self._ids = itertools.count()
         self._images = None
         if config.vision:
             from llmc.runtime.frontend.images.prompt import ImagePrompts
 
             self._images = ImagePrompts(config.vision, self.tokenizer)
+
+    def describe_chat(self) -> str:
+        """For the start-up log."""
+        chat = self._chat
+        if chat.template is None:
+            return "The model has no chat template."
+        line = f"The tool-call parser is {chat.tool_parser}, and the reasoning parser is {chat.reasoning_parser}."
+        if chat.reasoning_format and self._inline:
+            line += (
+                " Chat completions keep this family's reasoning in the content: --reasoning-parser auto separates it."
+            )
+        return line
 
     def prepare(self, prompt: Prompt, limits: EngineLimits) -> PreparedRequest:
         content, sampling = prompt.content, prompt.sampling
@@ -50,27 +68,41 @@ class InputProcessor:
         def check_length(text: str) -> None:
             check_fits(self.tokenizer.fewest_tokens(text), 0, limits, param, at_least=True)
 
-        grammar = grammar_for(prompt, self._tool_parser, self.tokenizer)
-        # A text has no turn to end, and a grammar ends its answer itself: a marker inside it is only a value.
-        stop_strings, stop_tokens = self._stops(prompt, at_end_of_turn=not texts and not grammar)
-        engine_requests: list[EngineRequest] = []
+        self._check_ids(sampling.logit_bias, "logit_bias")
+        self._check_ids(sampling.stop_token_ids, "stop_token_ids")
+        inputs = []
         for one in _inputs(prompt):
-            encoded = self._encode(one, prompt, limits, check_length)
-            engine_requests += self._engine_requests(prompt, encoded, stop_tokens, grammar, limits, param)
+            inputs.append(encoded := self._encode(one, prompt, limits, check_length))
+            self._check_prompt(encoded.tokens, prompt, limits, param)
+        plan = self._plan(prompt, inputs[0].ending)
+        stops = self._stops(plan)
+        shared = {
+            "stop_tokens": stops.tokens,
+            "bias": tuple(sampling.logit_bias.items()),
+            "grammar": grammar_for(plan, self.tokenizer, self._config.stop_token_ids),
+            "reasoning_budget": self._reasoning_budget(plan),
+            "bad_words": self._bad_words(sampling.bad_words),
+        }
         return PreparedRequest(
-            engine_requests,
+            [request for encoded in inputs for request in self._engine_requests(prompt, encoded, limits, shared)],
             sampling.n,
-            self._detokenizer_factory(prompt, stop_strings, stop_tokens),
+            detokenizer_factory(plan, self.tokenizer, stops),
             [self._echo(text, prompt.top_logprobs is not None) for text in texts if prompt.echo],
             prompt.stop_token_logprob,
-            "tools" if _callable_names(prompt) else "response_format",
-            sum(len(tile.pixels) for tile in engine_requests[0].tiles),
+            "tools" if plan.enforced else prompt.format_param,
+            sum(len(tile.pixels) for tile in inputs[0].tiles),
         )
 
     def tokenize(self, prompt: Prompt, limits: EngineLimits) -> list[int]:
         """The ids that the model would read for a conversation or a single text, whether or not they fit."""
         (one,) = _inputs(prompt)
-        return list(self._encode(one, prompt, limits, lambda _: None)[0])
+
+        def check_length(text: str) -> None:
+            if isinstance(one, Conversation) and len(text) > MAX_TOKENIZED_CHARACTERS:
+                message = f"messages: a prompt of over {MAX_TOKENIZED_CHARACTERS} characters is too long to count."
+                raise RequestError(message, "messages", status=413)
+
+        return list(self._encode(one, prompt, limits, check_length).tokens)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         self._check_ids(tokens, "tokens")
@@ -82,65 +114,35 @@ class InputProcessor:
         """`check_length` may refuse a text before time is spent on it: megabytes take seconds to encode."""
         if isinstance(content, str):
             check_length(content)
-            return self.tokenizer.encode(content, add_special_tokens=prompt.add_special_tokens), ()
+            return Encoded(self.tokenizer.encode(content, add_special_tokens=prompt.add_special_tokens))
         if not isinstance(content, Conversation):
-            return content, ()
+            return Encoded(content)
         for message in content.messages:
             check_length(message.text)
         if (images := prompt.images) and not self._images:
             raise RequestError(
                 "messages: this model takes only text, and a message has an image. Use InternVL or SmolVLM.", "messages"
             )
-        parts = self._chat.render(
+        chat = self._chat
+        switches = reasoning_variables(content.reasoning, chat.template or "") if chat.reasoning_format else {}
+        parts = chat.render(
             content.messages,
             prompt.tools.offered,
-            content.template_variables,
+            {**switches, **content.template_variables},
             add_generation_prompt=content.add_generation_prompt,
+            continue_final_message=content.continue_final_message,
         )
         check_length("".join(parts))
         if not (images and self._images):
-            return self.tokenizer.encode_with_typed(parts), ()
-        return self._images.encode(
+            return Encoded(self.tokenizer.encode_with_typed(parts), (), parts[-1])
+        tokens, tiles = self._images.encode(
             parts, images, lambda fewest: check_fits(fewest, 0, limits, "messages", at_least=True)
         )
+        return Encoded(tokens, tiles, parts[-1])
 
-    def _stops(self, prompt: Prompt, *, at_end_of_turn: bool) -> tuple[list[str], frozenset[int]]:
-        """The strings and the tokens that end a choice: the request's, and unless `ignore_eos`, the model's."""
-        strings, tokens = [stop for stop in prompt.sampling.stop if stop], list(prompt.sampling.stop_token_ids)
-        if not prompt.sampling.ignore_eos:
-            tokens += self._config.stop_token_ids
-            if at_end_of_turn:
-                strings += self._end_of_turn[0]
-                tokens += self._end_of_turn[1]
-        return strings, frozenset(tokens)
-
-    def _detokenizer_factory(
-        self, prompt: Prompt, stop_strings: list[str], stop_tokens: frozenset[int]
-    ) -> Callable[[], Detokenizer]:
-        tokenizer, names, parallel = self.tokenizer, _callable_names(prompt), prompt.tools.parallel
-        markers = {tokenizer.added.get(marker) for marker in self._tool_parser.text_markers if names}
-        textless = (self._controls - markers) | stop_tokens
-        # An answer is a new text. A continuation keeps the space that joins it to its prompt.
-        drop_first_space = isinstance(prompt.content, Conversation) and tokenizer.drops_first_space
-
-        def new_detokenizer() -> Detokenizer:
-            parser = self._tool_parser(names, parallel=parallel) if names else None
-            return Detokenizer(tokenizer, TextStream(stop_strings, drop_first_space=drop_first_space), textless, parser)
-
-        return new_detokenizer
-
-    def _engine_requests(
-        self,
-        prompt: Prompt,
-        encoded: Encoded,
-        stop_tokens: frozenset[int],
-        grammar: str | None,
-        limits: EngineLimits,
-        param: str,
-    ) -> list[EngineRequest]:
-        """The `n` choices of one conversation or text. `param` is its name in errors."""
-        (tokens, tiles), sampling, longest = encoded, prompt.sampling, longest_sequence(limits)
-        max_tokens = longest if sampling.max_tokens is None else sampling.max_tokens
+    def _check_prompt(self, tokens: Sequence[int], prompt: Prompt, limits: EngineLimits, param: str) -> None:
+        sampling = prompt.sampling
+        max_tokens = longest_sequence(limits) if sampling.max_tokens is None else sampling.max_tokens
         if not tokens:
             raise RequestError(f"{param}: the prompt has no tokens.", param)
         if sampling.min_tokens > max_tokens:
@@ -148,25 +150,69 @@ class InputProcessor:
             raise RequestError(message, "min_tokens")
         check_fits(len(tokens), max_tokens, limits, param)
         self._check_ids(tokens, param)
-        self._check_ids(sampling.logit_bias, "logit_bias")
-        self._check_ids(sampling.stop_token_ids, "stop_token_ids")
+
+    def _plan(self, prompt: Prompt, ending: str) -> AnswerPlan:
+        content, tools, form = prompt.content, self._chat.tool_format, self._chat.reasoning_format
+        if not (form and isinstance(content, Conversation)):
+            return AnswerPlan(prompt, tools)
+        stage = form.stage_after(ending)
+        if content.continue_final_message:
+            begun = content.messages[-1].text
+            if begun.rfind(form.opening) > begun.rfind(form.closing):
+                stage = "inside"
+            elif begun or form.answer_opening:
+                return AnswerPlan(prompt, tools)
+        return AnswerPlan(prompt, tools, form, stage, self._inline and not content.reasoning.always_apart)
+
+    def _stops(self, plan: AnswerPlan) -> Stops:
+        """The request's stop tokens and, unless `ignore_eos`, the model's tokens and strings."""
+        sampling = plan.prompt.sampling
+        if sampling.ignore_eos:
+            return Stops((), frozenset(sampling.stop_token_ids))
+        tokens = frozenset({*sampling.stop_token_ids, *self._config.stop_token_ids})
+        # A text has no turn to end, and a structured answer ends by itself: a marker inside it is only a value.
+        if plan.structured or not isinstance(plan.prompt.content, Conversation):
+            return Stops((), tokens)
+        return Stops(self._end_of_turn.strings, tokens | self._end_of_turn.tokens)
+
+    def _reasoning_budget(self, plan: AnswerPlan) -> ReasoningBudget | None:
+        content, form = plan.prompt.content, plan.reasoning_format
+        if not (form and isinstance(content, Conversation)) or plan.stage == "after":
+            return None
+        tokens = budget_tokens(content.reasoning, self._chat.template or "")
+        if tokens is None or (plan.inline and plan.structured):
+            return None
+        opening = "" if plan.stage == "inside" else form.opening
+        token = self.tokenizer.added.get(form.closing)
+        closing = self.tokenizer.encode(form.closing, add_special_tokens=False) if token is None else [token]
+        return ReasoningBudget(tokens, opening.encode(), form.closing.encode(), closing)
+
+    def _bad_words(self, words: Sequence[str]) -> list[Sequence[int]]:
+        """Each word's tokens at the start of a text, and after a space."""
+        spellings = dict.fromkeys(space + word.lstrip() for word in words for space in ("", " "))
+        runs = [run for text in spellings if (run := self.tokenizer.encode(text, add_special_tokens=False))]
+        return [run for run in runs if max(run) < self._config.tokenizer_size]
+
+    def _engine_requests(
+        self, prompt: Prompt, encoded: Encoded, limits: EngineLimits, shared: dict[str, Any]
+    ) -> list[EngineRequest]:
+        """The `n` choices of one conversation or text. `shared` has the fields that all the request's have alike."""
+        sampling, longest = prompt.sampling, longest_sequence(limits)
         # Chosen here and not in the engine, so that a restarted engine samples the same tokens.
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**63
-        ids = array("i", tokens)
-        for tile in tiles:
+        ids = array("i", encoded.tokens)
+        for tile in encoded.tiles:
             ids[tile.start : tile.end] = tile.content_ids()
         return [
             EngineRequest(
                 id=next(self._ids),
                 prompt=ids,
-                max_tokens=min(max_tokens, longest),
+                max_tokens=longest if sampling.max_tokens is None else min(sampling.max_tokens, longest),
                 sampling=self._sampling_params(prompt, seed, choice),
-                stop_tokens=stop_tokens,
                 min_tokens=sampling.min_tokens,
-                bias=tuple(sampling.logit_bias.items()),
-                grammar=grammar,
                 scored=0 if prompt.echo and prompt.top_logprobs is not None else None,
-                tiles=tiles,
+                tiles=encoded.tiles,
+                **shared,
             )
             for choice in range(sampling.n)
         ]
@@ -204,19 +250,3 @@ class InputProcessor:
 
 def _inputs(prompt: Prompt) -> Sequence[Conversation | Text]:
     return [prompt.content] if isinstance(prompt.content, Conversation) else prompt.content
-
-
-def _callable_names(prompt: Prompt) -> set[str]:
-    """The functions whose calls are looked for in the output."""
-    return set() if prompt.tools.choice == "none" else {tool.function.name for tool in prompt.tools.offered}
-
-
-def _split_stops(stops: Sequence[str], controls: dict[str, int]) -> tuple[list[str], list[int]]:
-    """A control token never reaches the text, so a stop string that holds one is replaced by that token."""
-    strings, tokens = [], []
-    for stop in filter(None, stops):
-        if held := [control for control in controls if control in stop]:
-            tokens.append(controls[min(held, key=stop.index)])
-        else:
-            strings.append(stop)
-    return strings, tokens

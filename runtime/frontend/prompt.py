@@ -14,9 +14,14 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 256
 MAX_BIASES = 1024
+MESSAGE_CHARACTERS = 64  # rendering a message takes as long as encoding so many
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 128
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Text = str | Sequence[int]  # to continue: a string, or its token ids
+BadWord = Annotated[str, Field(max_length=MAX_BAD_WORD_CHARACTERS, pattern=r"\S")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _listed(value: Any) -> Any:
@@ -41,6 +46,29 @@ class Sampling(Fields):
     stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] = Field([])
     stop_token_ids: list[StrictInt] = Field([], max_length=MAX_STOP_TOKENS)
     ignore_eos: bool = False
+    bad_words: list[BadWord] = Field([], max_length=MAX_BAD_WORDS)
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Lark:
+    """A grammar, in llguidance's dialect."""
+
+    source: str
+
+
+OutputFormat = dict[str, Any] | Lark  # a JSON schema, or a grammar
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    """How much the model is to think before it answers. A model that cannot think has nothing to change."""
+
+    enabled: bool | None = None  # None: as the template has it
+    effort: Effort | None = None
+    budget: int | None = None  # tokens
+    always_apart: bool = False  # from the answer, even for a family whose reasoning is otherwise left in the text
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +78,8 @@ class Conversation:
     messages: Sequence[Message]
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    reasoning: Reasoning = Reasoning()
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,13 +96,20 @@ class Prompt:
     content: Conversation | Sequence[Text]  # one conversation, or a batch of texts with `sampling.n` choices each
     sampling: Sampling = field(default_factory=Sampling.model_construct)
     tools: ToolUse = ToolUse()
-    output_format: dict[str, Any] | None = None  # a JSON schema that the answer must follow
+    output_format: OutputFormat | None = None  # that the answer must follow
     top_logprobs: int | None = None  # None: no logprobs; 0: only the sampled token's
-    stop_token_logprob: bool = True  # whether a final stop token, which is not in the text, has a logprob too
+    stop_token_logprob: bool = True  # whether the tokens of a stop, which is not in the text, have logprobs too
+    format_param: str = "response_format"  # the field that gave `output_format`, for errors
 
     # For texts only:
     echo: bool = False  # each choice starts with its text, which is scored if logprobs are wanted
     add_special_tokens: bool = True  # what the tokenizer puts around a string, such as <s>
+
+    @property
+    def characters(self) -> int:
+        """Of a conversation's text, as a measure of the work to prepare it."""
+        messages = self.content.messages if isinstance(self.content, Conversation) else ()
+        return sum(len(message.text) + MESSAGE_CHARACTERS for message in messages)
 
     @property
     def images(self) -> list[object]:

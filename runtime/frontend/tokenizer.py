@@ -37,6 +37,14 @@ class Tokenizer:
         self.added: dict[str, int] = {}  # every token that is matched whole, the special ones included
         self.piece: Callable[[int], bytes] = functools.cache(self._piece)  # a token's bytes in the middle of a text
 
+    @functools.cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        return any_of(self.controls)
+
+    @functools.cached_property
+    def control_ids(self) -> frozenset[int]:
+        return frozenset(self.controls.values())
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         raise RequestError("This model has no tokenizer, so a prompt must be a list of token ids.", "prompt")
 
@@ -101,10 +109,6 @@ class FileTokenizer(Tokenizer):
 
     def fewest_tokens(self, text: str) -> int:
         return len(text) // self._longest_piece if len(text) > 100_000 else 0
-
-    @functools.cached_property
-    def control_pattern(self) -> re.Pattern[str]:
-        return any_of(self.controls)
 
     @functools.cached_property
     def _longest_piece(self) -> int:

@@ -1,10 +1,11 @@
 """Grammars, through llguidance: writing them from JSON schemas, checking them, and masking tokens by them."""
 
+import contextlib
 import functools
 import json
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from llmc.config import TOKENIZER_FILE, ModelConfig
 from llmc.files import read_text
 from llmc.runtime.grammar.schema_limits import find_problem
-from llmc.runtime.messages.request import GrammarMatcher, RequestError
+from llmc.runtime.grammar.token_rules import AnyToken, BadWordsMatcher, BudgetMatcher, Narrowing
+from llmc.runtime.messages.request import CANNOT_FOLLOW, EngineRequest, GrammarMatcher, RequestError
 
 if TYPE_CHECKING:  # imported on first use: most servers never see a grammar
     from llguidance import LLMatcher, LLTokenizer
@@ -22,8 +24,7 @@ JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separat
 STACK_PER_CHARACTER = 2048  # bytes; the most deeply nested schemas take under 800
 LEAST_STACK, MOST_STACK = 8 << 20, 512 << 20  # bytes; a schema at the size limit can need the most
 MAX_GRAMMAR_BYTES = 1 << 20  # of all the schemas that one request has enforced
-CANNOT_FOLLOW = "The grammar cannot be followed: "  # marks an error in the engine as the client's, so a 400
-JSON_RULE = re.compile(r"^\w+: %json (.*)$", re.MULTILINE)
+JSON_RULE = re.compile(r"%json\s*(?=\{)")
 Result = TypeVar("Result")
 _stack_size_lock = threading.Lock()
 
@@ -33,16 +34,18 @@ def json_rule(schema: dict[str, Any]) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": JSON_STYLE})
 
 
-def literal(text: str, added_tokens: Mapping[str, int]) -> str:
-    """The Lark terminal for a marker: its token if it is one, and otherwise its characters."""
-    return f"<[{added_tokens[text]}]>" if text in added_tokens else json.dumps(text)
+def without_forcing_if_needed(grammar: str, added_tokens: Iterable[str]) -> str:
+    """llguidance fast-forwards fixed text with the tokenizer's ids, which are not always that text's.
 
-
-def allow_added_tokens_as_text(grammar: str, added_tokens: Iterable[str]) -> str:
-    """llguidance fast-forwards fixed text with the tokenizer's ids, then rejects any added token among them."""
-    if any(json.dumps(token)[1:-1] in grammar for token in added_tokens):
+    They may hold an added token, which it then rejects, or spell other code points if the tokenizer normalizes.
+    """
+    if "\\u" in grammar or not grammar.isascii() or any(json.dumps(token)[1:-1] in grammar for token in added_tokens):
         return '%llguidance {"no_forcing": true}\n' + grammar
     return grammar
+
+
+def too_large(param: str) -> RequestError:
+    return RequestError(f"{param}: the schemas together are over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB.", param)
 
 
 def _on_deep_stack(grammar: str, work: Callable[[], Result]) -> Result:
@@ -58,17 +61,27 @@ def _on_deep_stack(grammar: str, work: Callable[[], Result]) -> Result:
         return result.result()
 
 
-def check_grammar(grammar: str, param: str) -> None:
+def check_grammar(grammar: str, param: str, noun: str = "schema") -> None:
     from llguidance import LLMatcher
 
     if len(grammar) > MAX_GRAMMAR_BYTES:
-        raise RequestError(f"{param}: the schemas together are over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB.", param)
-    problem = find_problem([json.loads(schema) for schema in JSON_RULE.findall(grammar)])
+        raise too_large(param)
+    problem = find_problem(_schemas_in(grammar))
     if not problem:
         failed, messages = _on_deep_stack(grammar, lambda: LLMatcher.validate_grammar_with_warnings(grammar))
         problem = _first_line(messages[0]) if failed else None
     if problem is not None:
-        raise RequestError(f"{param}: the schema cannot be enforced: {problem}", param)
+        raise RequestError(f"{param}: the {noun} cannot be enforced: {problem}", param)
+
+
+def _schemas_in(grammar: str) -> list[dict[str, Any]]:
+    """Up to the first that is not JSON, which llguidance will name."""
+    schemas, end = [], 0
+    with contextlib.suppress(ValueError, RecursionError):
+        while found := JSON_RULE.search(grammar, end):
+            schema, end = json.JSONDecoder().raw_decode(grammar, found.end())
+            schemas.append(schema)
+    return schemas
 
 
 def _first_line(message: str) -> str:
@@ -111,11 +124,24 @@ class Grammars:
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._folder, self._config = folder, config
+        self._any_token = AnyToken(config.tokenizer_size)
         self._compile = functools.lru_cache(maxsize=32)(self._compile_uncached)
 
-    def matcher(self, grammar: str, output: Sequence[int] = ()) -> GrammarMatcher:
-        """A matcher that has already accepted `output`."""
-        return LlguidanceMatcher(self._compile(grammar), output, -(-self._config.tokenizer_size // 32) * 4)
+    def matcher(self, request: EngineRequest) -> GrammarMatcher:
+        """One for all of a request's constraints, which has already accepted its `output`."""
+        matcher: GrammarMatcher = self._any_token
+        if request.grammar is not None:
+            matcher = LlguidanceMatcher(self._compile(request.grammar), request.output, len(matcher.mask()))
+        narrowings: list[Narrowing] = []
+        if request.bad_words:
+            narrowings.append(matcher := BadWordsMatcher(matcher, request.bad_words))
+        if request.reasoning_budget:
+            decode = self._tokenizer.decode_bytes
+            narrowings.append(matcher := BudgetMatcher(matcher, request.reasoning_budget, lambda one: decode([one])))
+        for narrowing in narrowings:
+            for token in request.output:
+                narrowing.advance(token)
+        return matcher
 
     @functools.cached_property
     def _tokenizer(self) -> "LLTokenizer":

@@ -37,7 +37,7 @@ def _required(schema: Schema) -> set[str]:
     return {name for name in _get(schema, "required", list) if isinstance(name, str)}
 
 
-def _target(schema: Schema, root: Schema) -> Any:
+def reference_target(schema: Schema, root: Schema) -> Any:
     """What `$ref` points at, if it is a JSON pointer that leads somewhere."""
     start, *steps = unquote(_get(schema, "$ref", str)).split("/")
     found: Any = root if start == "#" else None
@@ -53,7 +53,11 @@ def _reachable(root: Schema) -> list[Schema]:
     """The root and all its subschemas, each once."""
     parts, seen = [root], {id(root)}
     for part in parts:  # the list grows as it is walked
-        inner = [_target(part, root), *map(part.get, _ONE), *(one for key in _LISTS for one in _get(part, key, list))]
+        inner = [
+            reference_target(part, root),
+            *map(part.get, _ONE),
+            *(one for key in _LISTS for one in _get(part, key, list)),
+        ]
         for one in (*inner, *_get(part, "properties", dict).values(), *_get(part, "patternProperties", dict).values()):
             if isinstance(one, dict) and id(one) not in seen:
                 seen.add(id(one))
@@ -63,7 +67,7 @@ def _reachable(root: Schema) -> list[Schema]:
 
 def _needs(schema: Schema, root: Schema) -> Iterator[list[Any]]:
     """A value of `schema` takes a value of one schema from each of these lists."""
-    every = [_target(schema, root), *_get(schema, "allOf", list)]
+    every = [reference_target(schema, root), *_get(schema, "allOf", list)]
     if schema.get("type") in ("object", ["object"]):
         every += map(_get(schema, "properties", dict).get, _required(schema))
     if schema.get("type") in ("array", ["array"]):
@@ -89,4 +93,4 @@ def _endless_reference(parts: list[Schema], root: Schema) -> str | None:
                 unmet[user].remove(number)
                 if not unmet[user]:
                     finite.append(user)
-    return next((part["$ref"] for part in parts if unmet.get(id(_target(part, root)))), None)
+    return next((part["$ref"] for part in parts if unmet.get(id(reference_target(part, root)))), None)

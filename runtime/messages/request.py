@@ -8,6 +8,7 @@ from llmc.errors import LlmcError
 from llmc.runtime.messages.step import PAGE_TOKENS, EngineLimits, SampledToken, SamplingParams, Tile
 
 Finish = Literal["stop", "length"]
+CANNOT_FOLLOW = "The grammar cannot be followed: "  # marks an error in the engine as the client's, so a 400
 
 
 class RequestError(LlmcError):
@@ -16,6 +17,20 @@ class RequestError(LlmcError):
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
+
+
+class PromptTooLong(RequestError):
+    """Protocols word this in the way that their clients look for."""
+
+    prompt_tokens: int  # perhaps only a lower bound
+    longest: int  # the most tokens of prompt and answer together
+
+
+class ReasoningBudget(NamedTuple):
+    tokens: int  # between the opening and the closing
+    opening: bytes  # what the output starts with if the model reasons; empty if the prompt has opened the reasoning
+    closing: bytes
+    closing_tokens: Sequence[int]  # forced when the budget is spent
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +48,13 @@ class EngineRequest:
     output: Sequence[int] = ()
     scored: int | None = None  # how many prompt tokens, after the first, have logprobs; None if none are wanted
     tiles: Sequence[Tile] = ()  # in order. The prompt has each one's `content_ids` in its places.
+    reasoning_budget: ReasoningBudget | None = None
+    bad_words: Sequence[Sequence[int]] = ()  # runs of tokens that the output may not hold
+
+    @property
+    def constrained(self) -> bool:
+        """Whether it needs a `GrammarMatcher`."""
+        return self.grammar is not None or bool(self.reasoning_budget or self.bad_words)
 
 
 class GrammarMatcher(Protocol):
@@ -85,9 +107,11 @@ def check_fits(
         holder, setting = "context window", "context_window_size"
     else:
         holder, setting = "KV cache", "max_total_seq_length"
-    raise RequestError(
+    error = PromptTooLong(
         f"The prompt has {'at least ' * at_least}{prompt_tokens} tokens, and the {holder} holds {longest}, "
         f"answer included. Shorten the prompt, or raise {setting}.",
         param,
         code="context_length_exceeded",
     )
+    error.prompt_tokens, error.longest = prompt_tokens, longest
+    raise error

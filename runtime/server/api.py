@@ -12,12 +12,14 @@ from starlette.responses import Response
 from llmc.runtime.client.client import EngineClient
 from llmc.runtime.frontend.prompt import Prompt
 from llmc.runtime.messages.request import RequestError
-from llmc.runtime.server.body import parse_body, read_body
+from llmc.runtime.server.body import MAX_BODY_BYTES, SMALL_BODY_BYTES, Bodies, parse_body
 from llmc.runtime.server.protocol import Json, Reply
 from llmc.runtime.server.responses import GenerationResponse
+from llmc.runtime.server.store import Store
 
 Result = TypeVar("Result")
 Extra = TypeVar("Extra")
+Threads = ThreadPoolExecutor | None  # None: the caller's own
 
 INLINE_BYTES = 4096  # a body this small is prepared faster than it could be handed to a thread
 
@@ -28,40 +30,63 @@ class Api:
         self.client, self.model_name = client, model_name or client.model_name
         self.started_at = int(time.time())
         self.draining = False
+        self.store, self.bodies = Store(), Bodies()
         self._check_name = model_name is not None
-        self._text_threads = ThreadPoolExecutor(2, "prepare")
-        self._image_threads = ThreadPoolExecutor(2, "images")  # apart, so that text does not queue behind images
+        # Each kind of work has threads of its own, so that light requests never queue behind heavy ones.
+        self._light_threads = ThreadPoolExecutor(2, "prepare")
+        self._schema_threads = ThreadPoolExecutor(2, "schemas")
+        self._heavy_threads = ThreadPoolExecutor(1, "large")
+        self._image_threads = ThreadPoolExecutor(2, "images")
 
-    async def generate(self, request: Request, read: Callable[[Json], tuple[Prompt, Reply]]) -> Response:
+    async def generate(
+        self, request: Request, read: Callable[[Json], tuple[Prompt, Reply]], *, reads_store: bool = False
+    ) -> Response:
         """Answer a request for a generation. `read` translates its body, and may be called in another thread."""
         self._check_open()
         self.client.check_queue()
-        prepared, reply = await self.process(await read_body(request), read, self.client.prepare)
+        prepared, reply = await self.process(request, read, self.client.prepare, reads_store=reads_store)
         self._check_open()  # a drain that began meanwhile is not waiting for this request
         return GenerationResponse(self.client.submit(prepared, reply.id), reply)
 
     async def process(
-        self, body: bytes, read: Callable[[Json], tuple[Prompt, Extra]], work: Callable[[Prompt], Result]
+        self,
+        request: Request,
+        read: Callable[[Json], tuple[Prompt, Extra]],
+        work: Callable[[Prompt], Result],
+        *,
+        limit: int = MAX_BODY_BYTES,
+        reads_store: bool = False,
     ) -> tuple[Result, Extra]:
-        """Read a body and `work` on its prompt, where that cannot hold up the streams."""
+        """Read a body and `work` on its prompt, where that cannot hold up the streams.
 
-        def read_and_try(value: Json) -> tuple[Prompt, Extra, Result | None]:
-            prompt, extra = read(value)
-            has_schemas = prompt.tools.offered or prompt.output_format is not None  # even short ones can be slow
-            put_off = prompt.images or (has_schemas and len(body) <= INLINE_BYTES)
-            return prompt, extra, None if put_off else work(prompt)
+        `reads_store` says that even a small body may stand for a long conversation.
+        """
+        async with self.bodies.read(request, limit) as body:
+            first = self._threads_for(max(len(body), (INLINE_BYTES + 1) * reads_store))
 
-        prompt, extra, result = await self.parse(body, read_and_try)
-        if result is None:
-            threads = self._image_threads if prompt.images else self._text_threads
-            result = await asyncio.get_running_loop().run_in_executor(threads, work, prompt)
-        return result, extra
+            def read_and_try() -> tuple[Extra, Threads, Callable[[], Result]]:
+                prompt, extra = read(parse_body(body))
+                if (threads := self._threads_for(max(len(body), prompt.characters), prompt)) not in (first, None):
+                    return extra, threads, lambda: work(prompt)
+                result = work(prompt)  # at once, so that parsed bodies do not pile up in the queue
+                return extra, None, lambda: result
 
-    async def parse(self, body: bytes, work: Callable[[Json], Result]) -> Result:
-        """Parse a body and `work` on its JSON: here if it is small, and otherwise in a thread."""
-        if len(body) <= INLINE_BYTES:
-            return work(parse_body(body))
-        return await asyncio.get_running_loop().run_in_executor(self._text_threads, lambda: work(parse_body(body)))
+            extra, second, rest = await _run(first, read_and_try)
+            return await _run(second, rest), extra
+
+    async def parse(self, request: Request, work: Callable[[Json], Result], limit: int) -> Result:
+        """As `process`, for a body that holds no prompt."""
+        async with self.bodies.read(request, limit) as body:
+            return await _run(self._threads_for(len(body)), lambda: work(parse_body(body)))
+
+    def _threads_for(self, size: int, prompt: Prompt | None = None) -> Threads:
+        if prompt and prompt.images:
+            return self._image_threads
+        if size > SMALL_BODY_BYTES:
+            return self._heavy_threads
+        if prompt and (prompt.tools.offered or prompt.output_format is not None):  # even short schemas can be slow
+            return self._schema_threads
+        return self._light_threads if size > INLINE_BYTES else None
 
     def check_model(self, name: str | None) -> None:
         if self._check_name and name not in (None, self.model_name):
@@ -74,3 +99,7 @@ class Api:
     def _check_open(self) -> None:
         if self.draining:
             raise RequestError("The server is shutting down.", status=503)
+
+
+async def _run(threads: Threads, work: Callable[[], Result]) -> Result:
+    return await asyncio.get_running_loop().run_in_executor(threads, work) if threads else work()

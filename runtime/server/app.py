@@ -17,12 +17,14 @@ from llmc.runtime.messages.request import RequestError
 from llmc.runtime.server.api import Api
 from llmc.runtime.server.metrics import Metrics
 from llmc.runtime.server.protocol import Handler, Protocol
+from llmc.runtime.server.protocols.anthropic.routes import ANTHROPIC
 from llmc.runtime.server.protocols.openai import OPENAI
+from llmc.runtime.server.protocols.responses.routes import RESPONSES
 from llmc.runtime.server.responses import error_response, json_response
 
 log = logging.getLogger("llmc")
 
-PROTOCOLS = (OPENAI,)  # errors on other routes take the form of the first
+PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC)  # errors on other routes take the form of the first
 
 
 def make_app(api: Api, api_key: str | None = None, allowed_origins: Sequence[str] = ()) -> ASGIApp:
@@ -59,18 +61,21 @@ def make_app(api: Api, api_key: str | None = None, allowed_origins: Sequence[str
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
     if not allowed_origins:
         return app
-    return CORSMiddleware(app, allowed_origins, ["GET", "POST"], ["*"], expose_headers=["x-request-id"])
+    return CORSMiddleware(app, allowed_origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["x-request-id"])
 
 
 def _authenticate(request: Request, api_key: str) -> None:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    if not (hmac.compare_digest(key.strip().encode("latin-1"), api_key.encode()) and scheme.lower() == "bearer"):
-        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+    sent = (key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    if not any(hmac.compare_digest(one.strip().encode("latin-1"), api_key.encode()) for one in sent):
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or `x-api-key: KEY`."
         raise RequestError(message, status=401, code="invalid_api_key")
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    message = f"{error.detail}: {request.method} {request.scope['path'][:100]!r}. The OpenAI routes are under /v1."
+    message = f"{error.detail}: {request.method} {request.scope['path'][:100]!r}. The routes are under /v1."
+    if request.scope["path"].startswith("/v1/v1/"):
+        message += " Anthropic's clients add that themselves, so leave it out of their base URL."
     body = PROTOCOLS[0].error_object(RequestError(message, status=error.status_code))
     return json_response(body, error.status_code, dict(error.headers or {}))

@@ -1,4 +1,4 @@
-"""What a protocol is. To add one, write a file in `protocols/` and name it in `app.PROTOCOLS`."""
+"""What a protocol is. To add one, write a file or a package in `protocols/` and name it in `app.PROTOCOLS`."""
 
 import json
 from abc import ABC, abstractmethod
@@ -9,7 +9,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from llmc.runtime.client.generation import Usage
-from llmc.runtime.client.outputs import Output
 from llmc.runtime.frontend.events import Update
 from llmc.runtime.messages.request import RequestError
 
@@ -33,9 +32,10 @@ class Reply(ABC):
 
     id: str  # also names the request in the log and in the x-request-id header
     stream: bool
+    opens_while_waiting = False  # whether `keep_alive` needs `opening` before it, which otherwise waits for a token
 
     @abstractmethod
-    def whole(self, outputs: Sequence[Output], usage: Usage) -> Json:
+    def whole(self, updates: Sequence[Update], usage: Usage) -> Json:
         """May be called in another thread."""
 
     @abstractmethod
@@ -43,8 +43,12 @@ class Reply(ABC):
         """The body that takes the place of `whole`."""
 
     @abstractmethod
-    def opening(self) -> str:
-        """Server-sent events, like the three below."""
+    def opening(self, usage: Usage) -> str:
+        """Server-sent events, like those below."""
+
+    @abstractmethod
+    def keep_alive(self) -> str:
+        """What tells the client that a silent stream is still there."""
 
     @abstractmethod
     def chunks(self, updates: Sequence[Update]) -> str:

@@ -14,6 +14,7 @@ from llmc.runtime.server.protocol import Json, Reply, dumps
 MAX_UNREAD_TOKENS = 16384  # of one stream, beyond what the sockets buffer
 MAX_UNSENT_LOGPROBS = 1 << 22  # of one request, with the alternatives; each takes over 100 bytes
 INLINE_LOGPROBS = 256  # a whole reply with more is written in a thread, so that it holds up no stream
+KEEP_ALIVE_SECONDS = 10  # a stream is never silent for twice this
 STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
@@ -34,6 +35,7 @@ class GenerationResponse(Response):
         self.media_type, self.background = "text/event-stream", None
         self.init_headers(STREAM_HEADERS | {"x-request-id": reply.id})
         self._generation, self._reply = generation, reply
+        self._silent_ticks = 0
         generation.max_logprobs = MAX_UNSENT_LOGPROBS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,11 +58,11 @@ class GenerationResponse(Response):
         generation, reply = self._generation, self._reply
 
         def respond() -> Response:
-            return json_response(reply.whole(outputs, generation.usage), headers={"x-request-id": reply.id})
+            return json_response(reply.whole(updates, generation.usage), headers={"x-request-id": reply.id})
 
         try:
-            outputs = await generation.outputs()
-            large = sum(len(output.logprobs) for output in outputs) > INLINE_LOGPROBS
+            updates = await generation.read_all()
+            large = sum(len(update.logprobs) for update in updates) > INLINE_LOGPROBS
             return await asyncio.to_thread(respond) if large else respond()
         except RequestError as error:
             return error_response(reply.error(error), error.status)
@@ -71,15 +73,34 @@ class GenerationResponse(Response):
         generation, reply = self._generation, self._reply
         generation.max_unread = MAX_UNREAD_TOKENS
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        opened = False
+        self._tick()
         try:
-            opening = reply.opening()  # goes with the first token, so that clients can time that by the first chunk
-            while updates := await generation.read():
-                body, opening = (opening + reply.chunks(updates)).encode(), ""
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+            while (updates := await generation.read()) or not generation.ended:
+                text = ""
+                # The opening goes with the first token if it can, so that clients can time that by the first chunk.
+                if not opened and (updates or reply.opens_while_waiting):
+                    text, opened = reply.opening(generation.usage), True
+                text += reply.chunks(updates)
+                if not updates or (not text and self._silent_ticks > 1):
+                    text += reply.keep_alive()
+                if text:
+                    self._silent_ticks = 0
+                    await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
             closing = reply.closing(generation.usage)
         except RequestError as error:
-            closing = reply.failure(error)
+            opening = reply.opening(generation.usage) if reply.opens_while_waiting and not opened else ""
+            closing = opening + reply.failure(error)
         except Exception:
             generation.abort(bug := internal_error())
             closing = reply.failure(bug)
+        finally:
+            self._timer.cancel()
         await send({"type": "http.response.body", "body": closing.encode()})
+
+    def _tick(self) -> None:
+        """One timer for the stream, since setting one for each token would cost more than writing the token."""
+        self._silent_ticks += 1
+        if self._silent_ticks > 1:
+            self._generation.wake()
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)

@@ -1,1 +1,1 @@
-"""Output parsers, which find tool calls in what a model generates."""
+"""Output parsers, which find reasoning and tool calls in what a model generates."""

@@ -1,16 +1,19 @@
-"""Llama 3's calls, at the answer's start and joined by semicolons: {"name": "f", "parameters": {...}}"""
+"""Llama 3's calls, at the answer's start and joined by semicolons: {"name": "f", "parameters": {"s": "x"}}"""
 
-from collections.abc import Mapping
-from typing import Any
+from llmc.runtime.frontend.parsers.calls import Calls
+from llmc.runtime.frontend.parsers.object_format import ObjectFormat
+from llmc.runtime.frontend.parsers.reader import Reader, Reading
 
-from llmc.runtime.frontend.parsers.json_calls import JsonCallParser, object_rules
 
+class Llama3(ObjectFormat):
+    signs = ("ipython",)  # the role of a tool's result
+    head = '{"name": "NAME", "parameters": '
+    separator = "; "
+    after_text = False
+    needs_arguments = True
 
-class Llama3Parser(JsonCallParser):
-    @staticmethod
-    def matches(template: str) -> bool:
-        return "ipython" in template  # the role of a tool's result
-
-    @staticmethod
-    def grammar(schemas: Mapping[str, dict[str, Any]], added_tokens: Mapping[str, int], parallel: bool) -> str:
-        return "\n".join([*object_rules(schemas, "parameters"), "calls: body" + ' ("; " body)*' * parallel])
+    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
+        if not calls.enforced:
+            yield from reader.skip("<|python_tag|>")  # where a tokenizer has no such token, and spells it out
+        yield from super().read(reader, calls)
+        yield from reader.skip(";")

@@ -1,12 +1,38 @@
-"""Every output parser, by name."""
+"""Every format of tool calls and of reasoning, by name. A chat template gets the first whose signs it has."""
 
-from llmc.runtime.frontend.parsers.hermes import HermesParser
-from llmc.runtime.frontend.parsers.llama3 import Llama3Parser
-from llmc.runtime.frontend.parsers.parser import ToolParser
+from collections.abc import Mapping
+from typing import TypeVar
 
-PARSERS: dict[str, type[ToolParser]] = {"hermes": HermesParser, "llama3": Llama3Parser}
+from llmc.runtime.frontend.parsers import deepseek, gemma4, glm, granite, harmony, hermes, llama3, mistral, phi4, think
+from llmc.runtime.frontend.parsers.qwen3_xml import Qwen3Xml
+from llmc.runtime.frontend.parsers.reasoning import ReasoningFormat
+from llmc.runtime.frontend.parsers.tool_format import ToolFormat
+
+Format = TypeVar("Format", ToolFormat, ReasoningFormat)
+
+TOOL_FORMATS: dict[str, ToolFormat] = {
+    "qwen3_xml": Qwen3Xml(),
+    "glm": glm.Glm(),
+    "hermes": hermes.Hermes(),
+    "llama3": llama3.Llama3(),
+    "ministral": mistral.Ministral(),
+    "mistral": mistral.Mistral(),
+    "deepseek": deepseek.DeepSeek(),
+    "gemma4": gemma4.Gemma4(),
+    "harmony": harmony.Harmony(),
+    "phi4": phi4.Phi4(),
+    "granite": granite.Granite(),
+}
+REASONING_FORMATS: dict[str, ReasoningFormat] = {
+    "harmony": harmony.HarmonyReasoning(),
+    "gemma4": gemma4.Gemma4Reasoning(),
+    "mistral": mistral.MistralReasoning(),
+    "granite": granite.GraniteReasoning(),
+    "think": think.Think(),
+}
+# Models stray from each of these formats into the other, so unless a grammar prevents that, both are read.
+STRAYS = {TOOL_FORMATS["hermes"]: TOOL_FORMATS["llama3"], TOOL_FORMATS["llama3"]: TOOL_FORMATS["hermes"]}
 
 
-def choose_tool_parser(template: str) -> type[ToolParser]:
-    """The first that matches a chat template. One that matches none is taught Hermes's format in the prompt."""
-    return next((parser for parser in PARSERS.values() if parser.matches(template)), HermesParser)
+def format_of(template: str, formats: Mapping[str, Format]) -> str | None:
+    return next((name for name, one in formats.items() if all(sign in template for sign in one.signs)), None)

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from llmc.runtime.client.generation import Usage
-from llmc.runtime.client.outputs import Delta, Output, to_delta
+from llmc.runtime.client.outputs import Delta, Output, fill_outputs, to_delta
 from llmc.runtime.frontend.events import Logprob, TextDelta, ToolCallDelta, Update
 from llmc.runtime.frontend.prompt import Prompt
 from llmc.runtime.frontend.requests import (
@@ -22,9 +22,8 @@ from llmc.runtime.frontend.requests import (
     TokenizeRequest,
 )
 from llmc.runtime.frontend.validation import parse_request
-from llmc.runtime.messages.request import RequestError
+from llmc.runtime.messages.request import PromptTooLong, RequestError
 from llmc.runtime.server.api import Api
-from llmc.runtime.server.body import read_body
 from llmc.runtime.server.protocol import Handler, Json, Protocol, Reply, dumps
 from llmc.runtime.server.responses import json_response
 
@@ -36,7 +35,10 @@ DONE = "data: [DONE]\n\n"
 
 def error_object(error: RequestError) -> Json:
     kind = ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+    message = str(error)
+    if isinstance(error, PromptTooLong):  # LiteLLM knows an overflow by these words, and not by its code
+        message = f"This model's maximum context length is {error.longest} tokens. {message}"
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
 
 
 class OpenAIReply(Reply):
@@ -55,15 +57,20 @@ class OpenAIReply(Reply):
         self._before = f'data: {dumps(self._head)[:-1]},"choices":['
         self._after = '],"usage":null}\n\n' if self._include_usage else "]}\n\n"
 
-    def whole(self, outputs: Sequence[Output], usage: Usage) -> Json:
+    def whole(self, updates: Sequence[Update], usage: Usage) -> Json:
+        outputs = [Output(index, 0) for index in range(1 + max(update.index for update in updates))]
+        fill_outputs(outputs, updates)
         choices = [self._whole_choice(output) for output in outputs]
         return self._head | {"object": self.whole_object, "choices": choices, "usage": _usage(usage)}
 
     def error(self, error: RequestError) -> Json:
         return error_object(error)
 
-    def opening(self) -> str:
+    def opening(self, usage: Usage) -> str:
         return ""
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
 
     def chunks(self, updates: Sequence[Update]) -> str:
         """One chunk for each update. The usual one, of plain text, is pasted together: `dumps` takes far longer."""
@@ -135,7 +142,7 @@ class ChatReply(OpenAIReply):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
     around_text = ',"delta":{"content":', '},"logprobs":null,"finish_reason":null}'
 
-    def opening(self) -> str:
+    def opening(self, usage: Usage) -> str:
         delta = {"role": "assistant", "content": ""}
         return "".join(
             self._before
@@ -146,6 +153,7 @@ class ChatReply(OpenAIReply):
 
     def _whole_choice(self, output: Output) -> Json:
         message: Json = {"role": "assistant", "content": output.text, "refusal": None}
+        message |= _reasoning(output.reasoning)
         if output.tool_calls:
             message["content"] = output.text or None
             message["tool_calls"] = [
@@ -156,6 +164,7 @@ class ChatReply(OpenAIReply):
 
     def _chunk_choice(self, delta: Delta) -> Json:
         change: Json = {"content": delta.text} if delta.text else {}
+        change |= _reasoning(delta.reasoning)
         if delta.tool_calls:
             change["tool_calls"] = [_call_part(part) for part in delta.tool_calls]
         return self._choice(delta, "delta", change)
@@ -175,6 +184,11 @@ class ChatReply(OpenAIReply):
         return {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(self._token_bytes(token))}
 
 
+def _reasoning(text: str) -> Json:
+    """Some clients read vLLM's key, and others DeepSeek's."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}
+
+
 def _call_part(part: ToolCallDelta) -> Json:
     if part.name is None:
         return {"index": part.number, "function": {"arguments": part.arguments}}
@@ -192,6 +206,7 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 
@@ -234,7 +249,7 @@ async def _tokenize(api: Api, request: Request) -> Response:
         tokens = api.client.tokenize(prompt)
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": api.client.max_model_len})
 
-    response, _ = await api.process(await read_body(request, MAX_TOKENIZE_BYTES), read, respond)
+    response, _ = await api.process(request, read, respond, limit=MAX_TOKENIZE_BYTES)
     return response
 
 
@@ -242,7 +257,7 @@ async def _detokenize(api: Api, request: Request) -> Response:
     def respond(body: Json) -> Response:
         return json_response({"prompt": api.client.detokenize(parse_request(DetokenizeRequest, body).tokens)})
 
-    return await api.parse(await read_body(request, MAX_TOKENIZE_BYTES), respond)
+    return await api.parse(request, respond, MAX_TOKENIZE_BYTES)
 
 
 OPENAI = Protocol(

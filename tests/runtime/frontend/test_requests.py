@@ -5,14 +5,16 @@ import json
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from llmc.runtime.frontend.parsers.hermes import HermesParser
 from llmc.runtime.frontend.requests import ChatRequest
 from llmc.runtime.frontend.validation import parse_request
 from llmc.runtime.grammar.grammar import LlguidanceMatcher, check_grammar, json_rule
 from llmc.runtime.grammar.schema_limits import MAX_OPTIONAL
 from llmc.runtime.messages.request import RequestError
+from tests.runtime.dialects import model_with, template
+from tests.runtime.frontend.parsers.round_trip import Model
 
 HELLO = {"role": "user", "content": "Hello"}
+NAMES_ONLY = template(before="{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}")
 SELF = {"$ref": "#"}
 
 
@@ -104,6 +106,7 @@ def test_schemas_within_the_limits_can_be_followed(schema, value):
 
 
 @pytest.mark.parametrize(("schema", "words"), [(wide(1001, True), "5000"), ({"enum": ["a" * 250_000]}, "1 MiB")])
-def test_tools_count_together(schema, words):
+def test_tools_count_together(text_model, tmp_path, schema, words):
+    tools = [{"function": {"name": name, "parameters": schema | {"title": name}}} for name in "abcde"]
     with pytest.raises(RequestError, match=words):
-        check_grammar("start: calls\n" + HermesParser.grammar(dict.fromkeys("abcde", schema), {}, True), "tools")
+        Model(model_with(text_model, tmp_path / "model", NAMES_ONLY)).prepare(tools=tools, tool_choice="required")

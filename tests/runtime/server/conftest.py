@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
+from tests.runtime.dialects import DIALECTS, model_with
 from tests.runtime.server.harness import Server
 from tests.runtime.server.scripted_server import ScriptedServer
 
@@ -36,4 +37,13 @@ def server(tiny_model) -> Iterator[Server]:
 @pytest.fixture(scope="session")
 def scripted(text_model) -> Iterator[ScriptedServer]:
     with ScriptedServer(text_model) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def thinker(text_model, tmp_path_factory) -> Iterator[ScriptedServer]:
+    """The scripted engine as a family that reasons in <think>, and writes calls as Hermes does."""
+    hermes = DIALECTS["hermes"]
+    folder = model_with(text_model, tmp_path_factory.mktemp("thinker") / "model", hermes.template, hermes.tokens)
+    with ScriptedServer(folder) as server:
         yield server

@@ -40,6 +40,12 @@ class Reply(NamedTuple):
 
         return json.loads(self.text, parse_constant=refuse)
 
+    def events(self) -> list[Any]:
+        """Those of a stream in which each is named by its type."""
+        found = re.findall(r"event: (.*)\ndata: (.*)\n\n", self.text)
+        assert [name for name, _ in found] == [json.loads(data)["type"] for _, data in found]
+        return [json.loads(data) for _, data in found]
+
 
 def wait_for(condition: Callable[[], Any], seconds: float = 120) -> Any:
     deadline = time.monotonic() + seconds
@@ -126,15 +132,18 @@ class Http:
 
     def open(self, prompt: Any = (5, 6, 7), receive_buffer: int | None = None, **fields: Any) -> socket.socket:
         """Send a completion, or with `messages` a chat, that runs to the context's end. The caller does the reading."""
-        body = json.dumps({"prompt": prompt, "max_tokens": 4000, "ignore_eos": True} | fields).encode()
+        route = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+        return self.send(route, {"prompt": prompt, "max_tokens": 4000, "ignore_eos": True} | fields, receive_buffer)
+
+    def send(self, path: str, body: Any, receive_buffer: int | None = None) -> socket.socket:
         connection = socket.socket()
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.settimeout(120)
         connection.connect(("127.0.0.1", self.port))
-        route = b"/v1/chat/completions" if "messages" in fields else b"/v1/completions"
-        head = b"POST %s HTTP/1.1\r\nhost: x\r\nconnection: close\r\ncontent-length: %d\r\n\r\n" % (route, len(body))
-        connection.sendall(head + body)
+        data = json.dumps(body)
+        head = f"POST {path} HTTP/1.1\r\nhost: x\r\nconnection: close\r\ncontent-length: {len(data)}\r\n\r\n"
+        connection.sendall((head + data).encode())
         return connection
 
     def tokenize(self, text: str) -> list[int]:
@@ -212,9 +221,9 @@ class Server(Command, Http):
     def unrig(self, seed: int) -> None:
         (self._folder / f"{seed}.json").unlink()
 
-    def wait_until_serving(self) -> None:
+    def wait_until_serving(self, seconds: float = 300) -> None:
         serving = re.compile(r"Serving .* at (http://127.0.0.1:\d+)\n")
-        wait_for(lambda: serving.search(self.log) or self.process.poll() is not None, 300)
+        wait_for(lambda: serving.search(self.log) or self.process.poll() is not None, seconds)
         match = serving.search(self.log)
         assert match, self.log
         self.connect(match[1])

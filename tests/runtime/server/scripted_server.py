@@ -16,14 +16,15 @@ from tests.runtime.server.harness import Http
 
 
 class ScriptedServer(Http):
-    def __init__(self, folder, *, max_num_sequence=8, **settings):
+    def __init__(self, folder, *, max_num_sequence=8, api_key=None, **settings):
         """`settings` are those of EngineSettings."""
         self._seeds = itertools.count(1_000_000)
         self._engine = scripted.ScriptedEngine(max_num_sequence)
         self.engine_client = EngineClient(self._engine, scripted.deployment(folder), EngineSettings(**settings))
         self._loop = uvloop.new_event_loop()
         self._loop.run_until_complete(self.engine_client.open())
-        self._http = HttpServer(make_app(Api(self.engine_client)))
+        self.api = Api(self.engine_client)
+        self._http = HttpServer(make_app(self.api, api_key))
         listener = bind("127.0.0.1", 0)
         self.connect(listen(listener))
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._serve(listener)], daemon=True)
@@ -47,6 +48,15 @@ class ScriptedServer(Http):
 
     def unrig(self, seed):
         del self._engine.rigs[seed]
+
+    def prompt_of(self, path, body):
+        """The text that the engine is given for a request."""
+        seen = []
+        self.engine_client.on_submit.append(lambda one: seen.append(one.choices[0].request.prompt))
+        reply = self.request(path, {"max_tokens": 1} | body)
+        self.engine_client.on_submit.pop()
+        assert reply.status == 200, reply.text
+        return self.engine_client.detokenize(seen[0])
 
     async def _serve(self, listener):
         await self._http.serve([listener])

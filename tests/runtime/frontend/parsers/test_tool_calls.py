@@ -1,6 +1,7 @@
-"""The streaming parsers of tool calls. Each accepts the other's format too, so every test runs on both."""
+"""Calls as models really write them, mostly in the hermes and llama3 formats, whose parsers read both."""
 
 import json
+import random
 import re
 
 import pytest
@@ -8,16 +9,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmc.runtime.frontend.events import TextDelta
-from llmc.runtime.frontend.parsers.registry import PARSERS, choose_tool_parser
+from llmc.runtime.frontend.parsers.registry import STRAYS, TOOL_FORMATS, format_of
+from llmc.runtime.frontend.parsers.tool_parser import ToolParser
 
-TOKEN = 7  # these formats go by the text alone
 TRICKY = {"text": 'a "}" and \\ </tool_call> é', "deep": [{"x": {}}]}
 
 
-def parse_as(name: str, pieces: list[str], parallel: bool) -> list[str | tuple[str, str]]:
+def parser_for(name: str, parallel: bool = True, schema: dict | None = None) -> ToolParser:
+    formats = [TOOL_FORMATS[name], *filter(None, [STRAYS.get(TOOL_FORMATS[name])])]
+    return ToolParser(formats, dict.fromkeys("fg", schema or {}), parallel=parallel)
+
+
+def parse_as(
+    name: str, pieces: list[str], parallel: bool = True, schema: dict | None = None
+) -> list[str | tuple[str, str]]:
     """The answer in order: runs of content, and calls as (name, arguments)."""
-    parser, answer, calls = PARSERS[name]({"f", "g"}, parallel=parallel), [], 0
-    for event in [*(event for piece in pieces for event in parser.feed(TOKEN, piece)), *parser.flush()]:
+    parser, answer, calls = parser_for(name, parallel, schema), [], 0
+    for event in [*(event for piece in pieces for event in parser.feed(piece)), *parser.flush(cut=False)]:
         if isinstance(event, TextDelta):
             assert event.text
             answer.append((answer.pop() if answer and isinstance(answer[-1], str) else "") + event.text)
@@ -60,6 +68,10 @@ def hermes(name: str, arguments: object) -> str:
         ('<tool_call>{"name": "g"}', "", [("g", "{}")]),
         ('<tool_call>{"name": "g", "arguments": "{\\"a\\":1}"}</tool_call>', "", [("g", '{"a":1}')]),
         ('<tool_call>{"name": "f", "arguments": {"cut": "sho', "", [("f", '{"cut": "sho')]),
+        *(
+            (hermes("f", {"a": {}}).replace("}}}", braces) + hermes("g", {}), "", [("f", '{"a": {}}'), ("g", "{}")])
+            for braces in ("}}", "}")
+        ),
         ('{"name": "f", "parameters": {"a": 1}}', "", [("f", '{"a": 1}')]),
         ('<|python_tag|>{"name":"f","parameters":{}}; {"name":"g","parameters":{}}', "", [("f", "{}"), ("g", "{}")]),
         ('{"type": "function", "name": "f", "parameters": {"a": 1}}', "", [("f", '{"a": 1}')]),
@@ -77,6 +89,8 @@ def test_calls_are_found_wherever_the_text_is_cut(text: str, content: str, calls
         "a < b, and <tool is no tag \n",
         hermes("unknown", {}),
         '{"name": "Ada", "age": 36}',
+        '{"name": "f"}',
+        '{"name": "f", "description": "A tool.", "parameters": {}}',
         'Write {"name": "f", "parameters": {}} to call it.',
         "<tool_call>\nnot JSON\n</tool_call>",
         '<tool_call>\n{"name": "f", "argu',
@@ -88,8 +102,38 @@ def test_what_is_not_a_call_stays_content(text: str) -> None:
 
 
 def test_arguments_are_sent_before_the_call_ends() -> None:
-    (delta,) = PARSERS["hermes"]({"f"}).feed(TOKEN, '<tool_call>\n{"name": "f", "arguments": {"city": "Pa')
+    (delta,) = parser_for("hermes").feed('<tool_call>\n{"name": "f", "arguments": {"city": "Pa')
     assert (delta.name, delta.arguments) == ("f", '{"city": "Pa')
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_string_is_sent_before_it_ends_in_every_format(name: str) -> None:
+    text = TOOL_FORMATS[name].write([("f", {"city": "Paris"})]).partition("ris")[0]
+    (delta,) = parser_for(name, schema={"properties": {"city": {"type": "string"}}}).feed(text)
+    assert (delta.name, delta.arguments) == ("f", '{"city": "Pa')
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, ' "a"\n', ' "a"\n'),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "number"}, " 3 ", 3),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"$ref": "#/properties/x"}, "[1]", [1]),
+        ({}, "a b", "a b"),
+    ],
+)
+@pytest.mark.parametrize("name", ["qwen3_xml", "glm"])
+def test_bare_values_get_their_schemas_types(name: str, schema: dict, written: str, value: object) -> None:
+    text = TOOL_FORMATS[name].write([("f", {"x": written})])
+    assert parse_as(name, list(text), schema={"properties": {"x": schema}}) == [("f", json.dumps({"x": value}))]
 
 
 def test_only_the_first_call_counts_when_parallel_calls_are_off() -> None:
@@ -98,36 +142,31 @@ def test_only_the_first_call_counts_when_parallel_calls_are_off() -> None:
 
 @pytest.mark.parametrize(
     ("template", "name"),
-    [("<tool_call>", "hermes"), ("ipython", "llama3"), ("ipython <tool_call>", "hermes"), ("no tools", "hermes")],
+    [("<tool_call>", "hermes"), ("ipython", "llama3"), ("ipython <tool_call>", "hermes"), ("no tools", None)],
 )
-def test_the_template_chooses_the_format(template: str, name: str) -> None:
-    assert choose_tool_parser(template) is PARSERS[name]
+def test_the_template_chooses_the_format(template: str, name: str | None) -> None:
+    assert format_of(template, TOOL_FORMATS) == name
 
 
 seeded = settings(max_examples=300, deadline=None, derandomize=True)
-FRAGMENTS = ["<tool_call>", "</tool_call>", "<", '{"name": "f"', ', "arguments": ', "{", "}", '"', "\\", " ", ";", "x"]
-FRAGMENTS += ['{"name": "f", "arguments": {', hermes("g", {}), "<|python_tag|>"]
-BEFORE_A_CALL = r"(?:\s|<tool_call>|<\|python_tag\|>)*"
-# The closing tag and separators; at the end of the output also the start of a marker that was cut short.
-AFTER_A_CALL = r"(?:\s|</tool_call>|;)*(?:" + BEFORE_A_CALL + r"<?\Z)?"
 
 
-@seeded
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=14))
-def test_any_text_parses_alike_whole_and_in_pieces_and_none_is_lost(pieces: list[str]) -> None:
-    """The content must be the text itself, in order, less only the calls' objects and the markers around them."""
-    text, answer = "".join(pieces), in_order(pieces)
-    assert answer == in_order([text])
-    pattern = ""
-    for part in answer:
-        if isinstance(part, str):
-            pattern += re.escape(part)
-            continue
-        name, arguments = part
-        given = f', "arguments": *{re.escape(arguments)}' + r".*?(?:\}|\Z)"
-        body = rf'\{{"name": "{name}" *(?:{given}|\}}|, "arguments": *"{re.escape(arguments)}" *\}})'
-        pattern += BEFORE_A_CALL + body + AFTER_A_CALL
-    assert re.fullmatch(pattern, text, re.DOTALL)
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_damaged_calls_parse_alike_whole_and_in_pieces_and_no_word_is_lost(name: str) -> None:
+    choose, form = random.Random(name), TOOL_FORMATS[name]
+    for _ in range(150):
+        written = form.write([(choose.choice("fgh"), {"k": [1], "s": "x"}) for _ in range(2)])
+        pieces = re.findall(r"<[^<>]+>|\w+|.", written * choose.randint(1, 2), re.DOTALL)
+        for number in range(choose.randrange(4)):
+            place = choose.randrange(len(pieces))
+            pieces[place : place + choose.randrange(2)] = choose.choice(
+                [[], [f" Word{number} "], [choose.choice(pieces)]]
+            )
+        text = "".join(pieces)
+        answer = parse_as(name, [text])
+        assert parse_as(name, list(text)) == answer, text
+        assert re.findall(r"Word\d", str(answer)) == re.findall(r"Word\d", text), text
+        assert any(isinstance(part, tuple) for part in answer) or answer == [text]
 
 
 PROSE = st.lists(st.sampled_from(["x", "é", " ", "\n", "<", "<tool", "{", "}", '"', ";"]), max_size=5).map(

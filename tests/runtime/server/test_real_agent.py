@@ -1,0 +1,42 @@
+"""A real model that thinks, under a real agent framework."""
+
+import pytest
+
+from tests.runtime.server.harness import Server
+
+
+@pytest.mark.real
+@pytest.mark.timeout(3600)
+def test_smollm3_finishes_a_task_that_needs_two_calls():
+    from tests.runtime.server.frameworks import agents, run_agent
+
+    calls = []
+
+    @agents.function_tool
+    def find_room(person: str) -> int:
+        """Give the number of a person's room."""
+        calls.append(person)
+        return 417
+
+    @agents.function_tool
+    def get_door_code(room: int) -> str:
+        """Give the door code of a room."""
+        calls.append(room)
+        return "KX-9021" if room == 417 else "There is no such room."
+
+    # Greedy, so that every run is the same. The second call needs the result of the first.
+    agent = agents.Agent(
+        name="concierge",
+        instructions="Use the tools, one at a time. Think briefly.",
+        tools=[find_room, get_door_code],
+        model_settings=agents.ModelSettings(temperature=0),
+    )
+    flags = "--quantization", "q4f16_1", "--overrides", "context_window_size=4096"
+    with Server(["HuggingFaceTB/SmolLM3-3B"], *flags, rigged=False, wait=False) as server:
+        server.wait_until_serving(1800)
+        result = run_agent(server, agent, "What is the door code of Mira's room?")
+    print(*(item.raw_item for item in result.new_items), result.context_wrapper.usage, sep="\n")
+    assert calls == ["Mira", 417] and "KX-9021" in result.final_output and "think>" not in result.final_output
+    usage = result.context_wrapper.usage
+    assert usage.output_tokens_details.reasoning_tokens > 20 and usage.input_tokens_details.cached_tokens > 0
+    assert result.new_items[0].type == "reasoning_item"
