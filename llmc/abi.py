@@ -14,6 +14,7 @@ COLUMN_TILE = 64  # ... and whole tiles of columns
 GROUP = 32  # weights to a scale, in the formats that the kernels implement
 MAX_EXPERTS = 512  # in a layer
 MAX_TOP_K = 32  # experts to a token
+CONV_TAPS = 4  # tokens that a recurrent layer's convolution sees
 MAX_TOP_LOGPROBS = 20
 MAX_DRAFTING_SEQUENCES = 32  # a larger batch has no draft tokens
 IN_PROMPT = 1 << 31  # set in a token's penalty count if the prompt has the token
@@ -25,6 +26,7 @@ KERNEL_CONSTANTS = {
     "kGroup": GROUP,
     "kMaxExperts": MAX_EXPERTS,
     "kMaxTopK": MAX_TOP_K,
+    "kConvTaps": CONV_TAPS,
     "kMaxTopLogprobs": MAX_TOP_LOGPROBS,
     "kInPrompt": IN_PROMPT,
 }
@@ -97,7 +99,19 @@ SAMPLED_TOKEN = Record(
 MOVE = Record("Move", source="i32", target="i32")
 # counts[target] = counts[source], with `token` counted once more unless it is -1. Both are sequence indices.
 RECOUNT = Record("Recount", source="i32", target="i32", token="i32")
-RECORDS = (SEQUENCE, SAMPLE_ROW, TOP_LOGPROB, SAMPLED_TOKEN, MOVE, RECOUNT)
+# Applies `count` tokens of the last step, from the journal, to the state in slot `source` (-1 is zeros), into `target`.
+REPLAY = Record("Replay", first_token="i32", count="i32", source="i32", target="i32")
+RECORDS = (SEQUENCE, SAMPLE_ROW, TOP_LOGPROB, SAMPLED_TOKEN, MOVE, RECOUNT, REPLAY)
+
+
+def state_floats(key_dim: int, value_dim: int) -> int:
+    """Of one head of a recurrent layer: its matrix, and the queries, keys and values that its convolution will see."""
+    return key_dim * value_dim + (CONV_TAPS - 1) * (2 * key_dim + value_dim)
+
+
+def journal_floats(key_dim: int, value_dim: int) -> int:
+    """Of what one draft token would do to such a head: its inputs, its key, its update, and its decay with padding."""
+    return (2 * key_dim + value_dim) + key_dim + value_dim + 16
 
 
 class StepInput(NamedTuple):

@@ -29,7 +29,7 @@ NORM = Struct(
     bias=In("f32", optional=True),  # with it this is a layer norm, and otherwise an RMS norm
     eps=0.0,
 )
-ACTIVATION = Choice("Activation", "identity", "silu", "gelu_tanh", "gelu")
+ACTIVATION = Choice("Activation", "identity", "silu", "gelu_tanh", "gelu", "relu2")
 # These are the step's inputs of the same meaning; see llmc/abi.py.
 BATCH = Struct(
     "Batch",
@@ -146,6 +146,78 @@ ATTENTION = Op(
     out=Out("act"),  # [tokens, heads, head_dim]
 )
 
+# A cache group of recurrent states. A slot holds one sequence's, or a snapshot. Each head has a matrix [key_dim,
+# value_dim], in an order of the back end's choosing, and the last inputs of its convolution. llmc/abi.py has the sizes.
+#
+# In BATCH, a sequence's page table is two slots: the source of its state, or -1 for zeros, and the target. With the
+# target -1 its tokens are a chain of drafts, in a step of at most 64 tokens: they go into the journal, from which
+# `replay_states` applies those that are accepted. A token's entry in `slots` is -1, or else where to keep a snapshot of
+# the state after it; such a token is the last of a page. No slot is written by one sequence and used by another.
+STATES = Struct(
+    "States",
+    data=InOut("f32", "_, slots, heads, state_floats"),  # by layer
+    journal=InOut("f32", "_, journal_rows, _, journal_floats"),  # by layer, the step's token and head
+    layer=int,
+    key_dim=int,  # 32, 64 or 128; 0 for SHORT_CONV
+    value_dim=int,  # a multiple of 16, and for RECURRENCE at most 128
+)
+
+# Gated DeltaNet, or without the delta rule Mamba-2, which calls q, k and v C, B and x. For each head and token:
+#   q, k, v = silu(convolution over the last CONV_TAPS tokens);  dt = clamp(softplus(dt + dt_bias))
+#   S *= exp(-exp(a_log) * dt)
+#   S += outer(k, sigmoid(beta) * (v - S^T k)) with the delta rule, where |k| is made 1 and |q| key_dim^-0.5
+#   S += outer(k, dt * v) without it
+#   out = norm(S^T q + skip * v) * silu(z)
+RECURRENCE = Op(
+    "recurrence",
+    # All q, k, v and z, then dt and, with the delta rule, beta. The last two are each padded to a multiple of 8.
+    projected=In("act", "tokens, width"),
+    key_heads=int,  # of q and k; neighbouring heads share one
+    conv_weight=In("f32"),  # [CONV_TAPS, q, k and v], the oldest token's first
+    conv_bias=In("f32", optional=True),
+    a_log=In("f32"),  # [heads], as are the next two
+    dt_bias=In("f32"),
+    skip=In("f32", optional=True),
+    dt_min=0.0,
+    dt_max=0.0,  # 0 is off
+    delta_rule=bool,
+    norm=NORM,  # RMS, over one head
+    batch=BATCH,
+    states=STATES,
+    scratch=Scratch(),
+    out=Out("any"),  # [tokens, heads, value_dim]: act with a norm, and otherwise f32
+)
+
+# out = C * convolution(B * x). The state has one head, whose values are the channels.
+SHORT_CONV = Op(
+    "short_conv",
+    projected=In("act"),  # [tokens, B, C and x]
+    weight=In("f32"),  # [taps, channels], the oldest token's first
+    taps=int,  # at most CONV_TAPS
+    bias=In("f32", optional=True),
+    batch=BATCH,
+    states=STATES,
+    out=Out("act"),
+)
+
+# An RMS norm over each of a row's equal groups, which are multiples of 16 wide.
+GROUP_NORM = Op(
+    "group_norm",
+    x=In("f32", "tokens, width"),
+    groups=int,
+    group_width=int,  # without padding, and over all the ranks that share the group
+    norm=NORM,  # its weight is [width]
+    # If each rank has only a part of one group: PART_SQUARES of all `ranks`, of which each `sharers` have a group.
+    squares=In("f32", "_, gathered", optional=True),
+    ranks=1,
+    sharers=1,
+    first_sharer=Derived(),
+    out=Out("act"),
+)
+
+# out = x * sigmoid(gate), where the width is a multiple of 8
+SIGMOID_GATE = Op("sigmoid_gate", x=In("act", "tokens, width"), gate=In("act"), out=Out("act"))
+
 # A sample is the argmax of logit / temperature + gumbel() over the tokens that pass the filters. It is also written to
 # last_tokens[seq_index] (0 in place of -1) and, if the row has a penalty, counted in counts[seq_index].
 SAMPLE = Op(
@@ -167,7 +239,18 @@ SAMPLE = Op(
 ALL_REDUCE = Op("all_reduce", x=In("f32", "rows, width"), out=Out("f32"))
 ALL_GATHER = Op("all_gather", x=In("any", "rows"), row_bytes=int, scratch=Scratch(), out=Out("any"))
 
-HAND_WRITTEN = (LINEAR, EXPERTS, EMBED, NORMALIZE, GATHER_ROWS, ATTENTION, SAMPLE, ALL_REDUCE, ALL_GATHER)
+HAND_WRITTEN: tuple[Op, ...] = (
+    LINEAR,
+    EXPERTS,
+    EMBED,
+    NORMALIZE,
+    GATHER_ROWS,
+    ATTENTION,
+    SAMPLE,
+    ALL_REDUCE,
+    ALL_GATHER,
+)
+HAND_WRITTEN += (RECURRENCE, SHORT_CONV, GROUP_NORM, SIGMOID_GATE)
 
 # ---- Cold operations. generated/ops.py has what each computes. They take only numbers and arrays with whole shapes.
 
@@ -207,5 +290,15 @@ WIDE_NORM = Op(
     clip=float,  # 0 is off
     out=Out("act", "tokens, width"),
 )
+PART_SQUARES = Op("part_squares", x=In("f32", "tokens, width"), out=Out("f32", "tokens, 4"))
+SCALE_QUERIES = Op(
+    "scale_queries",
+    qkv=In("act", "tokens, width"),
+    positions=In("i32", "tokens"),
+    query_width=int,
+    growth=float,
+    period=int,
+    out=Out("act", "tokens, width"),
+)
 
-GENERATED = (ROPE_TABLE, TO_ACTIVATIONS, ADD, CUT_PATCHES, SUM_SQUARES, WIDE_NORM)
+GENERATED = (PART_SQUARES, SCALE_QUERIES, ROPE_TABLE, TO_ACTIVATIONS, ADD, CUT_PATCHES, SUM_SQUARES, WIDE_NORM)

@@ -43,6 +43,12 @@ class AttentionSize(NamedTuple):
     context: int
 
 
+class RecurrenceSize(NamedTuple):
+    tokens: int
+    heads: int
+    conv_channels: int
+
+
 class SampleSize(NamedTuple):
     rows: int
     stride: int

@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 
-from llmc.compiler.kernels.signatures import ADD, CUT_PATCHES, ROPE_TABLE, SUM_SQUARES, TO_ACTIVATIONS, WIDE_NORM
+from llmc.compiler.kernels.signatures import (
+    ADD,
+    CUT_PATCHES,
+    PART_SQUARES,
+    ROPE_TABLE,
+    SCALE_QUERIES,
+    SUM_SQUARES,
+    TO_ACTIVATIONS,
+    WIDE_NORM,
+)
 from llmc.targets import cpu_archs
 from tests import parity
 from tests.compiler.kernels.harness import Build, Device, assert_within, precision
@@ -83,3 +92,17 @@ def test_a_norm_over_all_heads(device, tokens, queries, keys, clip):
     values = {"qkv": qkv, "squares": squares, "eps": 0.01, "clip": clip}
     out = run(device, WIDE_NORM, qkv.shape, device.act, **values, **weights, **counts)
     assert_rounds_to(device, out, exact.clip(-clip, clip) if clip else exact)
+
+
+def test_part_squares(device):
+    x = np.random.default_rng(0).normal(size=(9, 1552)).astype(np.float32)
+    expected = (x.astype(np.float64) ** 2).reshape(9, 4, -1).sum(-1)
+    assert_within(run(device, PART_SQUARES, (9, 4), np.float32, x=x), expected, 1e-5 * expected)
+
+
+def test_scale_queries(device):
+    qkv, positions = np.random.default_rng(0).normal(size=(4, 72)).astype(device.act), np.int32([0, 99, 100, 70000])
+    expected = qkv.astype(np.float64)
+    expected[:, :40] *= 1 + 0.25 * np.log1p(positions // 100)[:, None]
+    arguments = {"qkv": qkv, "positions": positions, "query_width": 40, "growth": 0.25, "period": 100}
+    assert_rounds_to(device, run(device, SCALE_QUERIES, qkv.shape, device.act, **arguments), expected)

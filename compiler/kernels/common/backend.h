@@ -47,6 +47,7 @@ void complete(Linear& op);
 void complete(Experts& op);
 void complete(Embed& op);
 void complete(Attention& op);
+void complete(GroupNorm& op);
 extern int this_rank;
 
 #ifdef LLMC_DTYPE
@@ -83,6 +84,7 @@ struct Cache {
 };
 void move_tokens(const Cache& cache, const Move* moves, int count);
 void recount(uint32_t* counts, int stride, const Recount* recounts, int count);  // `counts` is as in Sample
+void replay_states(const States& states, int layers, const Replay* replays, int count);  // in every layer
 
 // ---- Joining the ranks
 

@@ -27,6 +27,8 @@ void complete(Attention& op) {
   op.cache = static_cast<char*>(op.cache) + op.layer * layer_values * kStoredBytes;
 }
 
+void complete(GroupNorm& op) { op.first_sharer = this_rank / op.sharers * op.sharers; }
+
 void check_strip_bytes(const Matrix& matrix, int64_t planned) {
   if (matrix.strip_bytes() != planned) throw std::runtime_error("a packed matrix has the wrong size");
 }

@@ -42,6 +42,13 @@ void RecountOp(Tensor counts, Tensor recounts) {
   recount(data<uint32_t>(counts), size(counts, 1), data<Recount>(recounts), int(bytes(recounts) / sizeof(Recount)));
 }
 
+void ReplayStates(Tensor slots, Tensor journal, int key_dim, int value_dim, Tensor replays) {
+  States states{data<float>(slots), data<float>(journal), 0, key_dim, value_dim};
+  states.slots = size(slots, 1), states.heads = size(slots, 2), states.state_floats = size(slots, 3);
+  states.journal_rows = size(journal, 1), states.journal_floats = size(journal, 3);
+  replay_states(states, size(slots, 0), data<Replay>(replays), int(bytes(replays) / sizeof(Replay)));
+}
+
 // ---- Memory and the device
 
 struct Borrowed {
@@ -101,6 +108,7 @@ void Connect(ffi::String address, int rank, int ranks) {
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_pack, llmc::Pack);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_move_tokens, llmc::MoveTokens);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_recount, llmc::RecountOp);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_replay_states, llmc::ReplayStates);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_open, llmc::Open);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_memory, llmc::Memory);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_allocate, llmc::Allocate);

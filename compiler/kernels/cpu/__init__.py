@@ -1,6 +1,6 @@
 """The CPU back end: how its sources are compiled, and the scratch memory that its kernels take."""
 
-from llmc.compiler.kernels.sizes import AttentionSize, ExpertsSize, LinearSize, SampleSize
+from llmc.compiler.kernels.sizes import AttentionSize, ExpertsSize, LinearSize, RecurrenceSize, SampleSize
 
 ARCH_FLAGS = {
     "x86-64-v4-vnni": ["-march=x86-64-v4", "-mprfchw", "-mavx512vnni"],
@@ -46,6 +46,10 @@ def attention_scratch(size: AttentionSize, dtype: str) -> int:
     needed = size.tokens * (size.heads * size.cached_dim * 4 + 64) + 2 * ALIGNMENT
     partials = size.heads * -(-size.context // SEGMENT_KEYS) * (size.cached_dim * 4 + 64)
     return needed + min(size.tokens, SPLIT_TOKENS) * (partials + ALIGNMENT)
+
+
+def recurrence_scratch(size: RecurrenceSize) -> int:
+    return 0
 
 
 def sample_scratch(size: SampleSize) -> int:

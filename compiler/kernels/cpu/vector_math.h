@@ -48,6 +48,7 @@ LLMC_ALWAYS Floats normal_share(Floats x) {
 
 LLMC_ALWAYS Floats activate(Floats x, Activation activation) {
   if (activation == kIdentity) return x;
+  if (activation == kRelu2) return x < 0.f ? Floats{} : x * x;
   if (activation == kGelu) return x * normal_share(x);
   // (1 + tanh(u)) / 2 is sigmoid(2u).
   return x * sigmoid(activation == kSilu ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));

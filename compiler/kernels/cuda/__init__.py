@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from llmc.compiler.kernels.sizes import AttentionSize, ExpertsSize, LinearSize, SampleSize
+from llmc.compiler.kernels.sizes import AttentionSize, ExpertsSize, LinearSize, RecurrenceSize, SampleSize
 from llmc.errors import LlmcError
 from llmc.metadata import ITEM_BYTES
 from llmc.targets import sm_number
@@ -16,6 +16,7 @@ WITHOUT_DTYPE = ("collectives", "device")  # sources that are compiled once for 
 _CUBLAS_WORKSPACE = 32 << 20
 _MAX_GEMM_TOKENS = 256  # beyond this, a quantized matrix may be dequantized for cuBLAS
 _MAX_SPLIT_BLOCKS = 512
+_CHUNK_COEFFICIENTS = 40
 _SLACK = 1024  # each piece is aligned
 
 
@@ -66,6 +67,10 @@ def experts_scratch(size: ExpertsSize, dtype: str) -> int:
 
 def attention_scratch(size: AttentionSize, dtype: str) -> int:
     return _MAX_SPLIT_BLOCKS * 16 * (size.cached_dim + 4) * 4 + _SLACK
+
+
+def recurrence_scratch(size: RecurrenceSize) -> int:
+    return size.tokens * (size.conv_channels + size.heads * _CHUNK_COEFFICIENTS) * 4 + _SLACK
 
 
 def sample_scratch(size: SampleSize) -> int:

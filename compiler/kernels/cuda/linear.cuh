@@ -119,6 +119,9 @@ __device__ __forceinline__ void activate(Activation activation, float* values) {
   if (activation == kGelu) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] *= 0.5f * (1 + erff(0.70710678f * values[i]));
+  } else if (activation == kRelu2) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = values[i] < 0 ? 0.f : values[i] * values[i];
   } else if (activation != kIdentity) {  // both are x * sigmoid(something)
 #pragma unroll
     for (int i = 0; i < N; ++i) {

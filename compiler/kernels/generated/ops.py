@@ -94,3 +94,26 @@ def wide_norm(
         return tirx.if_then_else(clip > 0, te.max(-clip, te.min(value, clip)), value)
 
     return te.compute((tokens, width), entry)
+
+
+def part_squares(x: Tensor, tokens: Expr, width: Expr) -> Tensor:
+    """The sum of squares of each quarter of a row. Four floats are the least that the ranks can gather."""
+    i = te.reduce_axis((0, width // 4), "i")
+
+    def entry(token: Expr, part: Expr) -> Expr:
+        value = x[token, part * (width // 4) + i]
+        return te.sum(value * value, axis=i)
+
+    return te.compute((tokens, 4), entry)
+
+
+def scale_queries(
+    qkv: Tensor, positions: Tensor, query_width: Expr, growth: Expr, period: Expr, tokens: Expr, width: Expr
+) -> Tensor:
+    """Queries are multiplied by 1 + growth * ln(1 + position // period). The keys and values are copied."""
+
+    def entry(token: Expr, i: Expr) -> Expr:
+        factor = 1.0 + growth * te.log(_float(1 + positions[token] // period))
+        return _float(qkv[token, i]) * tirx.if_then_else(i < query_width, factor, tirx.const(1, "float32"))
+
+    return te.compute((tokens, width), entry)

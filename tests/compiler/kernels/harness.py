@@ -164,6 +164,8 @@ def normed(x: np.ndarray, weight: np.ndarray | None, bias: np.ndarray | None, ep
 
 
 def activate(x: np.ndarray, activation: str) -> np.ndarray:
+    if activation == "relu2":
+        return np.maximum(x, 0) ** 2
     if activation == "gelu":
         return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
     if activation == "silu":

@@ -45,6 +45,7 @@ VARIANTS = [
     Options(norm="rms", activation=SILU, gated=True),
     Options(norm="layer", permuted=True, bias=True, activation=GELU, gated=True),
     Options(activation=SILU),
+    Options(norm="rms", activation="relu2"),
     Options(bias=True, activation=EXACT_GELU),
     Options(permuted=True, bias=True, residual=True, float_out=True),
     Options(norm="rms", float_out=True),
