@@ -147,6 +147,10 @@ def _step_arguments(hidden_size: int, groups: Sequence[CacheGroup]) -> dict[str,
     arguments |= {"replacements": _floats("replaced", hidden_size), "last_tokens": _ints("seq_indices")}
     for number, group in enumerate(groups):
         arguments[f"cache_{number}"] = spec.Tensor((len(group.layers), f"pages_{number}", *group.shape), group.dtype)
+    for number, group in enumerate(groups):
+        if group.kind == "state":
+            layers, _, *entry = group.journal_shape(0)
+            arguments[f"journal_{number}"] = _floats(layers, "journal_tokens", *entry)
     return arguments
 
 

@@ -106,7 +106,8 @@ RECORDS = (SEQUENCE, SAMPLE_ROW, TOP_LOGPROB, SAMPLED_TOKEN, MOVE, RECOUNT, REPL
 
 def state_floats(key_dim: int, value_dim: int) -> int:
     """Of one head of a recurrent layer: its matrix, and the queries, keys and values that its convolution will see."""
-    return key_dim * value_dim + (CONV_TAPS - 1) * (2 * key_dim + value_dim)
+    floats = key_dim * value_dim + (CONV_TAPS - 1) * (2 * key_dim + value_dim)
+    return -(-floats // 64) * 64  # so that every head starts on 256 bytes
 
 
 def journal_floats(key_dim: int, value_dim: int) -> int:

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from llmc.abi import MAX_EXPERTS, MAX_TOP_K
 from llmc.files import Frozen
+from llmc.recurrent import GatedDeltaNet, Mamba2, ShortConv
 from llmc.weight_specs import Extent, WeightSpec, vector
 
 
@@ -35,6 +36,13 @@ class Rope(Frozen):
         return [self.theta ** (-2 * pair / self.dims) / divisor for pair, divisor in enumerate(divisors)]
 
 
+class QueryGrowth(Frozen):
+    """Queries are multiplied by 1 + rate * ln(1 + position // period)."""
+
+    rate: PositiveFloat
+    period: PositiveInt
+
+
 class Attention(Frozen):
     type: Literal["attention"] = "attention"
     heads: PositiveInt
@@ -46,6 +54,8 @@ class Attention(Frozen):
     wide_qk_norm: bool = False  # instead, one over all query heads together, and one over all key heads
     clip: NonNegativeFloat = 0.0  # after those two, queries, keys and values are clamped to this size; 0 is off
     sinks: bool = False  # each head's softmax has one more score, which is learned and has no value
+    gated: bool = False  # the result is multiplied by the sigmoid of one more projection of the input
+    query_growth: QueryGrowth | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     scale: PositiveFloat | None = None  # 1 / sqrt(head_dim) if absent
@@ -59,11 +69,9 @@ class Attention(Frozen):
             raise ValueError(f"RoPE over {self.rope.dims} dimensions does not fit heads of {self.head_dim}")
         if (self.clip and not self.wide_qk_norm) or (self.qk_norm and self.wide_qk_norm):
             raise ValueError("clip needs wide_qk_norm, which excludes qk_norm")
+        if self.query_growth and self.qk_norm:
+            raise ValueError("qk_norm would undo query_growth")
         return self
-
-    @property
-    def label(self) -> str:
-        return "sliding_attention" if self.window else "full_attention"
 
     def weights(self, hidden: Extent) -> Iterator[WeightSpec]:
         queries, keys = Extent(self.heads * self.head_dim, "queries"), Extent(self.kv_heads * self.head_dim, "keys")
@@ -72,6 +80,8 @@ class Attention(Frozen):
             yield from (vector(kind, self.head_dim) for kind in ("query_norm", "key_norm"))
         if self.wide_qk_norm:
             yield from (vector("query_norm", queries), vector("key_norm", keys))
+        if self.gated:
+            yield WeightSpec("gate", (queries,), hidden, self.qkv_bias)
         if self.sinks:
             yield vector("sinks", Extent(self.heads, "heads"))
         yield WeightSpec("out", (hidden,), queries, self.out_bias)
@@ -80,7 +90,7 @@ class Attention(Frozen):
 class Mlp(Frozen):
     type: Literal["mlp"] = "mlp"
     intermediate_size: PositiveInt
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    activation: Literal["silu", "gelu_tanh", "relu2"] = "silu"
     gated: bool = True
     bias: bool = False
 
@@ -130,14 +140,29 @@ class Experts(Frozen):
 
 
 # A further kind joins one of these in a union, where its `type` tells it apart.
-Mixer = Attention
+Mixer = Annotated[Attention | GatedDeltaNet | Mamba2 | ShortConv, Field(discriminator="type")]
 FeedForward = Annotated[Mlp | Experts, Field(discriminator="type")]
 
 
 class LayerSpec(Frozen):
-    mixer: Mixer
-    feed_forward: FeedForward
+    mixer: Mixer | None = None
+    feed_forward: FeedForward | None = None
+    pre_norms: bool = True  # each block's input is normalized
     post_norms: bool = False  # each block's output is normalized before it joins the residual
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.mixer or self.feed_forward):
+            raise ValueError("a layer needs a mixer or a feed-forward block")
+        if isinstance(self.feed_forward, Experts) and not self.pre_norms:
+            raise ValueError("experts need pre_norms")
+        return self
+
+    @property
+    def label(self) -> str:
+        if isinstance(self.mixer, Attention):
+            return "sliding_attention" if self.mixer.window else "full_attention"
+        return self.mixer.type if self.mixer else "feed_forward"
 
 
 class LayerWeights(NamedTuple):
@@ -163,6 +188,8 @@ class Architecture(Frozen):
     def _check(self) -> Self:
         if unknown := set(self.layers) - self.kinds.keys():
             raise ValueError(f"layers names {min(unknown)!r}, which is not among the kinds")
+        if not any(isinstance(self.kinds[name].mixer, Attention) for name in self.layers):
+            raise ValueError("at least one layer must have attention")
         return self
 
     @classmethod
@@ -170,8 +197,8 @@ class Architecture(Frozen):
         """Names each distinct kind of layer after its mixer."""
         names: dict[LayerSpec, str] = {}
         for spec in dict.fromkeys(layers):
-            alike = sum(other.mixer.label == spec.mixer.label for other in names)
-            names[spec] = spec.mixer.label + (f"_{alike + 1}" if alike else "")
+            alike = sum(other.label == spec.label for other in names)
+            names[spec] = spec.label + (f"_{alike + 1}" if alike else "")
         kinds = {name: spec for spec, name in names.items()}
         return cls(kinds=kinds, layers=tuple(names[spec] for spec in layers), **fields)
 
@@ -183,6 +210,11 @@ class Architecture(Frozen):
     def attentions(self) -> list[Attention]:
         """One for each kind of layer that attends."""
         return [spec.mixer for spec in self.kinds.values() if isinstance(spec.mixer, Attention)]
+
+    @property
+    def has_state(self) -> bool:
+        """Whether any layer is recurrent."""
+        return any(spec.mixer and not isinstance(spec.mixer, Attention) for spec in self.kinds.values())
 
     def layer(self, index: int) -> LayerSpec:
         return self.kinds[self.layers[index]]
@@ -199,13 +231,17 @@ class Architecture(Frozen):
 
     def layer_weights(self, index: int) -> LayerWeights:
         spec, hidden = self.layer(index), Extent(self.hidden_size)
-        kinds = ["attention_norm", "mlp_norm"] + ["attention_post_norm", "mlp_post_norm"] * spec.post_norms
+        blocks = {"attention": spec.mixer, "mlp": spec.feed_forward}  # any mixer's norms are named after attention
+        places = ["norm"] * spec.pre_norms + ["post_norm"] * spec.post_norms
+        kinds = [f"{name}_{place}" for place in places for name, block in blocks.items() if block]
 
         def placed(weights: Iterable[WeightSpec]) -> list[WeightSpec]:
             return [weight._replace(layer=index) for weight in weights]
 
         norms = (vector(kind, hidden, self.norm == "layer") for kind in kinds)
-        return LayerWeights(*map(placed, (norms, spec.mixer.weights(hidden), spec.feed_forward.weights(hidden))))
+        return LayerWeights(
+            placed(norms), *(placed(block.weights(hidden) if block else ()) for block in blocks.values())
+        )
 
     def weights(self) -> Iterator[WeightSpec]:
         """All of them, the layers in order."""

@@ -52,6 +52,7 @@ class ModelConfig(Frozen):
     conv_template: str | None = None  # the named template that was chosen over the checkpoint's own
     template_tokens: dict[str, str] = Field(default_factory=dict)  # bos_token and the like, for the chat template
     sampling: SamplingDefaults = SamplingDefaults()
+    vision_left_out: bool = False  # the checkpoint has a vision tower, and only its text model was converted
     vision: Vision | None = None  # not written for a text model
 
     @model_serializer(mode="wrap")

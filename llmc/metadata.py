@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
+from llmc.abi import journal_floats
 from llmc.config import ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import Frozen, parse
@@ -82,23 +83,32 @@ def fingerprint(config: ModelConfig | HeadsConfig) -> dict[str, Any]:
 
 
 class CacheGroup(Frozen):
-    """Layers whose pages are alike and are kept for as long. On a rank it is one tensor: [layers, pages, *shape]."""
+    """Layers whose pages are alike and are kept for as long. On a rank it is one tensor: [layers, pages, *shape].
 
-    kind: Literal["full", "window"]
+    A page of the kind `state` is a slot: all that recurrent layers keep of one sequence, however long.
+    """
+
+    kind: Literal["full", "window", "state"]
     layers: tuple[int, ...]
     shape: tuple[int, ...]  # of one layer's page on a rank
     dtype: str
     window: int = 0  # tokens; a page that lies wholly behind it is freed
+    state_dims: tuple[int, int] = (0, 0)  # of a head's keys and values in a state, whose shape is [heads, floats]
 
     @property
     def page_bytes(self) -> int:
         return len(self.layers) * math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
+    def journal_shape(self, tokens: int) -> tuple[int, ...]:
+        """Of a state group's journal, for so many tokens in a step with drafts."""
+        return len(self.layers), tokens, self.shape[0], journal_floats(*self.state_dims)
+
 
 def page_tables(groups: Sequence[CacheGroup]) -> list[int]:
-    """The page table that each group goes by. Groups of the kind `full` share table 0; the others have their own."""
-    numbers = itertools.count(1)
-    return [0 if group.kind == "full" else next(numbers) for group in groups]
+    """The page table that each group goes by. Full groups share table 0, each window has its own, and states share
+    the last."""
+    shared, numbers = {"full": 0, "state": 1 + sum(group.kind == "window" for group in groups)}, itertools.count(1)
+    return [next(numbers) if group.kind == "window" else shared[group.kind] for group in groups]
 
 
 class EncoderSizes(Frozen):
@@ -143,6 +153,14 @@ class Metadata(Frozen):
     def encoder_weight_bytes(self) -> int:
         """The part of `weight_bytes` that is a vision encoder's."""
         return sum(round_up(p.nbytes, ALIGNMENT) for p in self.parameters if p.name.startswith(PREFIX))
+
+    @property
+    def state_groups(self) -> list[CacheGroup]:
+        return [group for group in self.cache_groups if group.kind == "state"]
+
+    @property
+    def kv_dtype(self) -> str:
+        return next(group.dtype for group in self.cache_groups if group.kind != "state")
 
     @property
     def cache_layers(self) -> int:

@@ -96,7 +96,7 @@ def as_chatglm(glm) -> tuple[dict, dict]:
 def snap_to_four_bits(model) -> None:
     """Put every matrix on a symmetric 4-bit grid, so that quantizing it loses nothing."""
     for name, parameter in model.named_parameters():
-        if parameter.ndim > 1 and not name.endswith("bias"):
+        if parameter.ndim > 1 and not name.endswith(("bias", "conv1d.weight", "conv.conv.weight")):
             weight = parameter.data.mT if tiny.is_transposed(model, name) else parameter.data
             groups = weight.unflatten(-1, (-1, 32))
             scales = 2 ** (groups.std(-1, keepdim=True) / 3).log2().round()

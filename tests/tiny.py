@@ -57,6 +57,8 @@ def tiny_model(model_type: str = "llama", seed: int = 0, **overrides: Any) -> tr
                 parameter *= 0.1
             elif name.endswith("sinks"):  # as large as the scores, or they would hardly matter
                 parameter.mul_(2.0).add_(3.0)
+            elif name.endswith("A_log"):  # from heads that forget at once to heads that remember a whole text
+                parameter.copy_(torch.linspace(-5, 1, len(parameter)))
             elif parameter.ndim == 1:  # Gemma's norms multiply by one plus their weight
                 parameter.mul_(0.1).add_(0.0 if model_type.startswith("gemma") else 1.0)
             else:  # with small queries and keys attention is nearly uniform, which would hide faults in RoPE

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from llmc.architecture import Architecture
+from llmc.architecture import Architecture, Attention
 from llmc.compiler.checkpoint.encoder_modules import EncoderModules
 from llmc.compiler.checkpoint.tensor_index import TensorIndex
-from llmc.compiler.families.family import Family
+from llmc.compiler.families.family import MTP_LAYERS, Family, Layout
 from llmc.errors import LlmcError
 from llmc.quantization.importer import Importer, Tensor
 from llmc.quantization.quantized import Quantized
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # The config keys that set each module's rows, then its columns.
 _HIDDEN, _QUERIES = ("hidden_size",), ("num_attention_heads", "head_dim")
 _EXPERTS, _EXPERT_WIDTH = ("num_local_experts",), ("moe_intermediate_size",)
+_RECURRENT = ("a size of the recurrent layers",)
 _SHAPED_BY = {
     "embed": (("vocab_size",), _HIDDEN),
     "head": (("vocab_size",), _HIDDEN),
@@ -32,6 +33,10 @@ _SHAPED_BY = {
     "up": (("intermediate_size",), _HIDDEN),
     "down": (_HIDDEN, ("intermediate_size",)),
     "sinks": (("num_attention_heads",),),
+    "gate": (_QUERIES, _HIDDEN),
+    "recurrent.in": (_RECURRENT, _HIDDEN),
+    "recurrent.out": (_HIDDEN, _RECURRENT),
+    **dict.fromkeys(("conv", "conv_bias", "a_log", "dt_bias", "skip", "output_scale"), (_RECURRENT,)),
     "router": (_EXPERTS, _HIDDEN),
     "score_bias": (_EXPERTS,),
     "experts.up": (_EXPERT_WIDTH, _HIDDEN),
@@ -59,6 +64,7 @@ class Modules:
         self.name, self.architecture, self.encoder = name, architecture, encoder
         self._family, self._map, self._importer = family, family.weights, importer
         self._parts, self.all = TensorIndex(tensors), list(architecture.weights())
+        self.left_out: list[str] = []  # the parts of the checkpoint that llmc does not run
         self.named = {module.name: module for module in self.all}
         used = {name for module in self.all for one in module.each() for name in self._check(one)}
         self._check_unused(set(tensors) - used)
@@ -82,7 +88,8 @@ class Modules:
     def norm(self, module: WeightSpec) -> np.ndarray:
         ((source, _),) = self._sources(module)
         offset = self._map.norm_offset if module.kind.endswith("norm") else 0.0
-        return self._parts[source]["weight"].read().astype(np.float32) + np.float32(offset)
+        values = self._parts[source]["weight"].read().astype(np.float32).ravel() + np.float32(offset)
+        return values if (rows := self._rows(module)) is None else values[rows]
 
     def origin(self, module: WeightSpec) -> str:
         return " or ".join(source for source, _ in self._sources(module))
@@ -129,8 +136,14 @@ class Modules:
             found = self._map.layer[module.kind]
             prefix = self._map.layer_prefix.format(module.layer)
             names = [prefix + name.format(module.expert) for name in ([found] if isinstance(found, str) else found)]
-        rows = [extent.length for extent in module.rows] if len(names) > 1 else module.shape[:1]
-        return [(self._locate(name), (count, *module.shape[1:])) for name, count in zip(names, rows, strict=True)]
+        counts = [extent.length for extent in module.rows] if len(names) > 1 else module.shape[:1]
+        shapes = layout.shapes if (layout := self._layout(module)) else [(count,) for count in counts]
+        return [(self._locate(name), (*shape, *module.shape[1:])) for name, shape in zip(names, shapes, strict=True)]
+
+    def _layout(self, module: WeightSpec) -> Layout | None:
+        if module.layer is None or module.kind not in self._map.layouts:
+            return None
+        return self._map.layouts[module.kind](self.architecture.layer(module.layer).mixer)
 
     def _locate(self, name: str) -> str:
         usual = name if name in ("lm_head", "output") else self._map.prefixes[0] + name
@@ -165,8 +178,11 @@ class Modules:
         ]
 
     def _rows(self, module: WeightSpec) -> np.ndarray | None:
-        if module.kind == "qkv" and module.layer is not None and self._map.qkv_rows:
-            return self._map.qkv_rows(self.architecture.layer(module.layer).mixer)
+        if layout := self._layout(module):
+            return layout.rows
+        mixer = None if module.layer is None else self.architecture.layer(module.layer).mixer
+        if module.kind == "qkv" and isinstance(mixer, Attention) and self._map.qkv_rows:
+            return self._map.qkv_rows(mixer)
         if module.gated and self._map.fused.interleaved and self._fused(module):
             return np.arange(module.shape[0]).reshape(-1, 2).T.ravel()
         return None
@@ -239,9 +255,11 @@ class Modules:
                 raise LlmcError(
                     f"{head} differs from the embedding, though the config ties them. Set tie_word_embeddings to false."
                 )
+        left_out = {**self._map.left_out, **dict.fromkeys(self._drafting_layers(), MTP_LAYERS)}
+        self.left_out = sorted({part for mark, part in left_out.items() if any(mark in name for name in names)})
         harmless = (
             *self._map.foreign,
-            *self._drafting_layers(),
+            *left_out,
             "inv_freq",
             "cos_cached",
             "sin_cached",

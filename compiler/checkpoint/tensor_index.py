@@ -24,7 +24,7 @@ class TensorIndex:
         for name, tensor in tensors.items():
             module, _, last = name.rpartition(".")
             places = [(module, last)]
-            if last not in ("weight", "bias"):
+            if last != "weight":
                 places.append((name, "weight"))
             if last.endswith(("_bias", "_blocks", "_scales")):
                 module, _, last = name.rpartition("_")

@@ -69,6 +69,9 @@ def convert_weight(
     modules = checkpoint.modules(elsewhere)
     if checkpoint.importer and checkpoint.importer.format.quantizes and format.quantizes:
         format = modules.imported_format(format)
+    if modules.left_out:
+        parts = " and ".join(modules.left_out)
+        log.warning(f"Note: only the text model is converted. llmc does not run this checkpoint's {parts}.")
     converted = _store(modules, format, output, fit)
     with contextlib.suppress(LlmcError):
         if ModelConfig.load(output).quantization != format:

@@ -54,6 +54,21 @@ def read_experts(config: Settings, expert: Mlp, **differences: Any) -> Experts:
     return Experts(count=count, top_k=top_k, expert=expert, **differences)
 
 
+def read_with_sigmoid_router(config: Settings, expert: Mlp, shared: Mlp | None) -> Experts:
+    """DeepSeek-V3's router, which has a bias and groups."""
+    return read_experts(
+        config,
+        expert,
+        sigmoid=True,
+        score_bias=True,
+        groups=config.count("n_group", 1),
+        top_groups=config.count("topk_group", 1),
+        normalized=config.flag("norm_topk_prob", True),
+        scale=config.number("routed_scaling_factor", 1.0),
+        shared=shared,
+    )
+
+
 def read_layers(
     config: Settings,
     mixer: Attention,

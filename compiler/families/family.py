@@ -1,7 +1,8 @@
 """What a model family is: a reader of its config, and a map of its weights onto the decoder's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,15 @@ from llmc.architecture import Architecture, Attention
 from llmc.compiler.families.settings import Settings
 from llmc.conv_templates.named import Template
 from llmc.vision import Vision
+
+VISION_TOWER, MTP_LAYERS = "vision tower", "MTP layers"
+
+
+class Layout(NamedTuple):
+    """How the checkpoint's modules make up a mixer's weight, where they are not simply its extents in order."""
+
+    shapes: Sequence[tuple[int, ...]]  # of each module; of a matrix, without its columns
+    rows: np.ndarray | None = None  # for each stored row or element, its place among those of the joined modules
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,8 @@ class WeightMap:
     layer: Mapping[str, str | tuple[str, ...]]  # `{}` is an expert's number
     prefixes: tuple[str, ...] = ("model.", "")  # what may come before every name
     foreign: tuple[str, ...] = ()  # tensors whose names hold one of these are not the text model's
+    left_out: Mapping[str, str] = field(default_factory=dict)  # likewise, with what the user is told they are
+    layouts: Mapping[str, Callable[[Any], Layout]] = field(default_factory=dict)  # by kind; each takes the mixer's spec
     qkv_rows: Callable[[Attention], np.ndarray] | None = None  # the checkpoint's row for each stored row of qkv
     transposed: bool = False  # the layers' matrices are [inputs, outputs]
     norm_offset: float = 0.0  # norms multiply by this plus their weight

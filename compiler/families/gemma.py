@@ -5,7 +5,7 @@ from typing import Any
 
 from llmc.architecture import Architecture, LayerSpec, Rope
 from llmc.compiler.families import llama
-from llmc.compiler.families.family import Family
+from llmc.compiler.families.family import VISION_TOWER, Family
 from llmc.compiler.families.rope import read_rope
 from llmc.compiler.families.settings import Settings
 
@@ -18,7 +18,7 @@ _WEIGHTS = replace(
         "mlp_post_norm": "post_feedforward_layernorm",
     },
     prefixes=("model.", "language_model.model.", "model.language_model.", "language_model.", ""),
-    foreign=("vision_tower.", "multi_modal_projector."),
+    left_out=dict.fromkeys(("vision_tower.", "multi_modal_projector."), VISION_TOWER),
     norm_offset=1.0,
 )
 # Gemma 3's configs with a vision tower leave out every key that has its default.

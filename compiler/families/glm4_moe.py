@@ -18,17 +18,8 @@ def read_experts(config: Settings) -> Experts:
     config.choice("topk_method", "noaux_tc")
     expert = experts.read_mlp(config, "moe_intermediate_size")
     shared_width = expert.intermediate_size * config.count("n_shared_experts", 1, least=0)
-    return experts.read_experts(
-        config,
-        expert,
-        sigmoid=True,
-        score_bias=True,
-        groups=config.count("n_group", 1),
-        top_groups=config.count("topk_group", 1),
-        normalized=config.flag("norm_topk_prob", True),
-        scale=config.number("routed_scaling_factor", 1.0),
-        shared=expert.model_copy(update={"intermediate_size": shared_width}) if shared_width else None,
-    )
+    shared = expert.model_copy(update={"intermediate_size": shared_width}) if shared_width else None
+    return experts.read_with_sigmoid_router(config, expert, shared)
 
 
 def _read(config: Settings, context: int) -> Architecture:

@@ -15,15 +15,21 @@ from llmc.compiler.families import (
     gpt2,
     gpt_oss,
     granite,
+    granite_hybrid,
     idefics3,
     internlm2,
     internvl,
+    lfm2,
     llama,
+    ministral3,
     mistral,
     mixtral,
+    nemotron_h,
+    olmo3,
     olmoe,
     phi3,
     qwen,
+    qwen3_5,
     qwen_moe,
     smollm3,
 )
@@ -56,12 +62,32 @@ FAMILIES = {
     "olmoe": olmoe.OLMOE,
     "glm4_moe": glm4_moe.GLM4_MOE,
     "gpt_oss": gpt_oss.GPT_OSS,
+    "qwen3_5": qwen3_5.QWEN3_5,
+    "qwen3_5_text": qwen3_5.QWEN3_5,
+    "qwen3_5_moe": qwen3_5.QWEN3_5_MOE,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
+    "qwen3_next": qwen3_5.QWEN3_NEXT,
+    "nemotron_h": nemotron_h.NEMOTRON_H,
+    "granitemoehybrid": granite_hybrid.GRANITE_HYBRID,
+    "lfm2": lfm2.LFM2,
+    "ministral3": ministral3.MINISTRAL3,
+    "mistral3": ministral3.MINISTRAL3,
+    "olmo3": olmo3.OLMO3,
 }
 VISION_FAMILIES = {
     "internvl_chat": internvl.INTERNVL_CHAT,
     "internvl": internvl.INTERNVL,
     "idefics3": idefics3.IDEFICS3,
     "smolvlm": idefics3.IDEFICS3,
+}
+
+# What llmc lacks for some well-known model types.
+_LACKING = {
+    **dict.fromkeys(
+        ("qwen4_exp", "qwen4_exp_text"), "several residual streams, n-gram embeddings and indexed attention"
+    ),
+    **dict.fromkeys(("gemma4", "gemma4_text"), "heads of 512, shared KV and per-layer inputs"),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), "latent attention (MLA)"),
 }
 
 # Keys with which derived models change the maths but keep a known model_type, and the values that change nothing.
@@ -101,10 +127,12 @@ def describe(config: Settings, context: int | None = None, model_type: str | Non
         classes = config.values.get("architectures")
         named = f" ({classes[0]})" if classes and isinstance(classes, list) else ""
         fault = f"does not implement model_type {model_type!r}{named}" if model_type else "finds no model_type"
+        fault += f", which needs {_LACKING[str(model_type)]}" if str(model_type) in _LACKING else ""
         raise LlmcError(f"{config.source}: llmc {fault}.\nIt runs {', '.join(FAMILIES | VISION_FAMILIES)}.")
     family = FAMILIES[model_type]
     text = config.section("text_config") if "text_config" in config else config
-    text = replace(text, values={**family.defaults, **text.values, "model_type": model_type})
+    outer = {key: config.values[key] for key in ["tie_word_embeddings"] if key in config}  # transformers goes by it
+    text = replace(text, values={**family.defaults, **text.values, **outer, "model_type": model_type})
     for key, neutral in _NEUTRAL.items():
         if key in text and key not in family.honours and text.values[key] not in (*neutral, {}):
             text.refuse(key)

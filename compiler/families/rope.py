@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 
 from llmc.architecture import Rope
 from llmc.compiler.families.settings import Settings
@@ -21,8 +22,10 @@ _KEYS = {
 }
 
 
-def rope_section(config: Settings) -> Settings:
-    return config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+def rope_section(config: Settings, *without: str) -> Settings:
+    """`without` are keys that the family deals with itself."""
+    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    return replace(rope, values={key: value for key, value in rope.values.items() if key not in without})
 
 
 def default_context(config: Settings, key: str) -> int:

@@ -69,6 +69,7 @@ def _fields(checkpoint: Checkpoint, format: WeightFormat) -> dict[str, Any]:
     return checkpoint.sizes | {
         "model_type": (vision_source or described).model_type,
         "vision": vision_source and vision_source.vision,
+        "vision_left_out": not vision_source and "vision_config" in checkpoint.config,
         "architecture": described.architecture,
         "quantization": format,
         "context_window_size": described.context_window_size,

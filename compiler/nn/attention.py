@@ -7,7 +7,7 @@ from tvm.relax.frontend import nn
 
 from llmc import architecture
 from llmc.abi import PAGE_TOKENS
-from llmc.compiler.kernels.signatures import ATTENTION, SUM_SQUARES, WIDE_NORM
+from llmc.compiler.kernels.signatures import ATTENTION, SCALE_QUERIES, SIGMOID_GATE, SUM_SQUARES, WIDE_NORM
 from llmc.compiler.kernels.sizes import AttentionSize
 from llmc.compiler.nn import ops, splits
 from llmc.compiler.nn.block import Block
@@ -24,6 +24,13 @@ class MixerInputs(NamedTuple):
     ropes: Mapping[architecture.Rope, nn.Tensor]  # the step's rotations, for each kind of RoPE in the model
     cache: nn.Tensor  # of the layer's cache group
     cache_layer: int  # its place in that group
+    journal: nn.Tensor | None = None  # of a group of states
+
+    @property
+    def batch(self) -> dict[str, nn.Tensor]:
+        """As the kernels take it."""
+        own_names = {name: self.step[name] for name in ("positions", "slots", "tree_masks")}
+        return own_names | {"sequence": self.step["sequences"], "pages": self.step["tail"]}
 
 
 def cached_dim(head_dim: int) -> int:
@@ -76,14 +83,18 @@ class Attention(Block):
         shape = page_shape(self.kv_heads, self.spec.head_dim)
         return CacheGroup(kind="window" if window else "full", layers=(), shape=shape, dtype=dtype, window=window)
 
-    def __call__(self, trace: Trace, x: nn.Tensor, norm: Norm, inputs: MixerInputs) -> nn.Tensor:
+    def __call__(self, trace: Trace, x: nn.Tensor, norm: Norm | None, inputs: MixerInputs) -> nn.Tensor:
         """The input of `output`."""
         spec, step, bounds = self.spec, inputs.step, trace.bounds
         qkv, dim = self.matrices["qkv"](trace, x, norm=norm), cached_dim(spec.head_dim)
         if spec.wide_qk_norm:
             qkv = norm_all_heads(trace, qkv, self.norms["query_norm"], self.norms["key_norm"], spec.clip)
+        if growth := spec.query_growth:
+            scaling = {"query_width": self.heads * spec.head_dim, "growth": growth.rate, "period": growth.period}
+            qkv = trace.call(SCALE_QUERIES, qkv.shape, qkv.dtype, qkv=qkv, positions=step["positions"], **scaling)
+        gate = self.matrices["gate"](trace, x, norm=norm) if spec.gated else None
         size = AttentionSize(bounds["tokens"], bounds["sequences"], self.heads, self.kv_heads, dim, bounds["context"])
-        return trace.call(
+        out = trace.call(
             ATTENTION,
             [qkv.shape[0], self.heads * spec.head_dim],
             qkv.dtype,
@@ -92,13 +103,7 @@ class Attention(Block):
             head_dim=spec.head_dim,
             **{kind: self.norms[kind].arguments for kind in ("query_norm", "key_norm") if spec.qk_norm},
             rope=spec.rope and inputs.ropes[spec.rope],
-            batch={
-                "positions": step["positions"],
-                "slots": step["slots"],
-                "tree_masks": step["tree_masks"],
-                "sequence": step["sequences"],
-                "pages": step["tail"],
-            },
+            batch=inputs.batch,
             cache=inputs.cache,
             layer=inputs.cache_layer,
             scale=spec.scale or spec.head_dim**-0.5,
@@ -107,3 +112,4 @@ class Attention(Block):
             sinks=self.norms["sinks"].weight if spec.sinks else None,
             scratch=trace.backend.attention_scratch(size, trace.dtype),
         )
+        return out if gate is None else trace.call(SIGMOID_GATE, out.shape, out.dtype, x=out, gate=gate)

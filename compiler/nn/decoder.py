@@ -15,10 +15,16 @@ from llmc.compiler.nn.experts import Experts
 from llmc.compiler.nn.layers import Norm, Rotary
 from llmc.compiler.nn.mlp import Mlp
 from llmc.compiler.nn.ops import Trace
+from llmc.compiler.nn.recurrent import GatedDeltaNet, Mamba2, ShortConv
 from llmc.metadata import CacheGroup, Split, page_tables
 
 # By the `type` of their specs. Calling one gives the input of its `output`, which then joins the residual stream.
-MIXERS = {"attention": Attention}
+MIXERS: dict[str, Any] = {
+    "attention": Attention,
+    "gated_delta_net": GatedDeltaNet,
+    "mamba2": Mamba2,
+    "short_conv": ShortConv,
+}
 FEED_FORWARDS: dict[str, Any] = {"mlp": Mlp, "experts": Experts}
 
 
@@ -26,18 +32,28 @@ class Layer(Block):
     def __init__(self, arch: Architecture, index: int) -> None:
         spec, weights, eps = arch.layer(index), arch.layer_weights(index), arch.norm_eps
         super().__init__(weights.norms, eps)
-        self.mixer = MIXERS[spec.mixer.type](spec.mixer, weights.mixer, eps)
-        self.feed_forward = FEED_FORWARDS[spec.feed_forward.type](spec.feed_forward, weights.feed_forward, eps)
-        self.children = [self.mixer, self.feed_forward]
+        mixer, feed_forward = spec.mixer, spec.feed_forward
+        self.mixer: Any = mixer and MIXERS[mixer.type](mixer, weights.mixer, eps)
+        self.feed_forward: Any = feed_forward and FEED_FORWARDS[feed_forward.type](
+            feed_forward, weights.feed_forward, eps
+        )
+        self.children = [block for block in (self.mixer, self.feed_forward) if block]
 
-    def __call__(self, trace: Trace, x: nn.Tensor, inputs: MixerInputs, rows: nn.Tensor | None) -> nn.Tensor:
+    def __call__(self, trace: Trace, x: nn.Tensor, inputs: MixerInputs | None, rows: nn.Tensor | None) -> nn.Tensor:
         """With `rows`, only those tokens go on once the mixer has written its cache."""
-        mixed = self.mixer(trace, x, self.norms["attention_norm"], inputs)
-        if rows is not None:
-            x, mixed = ops.gather_rows(trace, x, rows), ops.gather_rows(trace, mixed, rows)
-        x = _join(trace, x, self.mixer.output, mixed, self.norms.get("attention_post_norm"))
-        inner = self.feed_forward(trace, x, self.norms["mlp_norm"])
-        return _join(trace, x, self.feed_forward.output, inner, self.norms.get("mlp_post_norm"))
+        if self.mixer:
+            mixed = self.mixer(trace, *self._input(trace, x, "attention_norm"), inputs)
+            if rows is not None:
+                x, mixed = ops.gather_rows(trace, x, rows), ops.gather_rows(trace, mixed, rows)
+            x = _join(trace, x, self.mixer.output, mixed, self.norms.get("attention_post_norm"))
+        if self.feed_forward:
+            inner = self.feed_forward(trace, *self._input(trace, x, "mlp_norm"))
+            x = _join(trace, x, self.feed_forward.output, inner, self.norms.get("mlp_post_norm"))
+        return x
+
+    def _input(self, trace: Trace, x: nn.Tensor, norm: str) -> tuple[nn.Tensor, Norm | None]:
+        """A matrix reads the float32 residual stream only through a norm."""
+        return (x, self.norms[norm]) if norm in self.norms else (ops.to_activations(trace, x), None)
 
 
 def _join(
@@ -66,14 +82,15 @@ class Decoder(Block):
     def cache_groups(self, dtype: str, context: int) -> tuple[CacheGroup, ...]:
         members: dict[CacheGroup, list[int]] = defaultdict(list)
         for index, layer in enumerate(self.layers):
-            members[layer.mixer.cache(dtype, context)].append(index)
+            if layer.mixer:
+                members[layer.mixer.cache(dtype, context)].append(index)
         return tuple(group.model_copy(update={"layers": tuple(layers)}) for group, layers in members.items())
 
     def step(self, trace: Trace, inputs: Mapping[str, nn.Tensor], groups: Sequence[CacheGroup]) -> nn.Tensor:
         """Extend the cache by a step's tokens. Returns the hidden states [rows, hidden], before the last norm.
 
         `inputs` are the step's (llmc/abi.py), then `replacements` and `last_tokens` as the kernel `embed` takes them,
-        and `cache_0`, `cache_1` and so on for `groups`.
+        and `cache_0`, `cache_1` and so on for `groups`, with a `journal_N` for each group of states.
         """
         positions, last_tokens = inputs["positions"], inputs["last_tokens"]
         x = self.embed.look_up(trace, inputs["tokens"], last_tokens, self.arch.embedding_scale, inputs["replacements"])
@@ -83,10 +100,11 @@ class Decoder(Block):
         of_layer = {}
         for number, (group, page_table) in enumerate(zip(groups, page_tables(groups), strict=True)):
             own = {name: inputs[f"{name}_{page_table}"] for name, kind in STEP_INPUTS.items() if kind.per_table}
+            cache, journal = inputs[f"cache_{number}"], inputs.get(f"journal_{number}")
             for place, index in enumerate(group.layers):
-                of_layer[index] = MixerInputs({**inputs, **own}, ropes, inputs[f"cache_{number}"], place)
+                of_layer[index] = MixerInputs({**inputs, **own}, ropes, cache, place, journal)
         for index, layer in enumerate(self.layers):
-            x = layer(trace, x, of_layer[index], inputs["rows"] if layer is self.layers[-1] else None)
+            x = layer(trace, x, of_layer.get(index), inputs["rows"] if index == max(of_layer) else None)
         return x
 
     def logits(self, trace: Trace, hidden: nn.Tensor) -> nn.Tensor:

@@ -22,6 +22,6 @@ class Mlp(Block):
     def split(self, ranks: int) -> dict[str, Split]:
         return {"inner": splits.even(self.spec.intermediate_size, ranks, GROUP)}
 
-    def __call__(self, trace: Trace, x: nn.Tensor, norm: Norm) -> nn.Tensor:
+    def __call__(self, trace: Trace, x: nn.Tensor, norm: Norm | None) -> nn.Tensor:
         """The input of `output`."""
         return self.matrices["up"](trace, x, norm=norm, activation=self.spec.activation)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from llmc.metadata import PADDING, Run, Split, round_up
+from llmc.metadata import PADDING, Run, Split, round_up, split_length
 
 
 def whole(length: int) -> Split:
@@ -15,16 +15,26 @@ def even(length: int, ranks: int, multiple: int) -> Split:
     return tuple(_clipped(rank * share, share, length) for rank in range(ranks))
 
 
+def padded(split: Split, multiple: int) -> Split:
+    extra = -split_length(split) % multiple
+    return tuple((*runs, Run(PADDING, extra)) for runs in split) if extra else split
+
+
 class HeadSplit(NamedTuple):
     heads: int  # on each rank
     kv_heads: int
     axes: dict[str, Split]  # `queries` and `keys`
 
 
+def kv_head_copies(heads: int, kv_heads: int, ranks: int) -> int:
+    """How many neighbouring ranks have the same KV head."""
+    return min(heads // kv_heads, max(1, ranks // kv_heads))
+
+
 def by_heads(heads: int, kv_heads: int, head_dim: int, ranks: int) -> HeadSplit:
     """Whole KV heads, each with its queries. If ranks outnumber them, several copy one and share out its queries."""
     group = heads // kv_heads
-    copies = min(group, max(1, ranks // kv_heads))
+    copies = kv_head_copies(heads, kv_heads, ranks)
     own_kv_heads = -(-kv_heads // ranks)
     own_heads = own_kv_heads * -(-group // copies)
 

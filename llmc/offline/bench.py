@@ -151,7 +151,10 @@ def decode_bytes(metadata: Metadata, arch: Architecture, batch: int, context: in
 
     tables = ("positions",) if arch.tied_embeddings else ("positions", "embed")
     weights = sum(read(parameter) for parameter in metadata.parameters if parameter.name not in tables)
-    cache = sum(min(context, group.window or context) * group.page_bytes for group in metadata.cache_groups)
+    cache = sum(
+        (PAGE_TOKENS if group.kind == "state" else min(context, group.window or context)) * group.page_bytes
+        for group in metadata.cache_groups
+    )
     return weights - metadata.encoder_weight_bytes + batch * cache // PAGE_TOKENS
 
 

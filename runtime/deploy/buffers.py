@@ -8,6 +8,7 @@ from llmc.metadata import ALIGNMENT, ITEM_BYTES, Metadata, round_up
 from llmc.runtime.messages import packing
 from llmc.runtime.messages.step import (
     MAX_DRAFTING_SEQUENCES,
+    MAX_TREE_TOKENS,
     EngineLimits,
     WindowPool,
 )
@@ -33,6 +34,11 @@ def scratch_size(metadata: Metadata) -> int:
     """For the kernels, and for the weights to pass through as they load."""
     widest_strip = max(parameter.shape[1] for parameter in metadata.parameters if parameter.kind == "matrix")
     return round_up(max(metadata.scratch_bytes, widest_strip + 3 * ALIGNMENT), ALIGNMENT)
+
+
+def journal_shapes(metadata: Metadata, spare_indices: int) -> list[tuple[int, ...]]:
+    """For each group of states. Without speculation they are empty."""
+    return [group.journal_shape(MAX_TREE_TOKENS if spare_indices else 0) for group in metadata.state_groups]
 
 
 def draft_limits(draft: Metadata, limits: EngineLimits) -> EngineLimits:

@@ -1,4 +1,4 @@
-"""How many pages each pool of the KV cache gets."""
+"""How many pages each pool of the KV cache gets, and how many snapshots of recurrent states there are."""
 
 import bisect
 import math
@@ -8,6 +8,8 @@ from llmc.metadata import Metadata
 from llmc.runtime.messages.step import PAGE_TOKENS, EngineLimits, WindowPool, pages_for, window_span
 
 MOST_PAGES = 2**31 // PAGE_TOKENS  # slots are int32
+LEAST_SNAPSHOTS, SNAPSHOTS_PER_SEQUENCE = 16, 4  # if there is room
+SNAPSHOT_SHARE = 0.25  # of the cache's memory, where pages could use it all
 
 
 class CacheSizes:
@@ -18,12 +20,18 @@ class CacheSizes:
         full = [group for group in metadata.cache_groups if group.kind == "full"]
         # A draft model keeps all its layers under the page numbers of the first pool.
         self.page_bytes = sum(group.page_bytes for group in (*full, *(draft.cache_groups if draft else ())))
-        self._limits = limits._replace(has_full_layers=bool(full))
+        self.state_bytes = sum(group.page_bytes for group in metadata.state_groups)  # of a sequence, or a snapshot
+        self._limits = limits._replace(has_full_layers=bool(full), has_state=bool(self.state_bytes))
         self._context, self._chunk = pages_for(limits.context_window_size), pages_for(limits.prefill_chunk_size)
 
     def nbytes(self, limits: EngineLimits) -> int:
         pools = zip(self.windows, limits.window_pools, strict=True)
-        return limits.pages * self.page_bytes + sum(pool.pages * group.page_bytes for group, pool in pools)
+        windows = sum(pool.pages * group.page_bytes for group, pool in pools)
+        return limits.pages * self.page_bytes + windows + limits.snapshots * self.state_bytes
+
+    def snapshots_within(self, nbytes: float) -> int:
+        wanted = max(LEAST_SNAPSHOTS, SNAPSHOTS_PER_SEQUENCE * self._limits.max_num_sequence)
+        return min(wanted, int(max(0, nbytes) // self.state_bytes)) if self.state_bytes else 0
 
     def holding(self, pages: int) -> EngineLimits:
         """Room for so many pages' worth of tokens, however the batch's sequences share them."""

@@ -158,7 +158,13 @@ def _refuse_heads(folder: Path, model: str | Path) -> None:
 def _prepare_draft(main: Deployment, model: str, library: Path | None) -> Deployment:
     folder = build_cache.model_folder(model, None, weights=not main.random_weights)
     _refuse_heads(folder, model)
-    drafts.check_same_vocabulary(main.folder, main.config, folder, ModelConfig.load(folder), model)
+    config = ModelConfig.load(folder)
+    if config.architecture.has_state:
+        raise LlmcError(
+            f"{model} has recurrent layers, so it cannot be a draft model: its state cannot take wrong tokens back. "
+            "Use one with only attention, or --speculative-mode ngram."
+        )
+    drafts.check_same_vocabulary(main.folder, main.config, folder, config, model)
     device = f"cuda:{main.gpus[0]}" if main.gpus else "cpu"
     sizes = {"tensor_parallel_shards": 1} if library else DRAFT_SIZES
     return prepare(folder, model_lib=library, device=device, overrides=sizes, random_weights=main.random_weights)

@@ -41,7 +41,8 @@ class Plan:
 
     @property
     def lines(self) -> tuple[Line, ...]:
-        return (*self.fixed, *(Line(pool.name, pool.pages * pool.page_bytes) for pool in self._pools))
+        snapshots = [Line("state snapshots", self.limits.snapshots * self.cache.state_bytes)] * self.limits.has_state
+        return (*self.fixed, *(Line(pool.name, pool.pages * pool.page_bytes) for pool in self._pools), *snapshots)
 
     @property
     def _pools(self) -> list[_Pool]:
@@ -76,7 +77,9 @@ class Plan:
                 for group, pool in zip(self.cache.windows, self.limits.window_pools, strict=True)
             ],
             "full_context_sequences": self.cache.sequences_held(self.limits, self.limits.context_window_size),
-            "kv_cache_dtype": self.metadata.cache_groups[0].dtype,
+            "kv_cache_dtype": self.metadata.kv_dtype,
+            "state_bytes": self.cache.state_bytes,
+            "state_snapshots": self.limits.snapshots,
             "padding_share": round(self.metadata.padding_share, 4),
             "max_num_sequence": self.limits.max_num_sequence,
             "prefill_chunk_size": self.limits.prefill_chunk_size,
@@ -90,13 +93,15 @@ class Plan:
         basis = f"{engine_config.gpu_memory_utilization:g} of {self.memory.total / MIB:,.0f} MiB"
         if self.budget == self.memory.free:
             basis = f"all that is free, less than {basis}"
-        dtype = metadata.cache_groups[0].dtype
+        dtype = metadata.kv_dtype
         notes = {
             **{
                 name: f"{pages * PAGE_TOKENS:,} tokens at {nbytes // PAGE_TOKENS:,} bytes ({dtype})"
                 for name, pages, nbytes in self._pools
             },
             "weights": f"{metadata.padding_share:.1%} is padding and copies" if metadata.padding_share > 0.001 else "",
+            "recurrent states": f"{limits.max_num_sequence} of {self.cache.state_bytes / MIB:,.1f} MiB",
+            "state snapshots": f"{limits.snapshots}, for prefix reuse" if limits.snapshots else "no prefix is reused",
             "budget": basis,
         }
         rows = [

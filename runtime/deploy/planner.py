@@ -4,8 +4,8 @@ import math
 
 from llmc.errors import LlmcError
 from llmc.metadata import Metadata
-from llmc.runtime.deploy.buffers import buffer_sizes, draft_limits, scratch_size
-from llmc.runtime.deploy.cache_sizes import CacheSizes
+from llmc.runtime.deploy.buffers import buffer_sizes, draft_limits, journal_shapes, scratch_size
+from llmc.runtime.deploy.cache_sizes import SNAPSHOT_SHARE, CacheSizes
 from llmc.runtime.deploy.engine_config import EngineConfig
 from llmc.runtime.deploy.plan import Line, Plan, budget_of
 from llmc.runtime.messages import packing
@@ -58,6 +58,14 @@ def _library_lines(metadata: Metadata, limits: EngineLimits, spare_indices: int)
     ]
 
 
+def _state_lines(metadata: Metadata, limits: EngineLimits, spare_indices: int) -> list[Line]:
+    states = limits.max_num_sequence * sum(group.page_bytes for group in metadata.state_groups)
+    journals = 4 * sum(map(math.prod, journal_shapes(metadata, spare_indices)))
+    return [
+        line for line in (Line("recurrent states", states), Line("journal of draft tokens", journals)) if line.nbytes
+    ]
+
+
 def _graph_bytes(metadata: Metadata, limits: EngineLimits, draft_tokens: int) -> int:
     each = SHARDED_GRAPH_BYTES_PER_LAYER if metadata.size("tensor_parallel_shards") > 1 else GRAPH_BYTES_PER_LAYER
     return len(packing.graph_shapes(limits, draft_tokens)) * metadata.cache_layers * each
@@ -82,6 +90,7 @@ def _fixed_lines(
     proposer: Metadata | None,
 ) -> tuple[Line, ...]:
     lines = _library_lines(metadata, limits, engine_config.spare_indices)
+    lines += _state_lines(metadata, limits, engine_config.spare_indices)
     if proposer:
         lines.append(_proposer_line(proposer, limits))
     if metadata.target.device == "cpu":
@@ -104,15 +113,24 @@ def make_plan(
     sequences = min(
         engine_config.max_num_sequence or by_mode[engine_config.mode], metadata.size("max_batch_size"), chunk
     )
-    limits = EngineLimits(0, sequences, chunk, context, TILE_SLOTS if metadata.encoder else 0)
-    cache = CacheSizes(metadata, limits, proposer)
-    fixed = _fixed_lines(metadata, engine_config, cache.holding(0), memory, proposer)
-    left = budget_of(memory, engine_config) - sum(line.nbytes for line in fixed)
+    while True:
+        limits = EngineLimits(0, sequences, chunk, context, TILE_SLOTS if metadata.encoder else 0)
+        cache = CacheSizes(metadata, limits, proposer)
+        fixed = _fixed_lines(metadata, engine_config, cache.holding(0), memory, proposer)
+        left = budget_of(memory, engine_config) - sum(line.nbytes for line in fixed)
+        # A batch that only the mode chose shrinks until its recurrent states take no more than they leave.
+        if engine_config.max_num_sequence or sequences == 1 or not cache.state_bytes:
+            break
+        if sequences * cache.state_bytes <= left:
+            break
+        sequences //= 2
     if engine_config.max_total_seq_length:
         limits = cache.exactly(pages_for(engine_config.max_total_seq_length), left)
     else:
         tokens = {"local": min(context, LOCAL_TOKENS), "interactive": context, "server": sequences * context}
-        limits = cache.within(pages_for(tokens[engine_config.mode]), left)
+        for_snapshots = cache.snapshots_within(left * SNAPSHOT_SHARE) * cache.state_bytes
+        limits = cache.within(pages_for(tokens[engine_config.mode]), left - for_snapshots)
+    limits = limits._replace(snapshots=cache.snapshots_within(left - cache.nbytes(limits)))
     plan = Plan(metadata, engine_config, memory, limits, fixed, cache)
     if cache.nbytes(limits) > left:
         raise LlmcError(f"{_shortfall(plan, cache.most_exactly(left), proposer)}\n{plan.table()}")

@@ -231,7 +231,8 @@ class Scheduler:
             if sequence.request.tiles:
                 span.tiles = self._tile_slots.place(sequence.request, start, end)
                 batch.fresh_tiles += sum(placed.fresh for placed in span.tiles)
-            batch.written.update(sequence.digests[start // PAGE_TOKENS : end // PAGE_TOKENS])
+            shareable = self._cache.shareable(sequence, end)
+            batch.written.update(sequence.digests[start // PAGE_TOKENS : shareable // PAGE_TOKENS])
             batch.prefill_tokens += end - start
         return end == last
 
@@ -241,6 +242,7 @@ class Scheduler:
                 sequence.sample_in(span)
             except RequestError as error:
                 return self._fail(sequence, str(error))
+        self._cache.place(sequence, span)
         sequence.computed += len(span.tokens)
         batch.spans.append(span)
         batch.sequences.append(sequence)

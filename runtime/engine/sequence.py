@@ -6,7 +6,7 @@ from array import array
 from collections import abc
 
 from llmc.runtime.messages.request import EngineRequest, GrammarMatcher, RequestError
-from llmc.runtime.messages.step import PAGE_TOKENS, Span
+from llmc.runtime.messages.step import NO_SNAPSHOT, PAGE_TOKENS, Snapshot, Span
 
 NO_INDEX = -1
 
@@ -35,6 +35,10 @@ class Sequence:
         # Lost on preemption:
         self.seq_index = NO_INDEX
         self.owes_history = False
+        self.restore = NO_SNAPSHOT  # the snapshot that its first span starts from
+        self.snapshots: list[
+            tuple[Snapshot, bool]
+        ] = []  # of its submitted spans, and whether each is likely to be used
         self.hold([], 0)
 
     def hold(self, tables: "list[array[int]]", cached_pages: int) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from llmc.metadata import page_tables
 from llmc.runtime.deploy.buffers import draft_limits
 from llmc.runtime.deploy.deployment import Deployment
 from llmc.runtime.deploy.planner import make_plan
@@ -44,7 +43,6 @@ class Executor:
         self.deployment, self._metadata = deployment, deployment.metadata
         self.overlap_scheduling = self._metadata.target.device == "cuda"
         self.graphs: tuple[packing.Shape, ...] = ()
-        self._edits = Edits(tables=1 + max(page_tables(self._metadata.cache_groups)))
         self._last_spans: Sequence[Span] = ()
         self.draft: Executor | None = None
         self._in_flight: deque[list[int]] = deque()
@@ -136,6 +134,8 @@ class Executor:
         step = packing.pack_step(spans, self.limits, self.graphs)
         if not 0 < step.shape.tokens <= self.limits.prefill_chunk_size or len(spans) > self.limits.max_num_sequence:
             raise ValueError(f"a step of {step.shape} does not fit {self.limits}")
+        if self.limits.has_state and not self.deployment.engine_config.spare_indices and any(s.parents for s in spans):
+            raise ValueError("recurrent layers take draft tokens only in a speculative mode, which has a journal")
         self._send_edits()  # before a new history: a seq_index may have changed hands
         for span in spans:
             if span.history is not None:
@@ -181,6 +181,7 @@ class Executor:
                 self._metadata, deployment.engine_config, self._memory(), deployment.proposer_metadata
             )
         self.limits = limits or self.plan.limits
+        self._edits = Edits(self.limits)
         ranks.call_all("load", json.dumps(self.limits))
         if self.overlap_scheduling:
             self._warm_up(DRAFT_LAG - 1 if limits else deployment.engine_config.draft_tokens)

@@ -51,9 +51,9 @@ def sections(shape: Shape, tables: int) -> dict[str, tuple[int, tuple[int, ...]]
 
 def most_words(limits: EngineLimits, vocabulary: int, spare_indices: int) -> int:
     """The size of the largest step."""
-    chunk, sequences, tables = limits.prefill_chunk_size, limits.max_num_sequence, 1 + len(limits.window_pools)
+    chunk, sequences, tables = limits.prefill_chunk_size, limits.max_num_sequence, limits.tables
     mask = -(-vocabulary // 32)
-    per_sequence = tables * pages_for(limits.context_window_size) + 2 * MAX_SPAN_BIASES + mask
+    per_sequence = tables * max(2, pages_for(limits.context_window_size)) + 2 * MAX_SPAN_BIASES + mask
     tail = sequences * per_sequence + spare_indices * mask
     return sections(Shape(chunk, sequences, chunk), tables)["tail"][0] + round_up(tail, 4)
 
@@ -174,8 +174,10 @@ def pack_step(spans: Sequence[Span], limits: EngineLimits, graphs: tuple[Shape, 
         "rows": rows,
         "settings": settings,
     }
-    for table in range(tables := 1 + len(limits.window_pools)):
-        parts[f"slots_{table}"], parts[f"sequences_{table}"] = _pack_table(spans, table, shape, tail)
+    for table in range(tables := limits.tables):
+        of_states = table > len(limits.window_pools)
+        packed = _pack_states(spans, limits, shape, tail) if of_states else _pack_table(spans, table, shape, tail)
+        parts[f"slots_{table}"], parts[f"sequences_{table}"] = packed
     parts["tail"] = tail
     return PackedStep(shape, _joined(*map(parts.__getitem__, _input_names(tables))), tops, spare_indices)
 
@@ -195,6 +197,23 @@ def _pack_table(spans: Sequence[Span], table: int, shape: Shape, tail: "array[in
         else:
             slots += _slots(pages, start, start + count)
     slots.extend([-1] * (shape.tokens - len(slots)))
+    return slots, sequences.ljust(shape.sequences * SEQUENCE.struct.size, b"\0")
+
+
+def _pack_states(
+    spans: Sequence[Span], limits: EngineLimits, shape: Shape, tail: "array[int]"
+) -> "tuple[array[int], bytearray]":
+    """The same for recurrent states. STATES in compiler/kernels/signatures.py says what they make of a page table."""
+    slots, sequences, first = array("i", [-1]) * shape.tokens, bytearray(), 0
+    for span in spans:
+        count = len(span.tokens)
+        if span.parents and (list(span.parents) != list(range(-1, count - 1)) or shape.tokens > MAX_TREE_TOKENS):
+            raise ValueError(f"with recurrent layers, drafts are chains in a step of up to {MAX_TREE_TOKENS} tokens")
+        sequences += SEQUENCE.pack(first_token=first, count=count, length=span.start + count, first_page=len(tail))
+        tail.extend((limits.source_slot(span), -1 if span.parents else span.seq_index))
+        for tokens, number in span.snapshots:
+            slots[first + tokens - span.start - 1] = limits.max_num_sequence + number
+        first += count
     return slots, sequences.ljust(shape.sequences * SEQUENCE.struct.size, b"\0")
 
 

@@ -14,6 +14,7 @@ MAX_TREE_TOKENS = 64  # in one draft tree, and in all of a step that has draft t
 ADAPTIVE_DRAFT_TOKENS = 15  # the most for one sequence, unless the user fixes the number
 DRAFT_LAG = 4  # so many tokens that a draft model has not read go into the step that makes its first draft token
 TILE_SLOTS = 32  # tiles whose embeddings a vision model keeps on the device
+NO_SNAPSHOT = -1
 PENDING = -1  # stands for the sequence's last sampled token, which the device holds and the host has not yet read
 
 
@@ -67,11 +68,18 @@ class PlacedTile(NamedTuple):
     fresh: bool  # they are not there yet: it is encoded before the step
 
 
+class Snapshot(NamedTuple):
+    """A copy of a sequence's recurrent states."""
+
+    tokens: int  # that they have read: a whole number of pages
+    number: int  # below EngineLimits.snapshots
+
+
 @dataclass(slots=True)
 class Span:
     """One sequence's share of a step: `tokens` go into the cache at positions `start` and up."""
 
-    seq_index: int  # below max_num_sequence; names the sequence's state on the device (last token, penalty counts)
+    seq_index: int  # below max_num_sequence; names the sequence's state on the device (last token, counts, states)
     tokens: Sequence[int]  # real ids, or the single token PENDING
     start: int
     pages: "array[int]"  # the page table, of typecode "i"; covers at least start + len(tokens) tokens
@@ -90,6 +98,9 @@ class Span:
     parents: Sequence[int] = ()
     draft_masks: Sequence[bytes] = ()  # if there is a `mask`, the one that holds after each draft token
     tiles: Sequence[PlacedTile] = ()  # those that `tokens` overlap; the ids in their places are not read
+    # Recurrent states start from zeros at position 0, and otherwise from where the seq_index's last span left them.
+    restore: int = NO_SNAPSHOT  # or from this snapshot
+    snapshots: Sequence[Snapshot] = ()  # to be taken on the way; none is past the first token of a draft tree
 
     @property
     def sample_count(self) -> int:
@@ -125,6 +136,19 @@ class EngineLimits(NamedTuple):
     tile_slots: int = 0
     window_pools: tuple[WindowPool, ...] = ()
     has_full_layers: bool = True  # if not, `pages` take no memory of the model's, and only count tokens
+    has_state: bool = False  # there are recurrent layers. Then a draft tree must be a chain.
+    snapshots: int = 0  # their slots follow those of the sequences
+
+    @property
+    def tables(self) -> int:
+        """How many page tables a step has."""
+        return 1 + len(self.window_pools) + self.has_state
+
+    def source_slot(self, span: Span) -> int:
+        """Of the recurrent states that it starts from; -1 stands for zeros."""
+        if span.restore != NO_SNAPSHOT:
+            return self.max_num_sequence + span.restore
+        return span.seq_index if span.start else -1
 
     def window_pages_for(self, pages: Sequence[int]) -> list["array[int]"]:
         """Span.window_pages for a lone sequence that runs with no scheduler: consecutive `pages` reuse each pool."""

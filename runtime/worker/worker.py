@@ -10,7 +10,6 @@ import pydantic
 
 from llmc.abi import IN_PROMPT, SAMPLED_TOKEN
 from llmc.errors import LlmcError
-from llmc.metadata import page_tables
 from llmc.runtime.deploy.buffers import buffer_sizes
 from llmc.runtime.deploy.deployment import Deployment
 from llmc.runtime.deploy.planner import estimated_overhead
@@ -21,6 +20,7 @@ from llmc.runtime.messages.step import EngineLimits
 from llmc.runtime.system.native import preload_nvidia
 from llmc.runtime.system.resources import usable_cores
 from llmc.runtime.worker import identity, memory, profiling
+from llmc.runtime.worker.caches import Caches
 from llmc.runtime.worker.heads import Heads
 from llmc.runtime.worker.library import Arena, Library, Tensor, host_bytes
 from llmc.runtime.worker.loader import load_parameters
@@ -120,12 +120,7 @@ class Worker:
             self._pixels = arena.take((encoder.tile_size, encoder.tile_size, 3))
             self._encoder_cache = arena.take(encoder.cache_shape, metadata.dtype)
             self._replacements = arena.take((limits.tile_slots * encoder.tile_tokens, metadata.hidden_size), "float32")
-        pools = [limits.pages, *(pool.pages for pool in limits.window_pools)]  # by page table
-        self._tables, self._caches = len(pools), []
-        groups = list(zip(metadata.cache_groups, page_tables(metadata.cache_groups), strict=True))
-        cache = Arena(library, library.allocate(sum(pools[table] * group.page_bytes for group, table in groups), False))
-        for group, table in groups:
-            self._caches.append(cache.take((len(group.layers), pools[table], *group.shape), group.dtype))
+        self._tables, self._caches = limits.tables, Caches(library, limits, spare_indices)
         self._stagings = []
         for event in range(2):
             inputs, samples = library.allocate(buffers.inputs, True), library.allocate(buffers.samples, True)
@@ -153,11 +148,9 @@ class Worker:
         counts[prompt_ids[prompt_ids < stride]] |= IN_PROMPT
         self.library.write(counts, self.library.part(self._counts, 4 * seq_index * stride, (stride,), "int32"))
 
-    def edit(self, recounts: bytes, *moves: bytes) -> None:
-        """A list of RECOUNT records, and one of MOVE records for each page table; see llmc/abi.py."""
-        for cache, table in zip(self._caches, page_tables(self.metadata.cache_groups), strict=True):
-            if moves[table]:
-                self.library.move_tokens(cache, np.frombuffer(bytearray(moves[table]), np.int32))
+    def edit(self, recounts: bytes, replays: bytes, *moves: bytes) -> None:
+        """Lists of RECOUNT and REPLAY records, and one of MOVE records for each table of KV pages; see llmc/abi.py."""
+        self._caches.keep(replays, moves)
         if recounts:
             self.library.recount(self._counts, np.frombuffer(bytearray(recounts), np.int32))
 
@@ -266,7 +259,7 @@ class Worker:
         hidden, *captured = self._functions.step(
             self._workspace,
             *(tensor for name, tensor in inputs.items() if name != "settings"),
-            *(self._replacements, self._last_tokens, *self._caches, *shared),
+            *(self._replacements, self._last_tokens, *self._caches.arguments, *shared),
         )
         if kept is not None:
             kept |= {

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.runtime.deploy.test_planner import GEMMA_3_27B
+from tests.runtime.deploy.test_planner import GEMMA_3_27B, QWEN3_5_27B
 from tests.runtime.server.harness import Server, wait_for
 
 pytestmark = pytest.mark.gpu
@@ -115,6 +115,16 @@ def test_experts_stay_within_the_plan_however_they_are_chosen(build, tmp_path, s
         assert same.usage.completion_tokens == 2
     print(f"{shape}: peak {peak[0]:.0f}, plan {total:.0f} MiB")
     assert total - 256 <= peak[0] <= total + 256
+
+
+def test_the_states_of_a_hybrid_stay_within_the_plan(build, tmp_path):
+    model = model_arguments(build, tmp_path, QWEN3_5_27B, "q4f16_1")
+    with growth() as peak, Server(model, "--device", "cuda", "--speculative-mode", "ngram", rigged=False) as server:
+        total, seq_indices = planned(server, "total +N MiB"), int(planned(server, "max_num_sequence N, "))
+        send_at_once(server, 4, 4096, 20)
+        send_at_once(server, seq_indices, 40, 20)
+    print(f"hybrid: peak {peak[0]:.0f}, plan {total:.0f} MiB")
+    assert total - 256 <= peak[0] <= total
 
 
 def test_twenty_billion_weights_in_float32_serve_on_two_ranks_of_24_gb(build, tmp_path):

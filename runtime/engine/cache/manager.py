@@ -2,15 +2,17 @@
 
 The first pool is that of the layers that see the whole context. Each further one belongs to a sliding window, and a
 sequence gives back its pages there as the window leaves them behind. A whole page is published under a digest of the
-text up to its end, and can be reused until its memory is needed.
+text up to its end, and can be reused until its memory is needed. Recurrent states need no pages: a sequence has
+the slot of its seq_index, and snapshots.py makes prefixes reusable.
 """
 
 from array import array
 from collections.abc import Iterable
 
 from llmc.runtime.engine.cache.pages import PagePool, extend_digests
+from llmc.runtime.engine.cache.snapshots import Snapshots
 from llmc.runtime.engine.sequence import Sequence
-from llmc.runtime.messages.step import PAGE_TOKENS, EngineLimits, pages_for, window_span
+from llmc.runtime.messages.step import PAGE_TOKENS, EngineLimits, Span, pages_for, window_span
 
 # Pages before a prompt's end at which the next prompt may leave it: the same document, with another question.
 QUESTION_PAGES = 16
@@ -36,7 +38,8 @@ class CacheManager:
     """A running sequence holds the entries of each table from `first_needed(sequence.committed)` on."""
 
     def __init__(self, limits: EngineLimits, *, prefix_cache: bool) -> None:
-        self._prefix_cache = prefix_cache
+        self._prefix_cache = prefix_cache = prefix_cache and bool(limits.snapshots or not limits.has_state)
+        self._snapshots = Snapshots(limits.snapshots) if prefix_cache and limits.has_state else None
         self._full = Retention(limits.pages, reusable=prefix_cache and limits.has_full_layers)
         self._windows = [Retention(pool.pages, pool.window, prefix_cache) for pool in limits.window_pools]
         self._groups = [self._full, *self._windows]
@@ -55,13 +58,18 @@ class CacheManager:
         digests, count = sequence.digests, sequence.reusable_tokens // PAGE_TOKENS
         if self._full.reusable:
             count = sequence.shared_pages = self._full.pool.first_missing(digests, 0, count)
-        while self._windows:
+        while True:
+            if self._snapshots:
+                count = self._snapshots.latest(sequence, count)
             # A window needs only a prefix's last pages. If one is gone, no prefix that reaches past it will do.
-            gap = min(group.pool.first_missing(digests, group.first_needed(count), count) for group in self._windows)
-            if gap == count:
-                break
+            gaps = (group.pool.first_missing(digests, group.first_needed(count), count) for group in self._windows)
+            if (gap := min(gaps, default=count)) == count:
+                return count * PAGE_TOKENS
             count = gap
-        return count * PAGE_TOKENS
+
+    def shareable(self, sequence: Sequence, tokens: int) -> int:
+        """How many of its first `tokens` another prompt could gain by waiting for."""
+        return min(tokens, Snapshots.prompt_end(sequence)) if self._snapshots else tokens
 
     def may_match(self, sequence: Sequence, tokens: int) -> bool:
         """False if `match` cannot reach so many tokens. Once the prompt is hashed, its length costs nothing here."""
@@ -99,7 +107,14 @@ class CacheManager:
             tables.append(array("i", [0] * first + found + [pool.take() for _ in range(fresh)]))
         sequence.shared_pages = max(sequence.shared_pages, cached)
         sequence.hold(tables, cached)
+        if self._snapshots:
+            self._snapshots.admit(sequence, cached)
         return True
+
+    def place(self, sequence: Sequence, span: Span) -> None:
+        """Give a span that is sure to run its snapshots."""
+        if self._snapshots:
+            self._snapshots.place(sequence, span)
 
     def reserve(self, sequence: Sequence, tokens: int) -> bool:
         """Make room for its first `tokens` tokens, in all groups or in none."""
@@ -122,10 +137,12 @@ class CacheManager:
         Steps run in order, so for the next one, the pages of those that are submitted are as good as written.
         """
         before, whole = sequence.committed, min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS
+        if self._prefix_cache and whole > before:
+            extend_digests(sequence.digests, sequence.tokens)
+        if self._snapshots:
+            self._snapshots.commit(sequence)
         if whole <= before:
             return
-        if self._prefix_cache:
-            extend_digests(sequence.digests, sequence.tokens)
         for group, table in zip(self._groups, sequence.tables, strict=True):
             for index in range(before, whole) if group.reusable else ():
                 group.pool.publish(table[index], sequence.digests[index])
@@ -146,6 +163,8 @@ class CacheManager:
             start = group.first_needed(sequence.committed)
             group.pool.release(table[start:])
             self._protect(group, sequence.digests[start : sequence.committed])  # for the conversation's next turn
+        if self._snapshots:
+            self._snapshots.release(sequence)
         sequence.hold([], 0)
 
     def audit(self, running: Iterable[Sequence]) -> None:
@@ -153,6 +172,8 @@ class CacheManager:
         sequences = list(running)
         for number, group in enumerate(self._groups):
             group.pool.audit(one.tables[number][group.first_needed(one.committed) :] for one in sequences)
+        if self._snapshots:
+            self._snapshots.audit(sequences)
 
     def _protect(self, group: Retention, digests: list[bytes]) -> None:
         """A pool as large as the first keeps as much as that does, and has no need to choose."""

@@ -84,6 +84,7 @@ class Speculator:
         self._padded = functools.cache(functools.partial(_padded_tokens, graphs))
         self._most = draft_length or ADAPTIVE_DRAFT_TOKENS
         self._step_tokens = min(MAX_TREE_TOKENS, limits.prefill_chunk_size)
+        self._rivals = 1 if limits.has_state else MAX_TREE_TOKENS  # for one place; recurrent layers verify only chains
         self._pipelined = device == "cuda"
         self._odds, self._reading = Odds(), Duration(trials=2)  # the latter is for a token of catching up
         self._paces: dict[int, Pace] = defaultdict(lambda: Pace(StepCosts(GROWTH[device])))
@@ -213,7 +214,7 @@ class Speculator:
         nodes, tokens, levels, best, best_count = [], float(size), made, 0.0, 0
         step_tokens, step_seconds = 0, 0.0
         for node in tree.likeliest(
-            lambda index, depth: self._chances(drafts[index], depth, hopeful),
+            lambda index, depth: self._chances(drafts[index], depth, hopeful)[: self._rivals],
             [draft.room for draft in drafts],
             0.0 if self._fixed else LEAST_CHANCE,
         ):

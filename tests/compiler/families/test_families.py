@@ -11,7 +11,7 @@ from llmc.compiler.gen_config.config import gen_config
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.frontend.tokenizer import load_tokenizer
 from llmc.runtime.messages.request import EngineRequest
-from tests import foreign, parity, tiny
+from tests import foreign, hybrids, parity, tiny
 from tests.conftest import Built
 
 WINDOW = {"sliding_window": 24}
@@ -71,7 +71,8 @@ def same_conversion(first, second):
 
 
 def test_every_family_has_a_test():
-    assert set(FAMILIES) == {*CASES, "glm", "gemma3"}
+    elsewhere = {name for case, (saved_as, *_) in hybrids.CASES.items() for name in (case.split()[0], saved_as)}
+    assert set(FAMILIES) == {*CASES, *elsewhere, "glm", "gemma3"}
 
 
 def on_each_device(*values, soak):

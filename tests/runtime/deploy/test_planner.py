@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -19,7 +20,7 @@ from llmc.runtime.system import resources
 from llmc.runtime.system.resources import MIB, DeviceMemory, parse_size
 from llmc.runtime.worker.library import Library
 from llmc.targets import choose_target
-from tests.runtime.engine import test_windows
+from tests.runtime.engine import test_states, test_windows
 
 TWENTY_BILLION = {"model_type": "llama", "num_hidden_layers": 48, "hidden_size": 6144, "intermediate_size": 16384}
 TWENTY_BILLION |= {"num_attention_heads": 48, "num_key_value_heads": 8, "vocab_size": 92544}
@@ -85,6 +86,36 @@ def test_windows_let_gemma_3_hold_three_times_as_many_long_sequences(tmp_path):
     if_all_were_kept, sequences = cache // (62 * in_a_layer), planned["full_context_sequences"]
     assert planned["kv_cache_tokens"] >= 3 * if_all_were_kept and sequences >= 3 * (if_all_were_kept // 32768) > 0
     assert sequences * 32768 <= planned["kv_cache_tokens"] and sequences * (1024 + 32) <= window["tokens"]
+
+
+QWEN3_5_27B = json.loads((Path(__file__).parents[3] / "benchmarks/qwen3.5-27b/config.json").read_text())
+
+
+def test_recurrent_states_share_the_memory_with_snapshots_and_pages(tmp_path):
+    from llmc.compiler.compile import plan_library
+
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_5_27B | {"num_hidden_layers": 4}))
+    metadata = plan_library(read_config(str(tmp_path), "q4f16_1"), choose_target("cuda", "sm_90"))[1]
+
+    def planned(mebibytes, **settings):
+        memory = DeviceMemory(mebibytes * MIB, mebibytes * MIB, 0, measured=True)
+        made = make_plan(metadata, EngineConfig(mode="server", gpu_memory_utilization=1, **settings), memory)
+        assert made.total <= made.budget
+        return made.as_json()
+
+    roomy = planned(80_000)
+    state, lines = 3 * 48 * 4 * (128 * 128 + 3 * 384), {line["name"]: line["bytes"] for line in roomy["lines"]}
+    assert (roomy["state_bytes"], roomy["kv_bytes_per_token"], roomy["kv_cache_dtype"]) == (state, 4096, "float16")
+    assert (lines["recurrent states"], lines["state snapshots"]) == (128 * state, 512 * state)
+    others = sum(lines.values()) - lines["KV cache"] - 640 * state
+    for spare in (20, 300, 1000, 3000):  # the mode's batch gives way, and every pool gets a share
+        tight = planned(others // MIB + spare)
+        assert tight["max_num_sequence"] < 128 or spare == 3000
+        assert tight["state_snapshots"] > 0 and tight["kv_cache_tokens"] * 4096 > spare * MIB / 3
+        again = planned(others // MIB + spare, max_total_seq_length=tight["kv_cache_tokens"])
+        assert again["kv_cache_tokens"] == tight["kv_cache_tokens"]
+    with pytest.raises(LlmcError, match=r"(?s)Try .*max_num_sequence=16.*recurrent states .* 128 of 9.6 MiB"):
+        planned(others // MIB + 100, max_num_sequence=128)
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +188,9 @@ def test_a_cache_that_cannot_fit_is_refused_before_weights_load(build, monkeypat
         pass
 
 
-@pytest.mark.parametrize("shape", [{}, test_windows.MODELS["mixed"]], ids=["plain", "windows"])
+@pytest.mark.parametrize(
+    "shape", [{}, test_windows.MODELS["mixed"], test_states.MODELS["delta net"]], ids=["plain", "windows", "states"]
+)
 def test_a_rank_allocates_what_was_planned_and_nothing_later(build, monkeypatch, shape):
     from tests import parity, tiny
 
@@ -169,7 +202,8 @@ def test_a_rank_allocates_what_was_planned_and_nothing_later(build, monkeypatch,
 
     monkeypatch.setattr(Library, "allocate", allocate, raising=False)
     built = build(**shape)
-    with built.executor(mode="server", overrides="max_total_seq_length=4096") as executor:
+    drafts = "ngram" if shape is test_states.MODELS["delta net"] else "disable"  # for the journal
+    with built.executor(mode="server", overrides="max_total_seq_length=4096", speculative_mode=drafts) as executor:
         at_start = sum(allocated)
         parity.compare(executor, tiny.reference(built.checkpoint))
         ours = sum(line.nbytes for line in executor.plan.lines if line.name not in ("process", "alignment"))

@@ -75,6 +75,8 @@ class PagedModel:
         self.steps: list[list[tuple[int, int]]] = []  # (start, tokens) of each span
         self.overlapped = 0  # steps submitted before the one before was collected
         self._cache: dict[Slot, tuple[int, int]] = {}  # (token, state)
+        self._states: dict[int, int] = {}  # of the recurrent layers, by slot
+        self._journal: dict[int, list[int]] = {}  # by seq_index, the state after each token of its chain
         self._last: dict[int, int] = {}
         self._outputs: dict[int, list[int]] = {}
         self._results: deque[list[SampledToken]] = deque()
@@ -89,8 +91,12 @@ class PagedModel:
         self.steps.append([(span.start, len(span.tokens)) for span in spans])
         written: dict[Slot, tuple[int, int]] = {}  # unseen by the step's other spans
         self._read: set[Slot] = set()
+        self._written_states: dict[int, int] = {}
         self._results.append([sampled for span in spans for sampled in self._run(span, written)])
         self._cache |= written
+        self._states |= self._written_states
+        sources = {limits.source_slot(span) for span in spans} - {span.seq_index for span in spans}
+        assert not sources & self._written_states.keys(), "a snapshot is overwritten while it is read"
 
     def collect(self) -> list[SampledToken]:
         return self._results.popleft()
@@ -102,6 +108,8 @@ class PagedModel:
                 self._cache[_slot(span, table, span.start + depth)] = self._cache[
                     _slot(span, table, span.start + index)
                 ]
+        if self.limits.has_state:
+            self._states[span.seq_index] = self._journal.pop(span.seq_index)[path[-1]]
         self._outputs[span.seq_index] = self._tree_outputs.pop(span.seq_index)[path[-1]]
 
     def _run(self, span: Span, written: dict[Slot, tuple[int, int]]) -> list[SampledToken]:
@@ -124,6 +132,8 @@ class PagedModel:
                 state = stored
                 self._read.add(slot)
             ends.add(state)
+        if self.limits.has_state:
+            ends.add(0 if (source := self.limits.source_slot(span)) < 0 else self._states[source])
         (state,) = ends
         samples, states = [], []
         for index, token in enumerate(span.tokens):
@@ -135,6 +145,8 @@ class PagedModel:
                 written[slot] = token, state
             if index < len(span.targets):
                 samples.append(score(state, span.targets[index]))
+        if self.limits.has_state:
+            self._write_states(span, states)
         if span.sample:
             if span.history:
                 self._outputs[span.seq_index] = list(span.history[1])
@@ -145,6 +157,18 @@ class PagedModel:
             self._last[span.seq_index] = max(output[-1], 0)
             samples.append(SampledToken(output[-1]))
         return samples
+
+    def _write_states(self, span: Span, states: list[int]) -> None:
+        if span.parents:
+            assert list(span.parents) == list(range(-1, len(states) - 1)), "a tree that is no chain"
+            self._journal[span.seq_index] = states
+        else:
+            self._written_states[span.seq_index] = states[-1]
+        for tokens, number in span.snapshots:
+            slot = self.limits.max_num_sequence + number
+            assert tokens % PAGE_TOKENS == 0 and span.start < tokens and 0 <= number < self.limits.snapshots
+            assert slot not in self._written_states, "two snapshots share a slot"
+            self._written_states[slot] = states[tokens - span.start - 1]
 
     def _sample_tree(self, span: Span, states: list[int], output: list[int]) -> list[SampledToken]:
         before = [output]

@@ -25,13 +25,15 @@ def text(length: int, salt: int = 0) -> list[int]:
 
 @st.composite
 def small_limits(draw) -> EngineLimits:
-    """With up to two windows, whose pools go down to the least that is allowed."""
+    """With up to two windows, whose pools go down to the least that is allowed, and perhaps recurrent layers."""
     pages, windows = draw(st.integers(1, 12)), draw(st.lists(st.sampled_from([2, 16, 17, 18, 40]), max_size=2))
     pools = tuple(
         WindowPool(size, min(pages, window_span(size) + draw(st.sampled_from([0, 1, 5])))) for size in windows
     )
     sequences, chunk = draw(st.integers(1, 5)), draw(st.sampled_from([5, 16, 23, 200]))
-    return EngineLimits(pages, sequences, chunk, 120, 0, pools, has_full_layers=not pools or draw(st.booleans()))
+    limits = EngineLimits(pages, sequences, chunk, 120, 0, pools, has_full_layers=not pools or draw(st.booleans()))
+    snapshots = draw(st.sampled_from([None, None, None, 0, 1, 2, 8]))
+    return limits if snapshots is None else limits._replace(has_state=True, snapshots=snapshots)
 
 
 class Traffic(RuleBasedStateMachine):
@@ -265,6 +267,31 @@ def test_choices_compute_their_prompt_once() -> None:
     )
     assert started == [(0, 0), (1, 96), (2, 96), (3, 96)]
     assert model.steps == [[(0, 100)], [(96, 4)] * 3]
+
+
+HYBRID = ROOMY._replace(has_state=True, snapshots=4)
+
+
+def test_choices_start_together_from_a_snapshot_of_their_prompt() -> None:
+    model = PagedModel(HYBRID)
+    Engine(model).generate(EngineRequest(n, text(100), 1, SamplingParams(choice=n)) for n in range(4))
+    assert model.steps == [[(0, 100)], [(80, 20)] * 3]
+
+
+def test_prompts_that_part_get_a_snapshot_there_from_the_second() -> None:
+    started, prompts = [], [text(130) + text(60, salt) for salt in range(1, 6)]
+    Engine(PagedModel(HYBRID), on_start=started.extend).generate(EngineRequest(*one, 1) for one in enumerate(prompts))
+    assert [cached for _, cached in started] == [0, 0, 128, 128, 128]
+
+
+@both_loops
+def test_a_long_answer_leaves_its_last_snapshot_and_its_prompts(overlap_scheduling: bool) -> None:
+    started = []
+    engine = Engine(PagedModel(HYBRID, overlap_scheduling=overlap_scheduling), on_start=started.extend)
+    answer = engine.generate([EngineRequest(0, text(60), 1600)])[0]
+    for request in (EngineRequest(1, text(60) + answer + text(3), 2), EngineRequest(2, text(57) + text(9, 1), 2)):
+        assert engine.generate([request])[request.id] == expected(request, HYBRID)[0]
+    assert started[1:] == [(1, 1536), (2, 48)]
 
 
 @both_loops

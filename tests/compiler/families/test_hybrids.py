@@ -1,0 +1,102 @@
+"""The families with recurrent layers, and Mistral 3 and Olmo 3, in their releases' layouts against transformers."""
+
+import json
+import logging
+
+import pytest
+
+from llmc.compiler.convert.weights import convert_weight
+from llmc.compiler.gen_config.config import read_config
+from llmc.errors import LlmcError
+from tests import foreign, hybrids, parity, tiny
+from tests.compiler.families.test_families import same_conversion
+from tests.hybrids import CASES
+
+
+def released(case, folder, four_bits=False):
+    model_type, shape, layout = CASES[case]
+    model = tiny.tiny_model(model_type, **shape)
+    if four_bits:
+        foreign.snap_to_four_bits(model)
+    config, tensors = layout(model) if layout else (model.config.to_dict(), foreign.state_of(model))
+    return model, foreign.save(folder, config, tensors)
+
+
+def variants(shard_counts, is_quick):
+    """`make test` has the quick ones."""
+    for case in CASES:
+        for shards in shard_counts:
+            yield pytest.param(case, shards, "cpu", marks=[] if is_quick(case, shards) else [pytest.mark.soak])
+            yield pytest.param(case, shards, "cuda", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("case", "shards", "device"), list(variants((1, 2, 3), lambda case, shards: shards == (1 if " " in case else 3)))
+)
+def test_float32_logits_match(build, tmp_path, case, shards, device):
+    model, checkpoint = released(case, tmp_path / "model")
+    with foreign.built_from(build, checkpoint, "q0f32", device=device, shards=shards).executor() as executor:
+        assert parity.largest_error(executor, model) < 1e-3
+
+
+@pytest.mark.parametrize(("case", "shards", "device"), list(variants((1, 2), lambda *one: one == ("qwen3_5", 2))))
+def test_four_bits_match(build, tmp_path, case, shards, device):
+    model, checkpoint = released(case, tmp_path / "model", four_bits=True)
+    built = foreign.built_from(build, checkpoint, "q4f16_1", device=device, shards=shards, embedding_bits=4)
+    with built.executor() as executor:
+        parity.assert_as_close_as_rounding_allows(executor, model, "float16", device == "cpu")
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if " " not in case])
+def test_what_transformers_saves_converts_as_the_release_does(tmp_path, case):
+    model, release = released(case, tmp_path / "release")
+    model.save_pretrained(tmp_path / "saved")
+    tiny.save_tokenizer(tmp_path / "saved")
+    assert same_conversion(release, tmp_path / "saved")
+
+
+def test_older_olmo_configs_scale_rope_only_in_full_layers(tmp_path):
+    _, checkpoint = released("olmo3", tmp_path)
+    today = read_config(str(checkpoint), "q0f32").architecture
+    tiny.edit_json(checkpoint / "config.json", rope_parameters=..., rope_theta=100.0, rope_scaling=hybrids.YARN)
+    assert read_config(str(checkpoint), "q0f32").architecture == today
+
+
+@pytest.mark.parametrize(
+    ("case", "parts"), [("qwen3_5", "MTP layers and vision tower"), ("mistral3", "vision tower"), ("lfm2", None)]
+)
+def test_converting_says_what_it_leaves_out(tmp_path, caplog, case, parts):
+    _, checkpoint = released(case, tmp_path / "model")
+    with caplog.at_level(logging.WARNING):
+        convert_weight(str(checkpoint), tmp_path / "out", "q0f16")
+    note = f"Note: only the text model is converted. llmc does not run this checkpoint's {parts}."
+    assert [record.message for record in caplog.records if record.name.startswith("llmc")] == [note] * bool(parts)
+    assert read_config(str(checkpoint), "q0f16").vision_left_out == bool(parts)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "message"),
+    [
+        ("qwen3_next", {"model_type": "qwen4_exp"}, "'qwen4_exp', which needs several residual streams"),
+        ("qwen3_next", {"linear_conv_kernel_dim": 2}, "does not implement linear_conv_kernel_dim = 2"),
+        ("qwen3_next", {"output_gate_type": "sigmoid"}, "does not implement output_gate_type"),
+        ("qwen3_next", {"linear_key_head_dim": 96}, "key_dim: Input should be 32, 64 or 128"),
+        (
+            "qwen3_next",
+            {"linear_num_value_heads": 4},
+            r"in_proj_qkvz.weight is \[896, 128\], but a size of the recurrent",
+        ),
+        ("qwen3_next", {"layer_types": ["linear_attention"] * 3}, "at least one layer must have attention"),
+        ("qwen3_next", {"layer_types": ["full_attention"]}, "a name for each of num_hidden_layers"),
+        ("nemotron_h", {"moe_latent_size": 64}, "does not implement moe_latent_size = 64"),
+        ("nemotron_h", {"hybrid_override_pattern": "ME*MX"}, "hybrid_override_pattern"),
+        ("nemotron_h", {"time_step_limit": [0.0]}, "the least and the largest time step"),
+        ("lfm2", {"layer_types": ["conv", "full_attention", "mamba"]}, "It implements conv, full_attention"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(tmp_path, case, changes, message):
+    _, checkpoint = released(case, tmp_path / "model")
+    config = json.loads((checkpoint / "config.json").read_text())
+    (checkpoint / "config.json").write_text(json.dumps(config | changes))
+    with pytest.raises(LlmcError, match=message):
+        convert_weight(str(checkpoint), tmp_path / "out", "q0f16")
