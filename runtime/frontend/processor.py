@@ -120,9 +120,9 @@ class InputProcessor:
         for message in content.messages:
             check_length(message.text)
         if (images := prompt.images) and not self._images:
-            raise RequestError(
-                "messages: this model takes only text, and a message has an image. Use InternVL or SmolVLM.", "messages"
-            )
+            why = "llmc does not run this model's vision tower, so it" if self._config.vision_left_out else "this model"
+            problem = f"messages: {why} takes only text, and a message has an image. Use InternVL or SmolVLM."
+            raise RequestError(problem, "messages")
         chat = self._chat
         switches = reasoning_variables(content.reasoning, chat.template or "") if chat.reasoning_format else {}
         parts = chat.render(

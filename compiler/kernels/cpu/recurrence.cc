@@ -29,7 +29,8 @@ LLMC_ALWAYS Values weighted_sum(const float* weights, int key_dim, Row row) {
   for (int first = 0; first < key_dim; first += kChains) {
     LLMC_UNROLL for (int chain = 0; chain < kChains; ++chain) {
       const Floats weight = splat(weights[first + chain]);
-      LLMC_UNROLL for (int v = 0; v < kVectors; ++v) sums[chain][v] = fma(row(first + chain, v), weight, sums[chain][v]);
+      LLMC_UNROLL for (int v = 0; v < kVectors; ++v) sums[chain][v] =
+          fma(row(first + chain, v), weight, sums[chain][v]);
     }
   }
   Values total;
@@ -83,7 +84,9 @@ class Head {
     float decay, strength;
   };
 
-  const float* projected(int token) const { return static_cast<const float*>(op.projected) + int64_t(token) * op.width; }
+  const float* projected(int token) const {
+    return static_cast<const float*>(op.projected) + int64_t(token) * op.width;
+  }
   float* output(int token) const {
     return static_cast<float*>(op.out) + (int64_t(token) * states.heads + head) * states.value_dim;
   }
@@ -138,8 +141,8 @@ class Head {
       LLMC_UNROLL for (int v = 0; v < kVectors; ++v) update.at[v] -= recalled.at[v] * decay;
     }
     LLMC_UNROLL for (int v = 0; v < kVectors; ++v) update.at[v] *= prepared.strength;
-    Values out = weighted_sum(query, dim,
-                              [&](int row, int v) { return update_in_place(at(row, v), decay, key[row], update.at[v]); });
+    Values out = weighted_sum(
+        query, dim, [&](int row, int v) { return update_in_place(at(row, v), decay, key[row], update.at[v]); });
     LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
       if (op.skip) out.at[v] += values.at[v] * op.skip[head];
       store(output(token) + value + v * kLanes, out.at[v]);

@@ -29,7 +29,8 @@ struct TokenInputs {
 
 // blockIdx is (head, sequence). A warp has a strip of the matrix, and a thread has up to two channels.
 template <int KeyDim>
-__global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_constant__ Recurrence op, int most_tokens) {
+__global__ void __launch_bounds__(kThreads, 2)
+    recurrent_kernel(const __grid_constant__ Recurrence op, int most_tokens) {
   __shared__ __align__(16) float mixed[kMaxHeadChannels], result[kMaxRecurrentDim];
   pdl_launch_dependents();
   const States& states = op.states;
@@ -108,7 +109,8 @@ __global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_con
       for (int tile = 0; tile < KeyDim / 8; ++tile) {
         const float2 k = key[4 * tile];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) strip.at[tile][i] = fmaf(i % 2 ? k.y : k.x, update[i / 2], strip.at[tile][i] * decay);
+        for (int i = 0; i < 4; ++i)
+          strip.at[tile][i] = fmaf(i % 2 ? k.y : k.x, update[i / 2], strip.at[tile][i] * decay);
       }
     }
     if (drafting && thread < KeyDim) {

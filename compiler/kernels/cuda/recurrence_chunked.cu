@@ -8,7 +8,7 @@
 // do not depend on S, so `prepare_kernel` makes them for all chunks at once. `scan_kernel` then takes S through the
 // chunks in order, and `finish_kernel` norms and gates.
 //
-// A chunk ends where a page does, which is where snapshots are taken. Operands are TF32, as a state can outgrow float16.
+// A chunk ends where a page does, which is where snapshots are taken. Operands are TF32: a state can outgrow float16.
 #include "recurrence.cuh"
 
 #if LLMC_SM >= 80
@@ -41,7 +41,8 @@ __device__ __forceinline__ void convolve(const Recurrence& op, const StateSpan& 
   const int column = channel_column(op, head, channel);
   float inputs[kChunk];
 #pragma unroll
-  for (int row = 0; row < kChunk; ++row) inputs[row] = projected_at(op, span.first + index + min(row, count - 1), column);
+  for (int row = 0; row < kChunk; ++row)
+    inputs[row] = projected_at(op, span.first + index + min(row, count - 1), column);
 #pragma unroll
   for (int row = 0; row < kChunk; ++row) {
     const float convolved = window.next(inputs[row]);
@@ -49,7 +50,7 @@ __device__ __forceinline__ void convolve(const Recurrence& op, const StateSpan& 
   }
 }
 
-// One chunk, for one key head and the heads that share it. Rows from `count` on hold stale numbers, which reach nothing.
+// One chunk, for one key head and the heads that share it. Rows from `count` on are stale, and reach no result.
 __device__ __forceinline__ void prepare_chunk(const Recurrence& op, const Prepared& prepared, const StateSpan& span,
                                               int index, int count) {
   __shared__ __align__(16) float vectors[2][kChunk][kMaxRecurrentDim + 4];  // queries and keys
@@ -206,7 +207,8 @@ __device__ __forceinline__ void scan_chunk(const Stage<KeyDim>& stage, int count
     float added[4] = {};  // tensor cores truncate their sums, so the state is added outside
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
-      mma_tf32(added, update[n], {stage.keys[8 * n + 2 * t][8 * tile + g], stage.keys[8 * n + 2 * t + 1][8 * tile + g]});
+      mma_tf32(added, update[n],
+               {stage.keys[8 * n + 2 * t][8 * tile + g], stage.keys[8 * n + 2 * t + 1][8 * tile + g]});
     }
 #pragma unroll
     for (int e = 0; e < 4; ++e) strip.at[tile][e] = fmaf(strip.at[tile][e], decay, added[e]);

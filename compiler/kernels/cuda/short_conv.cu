@@ -36,7 +36,8 @@ __global__ void short_conv_kernel(const __grid_constant__ ShortConv op) {
   };
   for (int index = own, end = own ? own + 1 : min(span.count, kHistory); index < end; ++index) {
     float sum = op.bias ? op.bias[channel] : 0.f;
-    for (int tap = 0; tap < op.taps; ++tap) sum += op.weight[tap * channels + channel] * input(index + 1 - op.taps + tap);
+    for (int tap = 0; tap < op.taps; ++tap)
+      sum += op.weight[tap * channels + channel] * input(index + 1 - op.taps + tap);
     out[index * channels] = to_real(sum * projected(index, 1));
     save(op.batch.slots[span.first + index], index + 1);
     if (span.target < 0) journal_entry(op.states, span.first + index, 0).inputs[channel] = input(index);

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.families.registry import FAMILIES
 from llmc.compiler.gen_config.config import gen_config
+from llmc.config import ModelConfig
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.frontend.tokenizer import load_tokenizer
 from llmc.runtime.messages.request import EngineRequest
@@ -115,13 +116,15 @@ def test_glm_in_the_layout_of_transformers_converts_as_the_makers_does(tmp_path)
     assert same_conversion(makers, foreign.save(tmp_path / "glm", model.config.to_dict(), foreign.state_of(model)))
 
 
-def test_gemma3_with_a_vision_tower_and_older_keys_converts_as_its_text_model_does(tmp_path):
+def test_gemma3_with_a_vision_tower_and_older_keys_converts_as_its_text_model_does(tmp_path, caplog):
     model, text_only = saved("gemma3_text", tmp_path / "text")
     text = tiny.SHAPE | GEMMA | {"sliding_window_pattern": 2, "rope_local_base_freq": 100}
     config = {"model_type": "gemma3", "text_config": text | {"rope_scaling": {"rope_type": "linear", "factor": 8}}}
     tensors = {f"language_model.{name}": tensor for name, tensor in foreign.state_of(model).items()}
     tensors["vision_tower.vision_model.post_layernorm.weight"] = torch.ones(8)
-    assert same_conversion(text_only, foreign.save(tmp_path / "whole", config, tensors))
+    whole = foreign.save(tmp_path / "whole", config | {"vision_config": {"hidden_size": 8}}, tensors)
+    assert same_conversion(text_only, whole) and ModelConfig.load(whole / "out").vision_left_out
+    assert caplog.text.count("llmc does not run this checkpoint's vision tower") == 1
 
 
 @pytest.mark.parametrize(
