@@ -1,4 +1,4 @@
-"""Makes llama.cpp's Q4_0 file of a checkpoint that has the Llama architecture and SmolLM's tokenizer.
+"""Makes llama.cpp's Q4_0 file of a checkpoint of SmolLM2, or of Granite 3 with experts.
 
 python -m benchmarks.cpu_gguf MODEL FILE
 """
@@ -16,6 +16,12 @@ from safetensors.torch import load_file
 
 from llmc.files import read_json, replacing
 
+# For each model_type: llama.cpp's architecture and pre-tokenizer, and the steps that the latter has in tokenizer.json.
+FAMILIES = {
+    "llama": (gguf.MODEL_ARCH.LLAMA, "smollm", ["Digits", "ByteLevel"]),
+    "granitemoe": (gguf.MODEL_ARCH.GRANITE_MOE, "gpt-2", ["ByteLevel"]),
+}
+
 
 def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
@@ -29,13 +35,24 @@ def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    if config["model_type"] == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]) -> None:
     spec = read_json(source / "tokenizer.json")
-    splitters = [step["type"] for step in (spec["pre_tokenizer"] or {}).get("pretokenizers", [])]
-    if spec["model"]["type"] != "BPE" or splitters != ["Digits", "ByteLevel"]:
-        raise SystemExit("unsupported tokenizer: only SmolLM's byte-level BPE is handled")
+    _, pre_tokenizer, steps = FAMILIES[config["model_type"]]
+    splitter = spec["pre_tokenizer"] or {}
+    if (
+        spec["model"]["type"] != "BPE"
+        or [step.get("type") for step in splitter.get("pretokenizers", [splitter])] != steps
+    ):
+        raise SystemExit("unsupported tokenizer: only SmolLM's and Granite's byte-level BPE are handled")
     pieces = {index: text for text, index in spec["model"]["vocab"].items()}
     kinds = dict.fromkeys(pieces, gguf.TokenType.NORMAL)
     for token in spec["added_tokens"]:
@@ -43,7 +60,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any])
         kinds[token["id"]] = gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
     ids = range(config["vocab_size"])
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_token_list([pieces.get(i, f"[PAD{i}]") for i in ids])
     writer.add_token_types([kinds.get(i, gguf.TokenType.UNUSED) for i in ids])
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]])
@@ -55,26 +72,33 @@ def add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any])
 
 
 def add_weights(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]) -> None:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(FAMILIES[config["model_type"]][0], config["num_hidden_layers"])
     half_head = config["hidden_size"] // config["num_attention_heads"] // 2
     for shard in sorted(source.glob("*.safetensors")):
         for name, weight in load_file(shard).items():
+            if name.endswith("input_linear.weight"):  # each expert's gate rows, and then its up rows
+                for part, rows in zip(("gate", "up"), weight.chunk(2, 1), strict=True):
+                    writer.add_tensor(
+                        f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", rows.half().contiguous().numpy()
+                    )
+                continue
             target = names.get_name(name, try_suffixes=(".weight",))
             if target is None:
                 raise SystemExit(f"unsupported tensor: {name}")
             if name.endswith(("q_proj.weight", "k_proj.weight")):
                 # RoPE pairs row i with row i + half_head in transformers, but adjacent rows in ggml.
                 weight = weight.unflatten(0, (-1, 2, half_head)).transpose(1, 2).flatten(0, 2)
-            writer.add_tensor(target, (weight.half() if weight.ndim == 2 else weight.float()).numpy())
+            as_float = weight.ndim == 1 or "ffn_gate_inp" in target  # norms and routers, as in llama.cpp's converter
+            writer.add_tensor(target, (weight.float() if as_float else weight.half()).numpy())
 
 
 def write_f16(model: str, target: Path) -> None:
     patterns = ["config.json", "tokenizer*.json", "*.safetensors"]
     source = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=patterns))
     config = read_json(source / "config.json")
-    if config["model_type"] != "llama" or config.get("rope_scaling"):
-        raise SystemExit("unsupported model: only the Llama architecture without RoPE scaling is handled")
-    writer = gguf.GGUFWriter(target, "llama")
+    if config["model_type"] not in FAMILIES or config.get("rope_scaling"):
+        raise SystemExit(f"unsupported model: only {' and '.join(FAMILIES)} without RoPE scaling are handled")
+    writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[FAMILIES[config["model_type"]][0]])
     writer.add_name(Path(model).name)
     add_shape(writer, config)
     add_tokenizer(writer, source, config)

@@ -143,7 +143,9 @@ def machine(arch: str) -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=MODELS, help="folders or Hub names of the SmolLM2 family")
+    parser.add_argument(
+        "models", nargs="*", default=MODELS, help="folders or Hub names of SmolLM2, or of Granite 3 with experts"
+    )
     parser.add_argument("--cases", nargs="+", choices=CASES, default=["decode", "prefill", "batch8"])
     parser.add_argument("--quantization", default="q4f16_1")
     parser.add_argument("--arch", default="native", help="llmc's instruction set; the peer keeps its own")
