@@ -15,6 +15,8 @@ namespace llmc {
 namespace {
 
 constexpr int kSerialLogits = 512;  // so few are routed faster than they are handed out
+constexpr int kItemsPerThread = 8;  // of `down`: fewer are read in longer runs, and more are shared more evenly
+constexpr int kLaterLegs = 8;       // enough for the prefetcher, even if a leg is one short strip
 
 struct Pair {
   int token;
@@ -83,25 +85,9 @@ class Mixture {
       start_output(token);
     });
 
-    const int groups = down_.blocks * kBlockGroups;
     fetch_when_idle({down_.strip(panels_[0].expert, 0), down_.strips * op_.down.strip_bytes()});
-    parallel_runs(panel_count_ * groups, [&](int item, int end, int expected_end) {
-      for (; item < end; ++item) {
-        const Panel* panel = panels_ + item / groups;
-        const int last = expected_end - item / groups * groups;  // counted from this panel's first group
-        const char* weights_end = up_.strip(panel->expert, smaller(last * group_strips_, up_.strips));
-        multiply_up(*panel, item % groups, {weights_end, last > groups ? up_.strip(panel[1].expert, 0) : nullptr});
-      }
-    });
-
-    parallel_runs(down_.strips, [&](int begin, int end, int expected_end) {
-      const char* next_run = end < expected_end ? down_.strip(panels_[0].expert, end) : nullptr;
-      for (const Panel *panel = panels_, *last = panels_ + panel_count_ - 1; panel <= last; ++panel) {
-        const Itinerary itinerary{down_.strip(panel->expert, end),
-                                  panel < last ? down_.strip(panel[1].expert, begin) : next_run};
-        for (int strip = begin; strip < end; ++strip) multiply_down(*panel, strip, itinerary);
-      }
-    });
+    run_up();
+    run_down();
   }
 
  private:
@@ -164,7 +150,8 @@ class Mixture {
 
   template <class Block>
   void copy_blocks(const char* from, char* to, int stride) const {
-    for (int i = 0; i < up_.blocks; ++i) memcpy(to + i * stride * sizeof(Block), from + i * sizeof(Block), sizeof(Block));
+    for (int i = 0; i < up_.blocks; ++i)
+      memcpy(to + i * stride * sizeof(Block), from + i * sizeof(Block), sizeof(Block));
   }
 
   // Writes the terms that no routed expert has a part in.
@@ -177,6 +164,43 @@ class Mixture {
       if (op_.shared) value = fma(load_first(op_.shared + start + i, op_.width - i), gate, value);
       store_first(op_.out + start + i, value, op_.width - i);
     }
+  }
+
+  // An item is one group of a panel's outputs.
+  void run_up() const {
+    const int groups = down_.blocks * kBlockGroups;
+    const uint32_t expert_bytes = up_.strips * op_.up.strip_bytes();
+    parallel_runs(panel_count_ * groups, [&](int item, int end, int expected_end) {
+      for (; item < end; ++item) {
+        const Panel* panel = panels_ + item / groups;
+        const int last = expected_end - item / groups * groups;  // counted from this panel's first group
+        const char* weights_end = up_.strip(panel->expert, smaller(last * group_strips_, up_.strips));
+        const char* next = last > groups ? up_.strip(panel[1].expert, 0) : nullptr;
+        multiply_up(*panel, item % groups, {weights_end, &next, next != nullptr, expert_bytes});
+      }
+    });
+  }
+
+  // An item is a few strips of `out`, and has a leg of the itinerary for each panel.
+  void run_down() const {
+    const int length = ceil_div(down_.strips, kItemsPerThread * pool_threads());
+    const uint32_t leg_bytes = length * op_.down.strip_bytes();
+    parallel_runs(ceil_div(down_.strips, length), [&](int begin, int end, int expected_end) {
+      for (int leg = begin * panel_count_; leg < end * panel_count_; ++leg) {
+        const Panel& panel = panels_[leg % panel_count_];
+        const int first = leg / panel_count_ * length, last = smaller(first + length, down_.strips);
+        const char* later[kLaterLegs];
+        const uint32_t legs = smaller(kLaterLegs, expected_end * panel_count_ - leg - 1);
+        for (int i = 0, index = leg % panel_count_, strip = first; i < int(legs); ++i) {
+          if (++index == panel_count_) index = 0, strip += length;
+          later[i] = down_.strip(panels_[index].expert, strip);
+        }
+        const Itinerary itinerary{down_.strip(panel.expert, last), later, legs, leg_bytes};
+        for (int strip = first; strip < last; ++strip) {
+          multiply_down(panel, strip, itinerary, (uint32_t(leg) * length + strip - first) * down_.blocks);
+        }
+      }
+    });
   }
 
   Floats activated(const float* sums, const float* bias, int row) const {
@@ -197,8 +221,9 @@ class Mixture {
       for (int part = 0, strip = group * group_strips_; part < group_strips_; ++part, ++strip) {
         const bool exists = strip < up_.strips;
         if (exists) {
+          const uint32_t position = (uint32_t(&panel - panels_) * up_.strips + strip) * up_.blocks;
           up_.multiplier.multiply({up_.strip(panel.expert, strip), up_.tile_inputs(one_input_ ? 0 : first), up_.blocks,
-                                   tokens, pass, passes, itinerary, sums});
+                                   tokens, pass, passes, itinerary, position, sums});
         }
         const float* bias = exists ? up_.strip_bias(panel.expert, strip) : nullptr;
         for (int t = 0; t < tokens; ++t) {
@@ -215,19 +240,21 @@ class Mixture {
   }
 
   // Adds the panel's terms to one strip of `out`.
-  void multiply_down(const Panel& panel, int strip, const Itinerary& itinerary) const {
+  void multiply_down(const Panel& panel, int strip, const Itinerary& itinerary, uint32_t position) const {
     alignas(kCacheLine) float sums[kMaxTileTokens][kStripRows];
     const int count = smaller(kStripRows, op_.width - strip * kStripRows);
     const float* bias = down_.strip_bias(panel.expert, strip);
-    const auto output = [&](const Pair& pair) { return op_.out + int64_t(pair.token) * op_.width + strip * kStripRows; };
+    const auto output = [&](const Pair& pair) {
+      return op_.out + int64_t(pair.token) * op_.width + strip * kStripRows;
+    };
     for (int pass = 0, passes = panel.tiles.parts; pass < passes; ++pass) {
       const int first = panel.first_pair + panel.tiles.start(pass), tokens = panel.tiles.size(pass);
       const Pair* pairs = pairs_ + first;
       for (int t = 0; t < tokens; ++t) {
         for (int i = 0; i < kStripRows; i += kCacheLine / sizeof(float)) __builtin_prefetch(output(pairs[t]) + i, 1);
       }
-      down_.multiplier.multiply(
-          {down_.strip(panel.expert, strip), down_.tile_inputs(first), down_.blocks, tokens, pass, passes, itinerary, sums});
+      down_.multiplier.multiply({down_.strip(panel.expert, strip), down_.tile_inputs(first), down_.blocks, tokens, pass,
+                                 passes, itinerary, position, sums});
       for (int t = 0; t < tokens; ++t) {
         float* out = output(pairs[t]);
         const Floats weight = splat(pairs[t].weight);

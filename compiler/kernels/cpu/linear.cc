@@ -78,12 +78,12 @@ void linear(const Linear& op, Scratch scratch) {
     alignas(kCacheLine) float sums[kMaxTileTokens][kStripRows];
     for (int panel = item / strips, strip = item % strips; item < end; ++item, ++strip) {
       if (strip == strips) ++panel, strip = 0;
-      const char* weights_end = weight.data + smaller(strip + expected_end - item, strips) * strip_bytes;
+      const Itinerary itinerary{weight.data + smaller(strip + expected_end - item, strips) * strip_bytes};
       for (int pass = 0, passes = panels.size(panel); pass < passes; ++pass) {
         const int tile = panels.start(panel) + pass, first = tiles.start(tile), tokens = tiles.size(tile);
         prefetch_outputs(op, strip, first, tokens);
         multiplier.multiply({weight.data + strip * strip_bytes, inputs + first * token_bytes, blocks, tokens, pass,
-                             passes, {weights_end}, sums});
+                             passes, itinerary, uint32_t(strip) * blocks, sums});
         finish(op, strip, first, tokens, sums);
       }
     }

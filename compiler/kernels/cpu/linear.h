@@ -3,7 +3,7 @@
 #pragma once
 
 #include "layout.h"
-#include "simd.h"
+#include "prefetch.h"
 
 namespace llmc {
 
@@ -29,8 +29,8 @@ struct FloatBlock {
 
 // One token's 64 columns, for a quantized matrix. A group adds to the dot product
 //   weight's scale * (scale * codes . weight's codes + offset)
-// where `offset` is -scale * the sum of the codes * the weights' zero. If the matrix has zeros, that last factor is left
-// for the kernel to supply.
+// where `offset` is -scale * the sum of the codes * the weights' zero. If the matrix has zeros, that last factor is
+// left for the kernel to supply.
 struct Int8Block {
   int8_t codes[kColumnTile];
   float scale[kBlockGroups];
@@ -48,19 +48,6 @@ static inline int input_block_bytes(const Matrix& weight) {
 void encode_input(const float* row, int width, const int32_t* permutation, const Matrix& weight, void* out, int stride);
 void encode_group(const float* x, const Matrix& weight, int group, void* block);  // 32 inputs, as one half of a block
 
-constexpr int kPrefetchBytes = 8192;  // how far a single pass over the weights fetches ahead
-
-// The weights that a thread expects to read: those up to `end`, and then those from `next` on, if that is not null.
-// Fetching any others would waste bandwidth.
-struct Itinerary {
-  const char *end, *next = nullptr;
-
-  // What to fetch in place of the `bytes` at `ahead`, which may lie beyond the end.
-  const char* redirect(const char* ahead, int bytes) const {
-    return next && ahead >= end ? next + (ahead - end) : smaller(ahead, end - bytes);
-  }
-};
-
 // One strip times one tile.
 struct GemmTile {
   const char* strip;
@@ -68,6 +55,7 @@ struct GemmTile {
   int blocks, tokens;
   int pass, passes;  // the strip meets `passes` tiles in a row
   Itinerary itinerary;
+  uint32_t position;          // of the strip on the itinerary, in blocks
   float (*sums)[kStripRows];  // [tokens]
 };
 

@@ -23,8 +23,7 @@ void multiply_floats(const GemmTile& tile) {
   constexpr int kColumns = ceil_div(kCacheLine, kUsedBytes), kLines = ceil_div(kUsedBytes, kCacheLine);
   // Several passes each fetch a part of the next strip, so that memory is busy during all of them.
   const int64_t strip_bytes = int64_t(tile.blocks) * layout.bytes(), passes = tile.passes;
-  const char* ahead =
-      tile.strip + (passes == 1 ? kPrefetchBytes : strip_bytes + strip_bytes * tile.pass / passes);
+  const char* cursor = tile.strip + (passes == 1 ? kPrefetchBytes : strip_bytes + strip_bytes * tile.pass / passes);
   const int64_t ahead_step = ceil_div(kCacheLine, passes);
   const auto all_sums = tile.sums;
   memset(all_sums, 0, kTokens * sizeof *all_sums);
@@ -32,6 +31,8 @@ void multiply_floats(const GemmTile& tile) {
     const char* block = tile.strip + layout.value(first_row, 0);
     const FloatBlock* inputs = static_cast<const FloatBlock*>(tile.inputs);
     for (int left = tile.blocks; left; --left, block += layout.bytes(), inputs += kTokens) {
+      const char* ahead = tile.itinerary.follow(cursor, cursor);
+      cursor += kColumnTile / kColumns * kLines * ahead_step;
       Floats totals[kTokens][kVectors] = {};
       for (int first = 0; first < kColumnTile; first += kColumns) {
         LLMC_UNROLL for (int line = 0; line < kLines; ++line, ahead += ahead_step) __builtin_prefetch(ahead, 0, 2);

@@ -43,7 +43,8 @@ void encode_group(const float* x, const Matrix& weight, int group, void* block) 
   memcpy(static_cast<FloatBlock*>(block)->values + group * kGroup, x, kGroup * sizeof(float));
 }
 
-void encode_input(const float* row, int width, const int32_t* permutation, const Matrix& matrix, void* out, int stride) {
+void encode_input(const float* row, int width, const int32_t* permutation, const Matrix& matrix, void* out,
+                  int stride) {
   const Matrix weight = matrix;  // a copy, which the stores of bytes cannot alias
   for (int first = 0, index = 0; first < weight.columns; first += kColumnTile, index += stride) {
     alignas(kCacheLine) float picked[kColumnTile];

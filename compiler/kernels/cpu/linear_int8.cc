@@ -27,8 +27,8 @@ LLMC_ALWAYS Words fp4_codes(Words nibbles) {
 }
 
 // Each instruction set has a dot_quads(), which multiplies the inputs of kQuads quads by kVectors * kLanes rows.
-// weights(quad, vector) gives unsigned codes: a row to a lane, a column to a byte. A whole group can be taken at once if
-// they have at most kWidestCode bits, and half a group if they have one more.
+// weights(quad, vector) gives unsigned codes: a row to a lane, a column to a byte. A whole group can be taken at once
+// if they have at most kWidestCode bits, and half a group if they have one more.
 #ifdef __AVX512VNNI__
 
 constexpr int kWidestCode = 8;
@@ -50,15 +50,16 @@ LLMC_ALWAYS void dot_quads(const Weights& weights, const int8_t* x, Ints (&dots)
 // Sums are kept in 16 bits, which hold 16 products of a nibble and an input, but not two of a byte and an input.
 constexpr int kWidestCode = 4;
 
-// Given intrinsics, GCC does all the products first and spills them, or copies each sum as it grows.
+// Given intrinsics, GCC does all the products first and spills them, or copies each sum as it grows. `volatile`
+// keeps any prefetches in weights() spread among the products.
 template <int kQuads, int kVectors, class Weights>
 LLMC_ALWAYS void dot_quads(const Weights& weights, const int8_t* x, Ints (&dots)[kVectors]) {
   LLMC_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
     const Ints inputs = splat_quad(x, quad);
     LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
       Ints pairs;
-      asm("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(weights(quad, v)), "v"(inputs));
-      if (quad) asm("vpaddw %2, %1, %0" : "=v"(pairs) : "v"(pairs), "v"(dots[v]));
+      asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(weights(quad, v)), "v"(inputs));
+      if (quad) asm volatile("vpaddw %2, %1, %0" : "=v"(pairs) : "v"(pairs), "v"(dots[v]));
       dots[v] = pairs;
     }
   }
@@ -136,37 +137,25 @@ struct Group {
   }
 };
 
-// Fetches weights in two stages, a few lines at a time while a block is multiplied: far ahead into the second-level
-// cache, which can wait for more lines of memory at once than the first, and from there the next block.
-template <int kBlockBytes>
-struct Prefetcher {
-  const char *far, *near;
-
-  Prefetcher(const char* block, const Itinerary& itinerary)
-      : far(itinerary.redirect(block + kPrefetchBytes, kBlockBytes)), near(block + kBlockBytes) {}
-  void fetch(int lines) {
-    LLMC_UNROLL for (int line = 0; line < lines; ++line, far += kCacheLine, near += kCacheLine) {
-      __builtin_prefetch(far, 0, 2);
-      __builtin_prefetch(near);
-    }
-  }
-};
-
 template <class Group>
 void multiply_one(const GemmTile& tile) {
   constexpr int kVectors = kLanes == 16 ? 2 : 4, kRows = kVectors * kLanes, kBytes = Group::kLayout.bytes();
-  constexpr int kLines = ceil_div(kBytes / kCacheLine, Group::kSteps);
+  constexpr int kLines = Prefetcher<kBytes>::kLines, kTurns = Group::kSteps * kGroupQuads;
   for (int first_row = 0; first_row < kStripRows; first_row += kRows) {
     Floats totals[kVectors] = {};
     const Int8Block* input = static_cast<const Int8Block*>(tile.inputs);
-    for (const char *block = tile.strip, *end = block + tile.blocks * kBytes; block != end;
-         block += kBytes, ++input) {
-      Prefetcher<kBytes> ahead(block, tile.itinerary);
+    uint32_t position = tile.position;
+    for (const char *block = tile.strip, *end = block + tile.blocks * kBytes; block != end; block += kBytes, ++input) {
+      Prefetcher<kBytes> ahead(block, position++, tile.itinerary);
       LLMC_UNROLL for (int step = 0; step < Group::kSteps; ++step) {
-        ahead.fetch(kLines);
         const Group group{block, first_row, step};
+        const auto codes = [&](int quad, int v) __attribute__((always_inline)) {
+          const int turn = step * kGroupQuads + quad;
+          if (v == 0) ahead.fetch(turn * kLines / kTurns, (turn + 1) * kLines / kTurns);
+          return group.codes(quad, v);
+        };
         Ints dots[kVectors];
-        dot_group<Group::kCodeBits>([&](int quad, int v) { return group.codes(quad, v); }, group.inputs(*input), dots);
+        dot_group<Group::kCodeBits>(codes, group.inputs(*input), dots);
         LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
           totals[v] = fma(group.term(dots[v], *input, group.zeros(v)), group.scales(v), totals[v]);
         }
@@ -181,18 +170,19 @@ template <class Group>
 void multiply(const GemmTile& tile) {
   if (tile.tokens == 1) return multiply_one<Group>(tile);
   constexpr int kVectors = kLanes == 16 ? 2 : kLanes == 8 ? 1 : 4, kRows = kVectors * kLanes;
-  constexpr int kBytes = Group::kLayout.bytes(),
-                kLines = ceil_div(kBytes / kCacheLine, kStripRows / kRows * Group::kSteps);
+  constexpr int kBytes = Group::kLayout.bytes(), kTurns = kStripRows / kRows * Group::kSteps;
+  constexpr int kLines = round_up(ceil_div(Prefetcher<kBytes>::kLines, kTurns), Prefetcher<kBytes>::kStreams);
+  uint32_t position = tile.position;
   const int tokens = tile.tokens;
   float (*const sums)[kStripRows] = tile.sums;
   memset(sums, 0, tokens * sizeof *sums);
   const Int8Block* inputs = static_cast<const Int8Block*>(tile.inputs);
   for (const char *block = tile.strip, *end = block + tile.blocks * kBytes; block != end;
        block += kBytes, inputs += tokens) {
-    Prefetcher<kBytes> ahead(block, tile.itinerary);
+    Prefetcher<kBytes> ahead(block, position++, tile.itinerary);
     for (int first_row = 0; first_row < kStripRows; first_row += kRows) {
       LLMC_UNROLL for (int step = 0; step < Group::kSteps; ++step) {
-        ahead.fetch(kLines);
+        ahead.fetch(0, kLines);
         const Group group{block, first_row, step};
         Words codes[kGroupQuads][kVectors];
         Floats scales[kVectors], zeros[kVectors];
