@@ -117,6 +117,9 @@ class Layer:
             gate_error, up_error = allowed.reshape(len(x), -1, 2, 16).transpose(2, 0, 1, 3).reshape(2, len(x), -1)
             gate = activate(gate, options.activation)
             expected, allowed = gate * up, 1.2 * gate_error * (np.abs(up) + up_error) + np.abs(gate) * up_error
+        elif options.activation == "relu2":  # its slope has no bound, and is steeper above a value than below it
+            expected, highest = activate(expected, "relu2"), activate(expected + allowed, "relu2")
+            allowed = highest - expected
         elif options.activation:
             expected, allowed = activate(expected, options.activation), 1.2 * allowed  # no slope is steeper
         expected = expected[:, : self.outputs] + (0 if residual is None else residual)
