@@ -18,6 +18,7 @@ SAMPLE = 256  # of those tokens, that go through each expert for it
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
 }
 
 

@@ -1,13 +1,18 @@
 """Calibration of experts, each of which sees only some of the text, or none of it."""
 
+import typing
+
 import numpy as np
 import pytest
 import torch
+from transformers.activations import ACT2FN
 
+from llmc.architecture import Experts, Mlp
 from llmc.compiler.checkpoint.checkpoint import Checkpoint
 from llmc.compiler.convert.weights import convert_weight
 from llmc.offline import expert_moments
 from llmc.offline.routing import ROUTER_LOGITS, chosen_experts
+from llmc.weight_specs import Extent
 from llmc.weights import StoredWeights
 from tests import foreign, parity, tiny
 from tests.commands import llmc
@@ -35,6 +40,18 @@ def test_an_experts_moments_are_those_of_its_inputs_in_transformers(tmp_path, ca
     for kind, inputs in (("up", own), ("down", inner)):
         ours = moments.of(modules[f"layers.1.experts.{kind}"]._replace(expert=expert))
         np.testing.assert_allclose(ours, inputs.T @ inputs, atol=1e-3)
+
+
+@pytest.mark.parametrize("activation", typing.get_args(Mlp.model_fields["activation"].annotation))
+def test_the_inputs_of_down_follow_every_activation(activation):
+    x, up = torch.randn(2, 40, 32, generator=torch.Generator().manual_seed(0))
+    spec = Experts(count=1, top_k=1, expert=Mlp(intermediate_size=40, activation=activation, gated=False))
+    moments = expert_moments.ExpertMoments(spec, 0, {"layers.0.experts.up.weight": up[None].numpy()})
+    moments.add({"layers.0.router": x.numpy(), ROUTER_LOGITS.format(0): np.zeros((40, 1))})
+    inner = ACT2FN[activation.replace("_tanh", "_pytorch_tanh")](x @ up.T)
+    down = list(spec.weights(Extent(32)))[-1]._replace(expert=0)
+    expected = inner.T @ inner + (40 * expert_moments.PRIOR * inner.square().mean(0)).diag()
+    np.testing.assert_allclose(moments.of(down), expected, rtol=1e-3, atol=1e-2)
 
 
 def test_calibration_helps_the_experts_that_it_saw_and_does_no_harm_to_one_that_it_never_did(tmp_path):

@@ -77,11 +77,12 @@ def test_memory_follows_one_layer(tmp_path, layout):
     assert peaks[1] - peaks[0] < converted.size / 12
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("shape", "flags", "gigabytes"),
     [
         ("gpt-oss-20b", "--overrides tensor_parallel_shards=3", 14.35 / 3),
-        pytest.param("qwen3-30b-a3b", "--quantization q4f16_1", 30.53 * 4.5 / 8, marks=pytest.mark.soak),
+        ("qwen3-30b-a3b", "--quantization q4f16_1", 30.53 * 4.5 / 8),
     ],
 )
 def test_real_shapes_plan_at_the_size_of_their_weights(shape, flags, gigabytes):

@@ -52,6 +52,8 @@ CASES = {
     "smollm3": ("smollm3", WINDOW | {"use_sliding_window": True, "no_rope_layers": [0, 1]}, None),
 }
 WITH_EXPERTS = [case for case, (_, shape, _) in CASES.items() if "num_experts_per_tok" in shape]
+# `make test` runs the other families with experts on one shard, and these on two: they share out more than experts.
+SHARDED = ("qwen2_moe", "olmoe", "glm4_moe")
 
 
 def saved(case, folder, four_bits=False):
@@ -84,7 +86,12 @@ def on_each_device(*values, soak):
 
 @pytest.mark.parametrize(
     ("case", "shards", "device"),
-    [each for case in CASES for n in (1, 2) for each in on_each_device(case, n, soak=n == 1 and case in WITH_EXPERTS)],
+    [
+        each
+        for case in CASES
+        for shards in (1, 2)
+        for each in on_each_device(case, shards, soak=case in WITH_EXPERTS and shards != 1 + (case in SHARDED))
+    ],
 )
 def test_float32_logits_match(build, tmp_path, case, shards, device):
     model, checkpoint = saved(case, tmp_path / case)
