@@ -2,6 +2,7 @@
 
 import json
 import logging
+import random
 
 import pytest
 
@@ -9,6 +10,7 @@ from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.gen_config.config import read_config
 from llmc.errors import LlmcError
 from tests import foreign, hybrids, parity, tiny
+from tests.commands import llmc
 from tests.compiler.families.test_families import same_conversion
 from tests.hybrids import CASES
 
@@ -53,6 +55,23 @@ def test_what_transformers_saves_converts_as_the_release_does(tmp_path, case):
     model.save_pretrained(tmp_path / "saved")
     tiny.save_tokenizer(tmp_path / "saved")
     assert same_conversion(release, tmp_path / "saved")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("case", ["qwen3_5", "granitemoehybrid without experts"])
+def test_calibrating_beats_the_scheme_without_data(build, tmp_path, case):
+    _, checkpoint = released(case, tmp_path / "model")
+    text, reference = tmp_path / "text.txt", foreign.built_from(build, checkpoint, "q0f32").folder
+    text.write_text(" ".join(random.Random(0).choices(tiny.TEXT.split(), k=4000)))
+
+    def divergence(scheme, flags=""):
+        common = f"{checkpoint} --quantization {scheme} --embedding-bits 8 -o {tmp_path / scheme}"
+        llmc(f"convert_weight {common} {flags}")
+        llmc(f"gen_config {common}")
+        scoring = f"--text {text} --device cpu --windows 3 --window-size 100 --reference {reference} --json"
+        return json.loads(llmc(f"eval {tmp_path / scheme} {scoring}").stdout)["kl"]
+
+    assert divergence("q4f16_cal", f"--calibration-text {text}") < divergence("q4f16_1")
 
 
 def test_older_olmo_configs_scale_rope_only_in_full_layers(tmp_path):
