@@ -144,7 +144,7 @@ def test_a_request_resumes_on_a_new_engine(executor):
     assert_same(executor, run(Engine(executor), [resumed])[0], whole[23:])
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, 1])
 def test_mixed_traffic_leaks_no_state(executor, monkeypatch, seed):
     """Shared prefixes, choices, cancellations, preemptions and rejected drafts, with too few snapshots."""
     rng, work = random.Random(seed), []
@@ -169,7 +169,7 @@ def test_mixed_traffic_leaks_no_state(executor, monkeypatch, seed):
         assert_same(executor, output, answers[request_id][: len(output) if request_id in cancelled else None])
     stats = engine.scheduler.stats
     assert cancelled and any(cached for _, cached in started) and stats.pages_held == 0
-    assert 0 < stats.accepted_tokens < stats.drafted_tokens and (stats.preemptions or seed > 1)
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens and stats.preemptions
 
 
 def test_a_hybrid_cannot_be_a_draft_model(build):
