@@ -6,15 +6,50 @@ from collections.abc import Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 FLUSH_SECONDS = 5  # for finished replies to reach slow clients at shutdown
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
+HEADER_SECONDS = 30  # from a connection's opening, or a later request's first byte, to the end of its headers
+MAX_HEADER_BYTES = 64 << 10
+
+
+class Connection(H11Protocol):
+    """h11 limits the size of headers and keeps the body of a request that offers an upgrade. This adds a deadline."""
+
+    _header_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._time_headers(True)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._time_headers(False)
+        super().connection_lost(exc)
+
+    def handle_events(self) -> None:
+        super().handle_events()
+        answering = self.cycle is not None and not self.cycle.response_complete
+        unread = len(self.conn.trailing_data[0])
+        # No other timer runs while a head is arriving, or the rest of a body that has been refused.
+        self._time_headers(not answering and (unread > 0 or self.timeout_keep_alive_task is None))
+        if answering and not self.cycle.more_body and unread < MAX_HEADER_BYTES:
+            self.flow.resume_reading()  # uvicorn stops at a pipelined request, and would miss the client's leaving
+
+    def _time_headers(self, waiting: bool) -> None:
+        if waiting and not self._header_timer:
+            self._header_timer = self.loop.call_later(HEADER_SECONDS, self.transport.close)
+        elif not waiting and self._header_timer:
+            self._header_timer.cancel()
+            self._header_timer = None
 
 
 class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
+            http=Connection,
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             lifespan="off",
             ws="none",
             log_config=None,
