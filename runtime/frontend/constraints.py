@@ -3,13 +3,11 @@
 from collections.abc import Collection
 
 from llmc.runtime.frontend.answer_plan import AnswerPlan
-from llmc.runtime.frontend.prompt import Lark
+from llmc.runtime.frontend.prompt import ANY_OBJECT, Lark
 from llmc.runtime.frontend.tokenizer import FileTokenizer, Tokenizer
 from llmc.runtime.grammar.grammar import check_grammar, without_forcing_if_needed
 from llmc.runtime.grammar.rules import Rules
 from llmc.runtime.messages.request import RequestError
-
-ANY_OBJECT = {"type": "object"}
 
 
 def grammar_for(plan: AnswerPlan, tokenizer: Tokenizer, stop_tokens: Collection[int]) -> str | None:

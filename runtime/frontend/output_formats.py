@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from llmc.runtime.frontend.prompt import Lark, OutputFormat
+from llmc.runtime.frontend.prompt import ANY_OBJECT, Lark, OutputFormat
 from llmc.runtime.frontend.validation import MAX_SCHEMA_BYTES, Fields, Schema
 
-ANY_OBJECT = {"type": "object"}
 MAX_CHOICES = 5000
 
 

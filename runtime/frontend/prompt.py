@@ -59,6 +59,7 @@ class Lark:
 
 
 OutputFormat = dict[str, Any] | Lark  # a JSON schema, or a grammar
+ANY_OBJECT = {"type": "object"}
 
 
 @dataclass(frozen=True, slots=True)

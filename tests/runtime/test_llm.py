@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import llmc
+from llmc.cli.chat import Session
 from llmc.runtime.llm import ClientThread
 from tests.runtime import scripted
 
@@ -105,3 +106,17 @@ def test_a_call_that_races_close_raises(monkeypatch, moment):
     monkeypatch.undo()
     thread._loop.close()
     assert errors == ["This LLM has been closed."]
+
+
+def test_reasoning_comes_apart_in_python_and_in_the_terminal(text_model, monkeypatch, capsys):
+    engine = scripted.ScriptedEngine()
+    monkeypatch.setattr("llmc.runtime.llm.prepare", lambda *_, **__: scripted.deployment(text_model))
+    monkeypatch.setattr("llmc.runtime.llm.EngineProcess", lambda: engine)
+    with llmc.LLM("tiny", chat_template="qwen3", reasoning_parser="auto") as llm:
+        thought = llm.tokenize("<think>Hm.</think>")
+        engine.rigs[1] = {"script": [*thought, *llm.tokenize("Yes."), 2]}
+        (output,), deltas = llm.chat([HELLO], seed=1), list(llm.stream([HELLO], seed=1))
+        Session(llm, None, {"seed": 1}).answer("Hello")
+    assert (output.reasoning, output.text, output.reasoning_tokens) == ("Hm.", "Yes.", len(thought))
+    assert "".join(delta.reasoning for delta in deltas) == "Hm."
+    assert capsys.readouterr() == ("Yes.\n", "Hm.\n\n")
