@@ -73,7 +73,7 @@ class Scheduler:
             raise RequestError("This model takes only text.", "prompt")
         check_fits(len(request.prompt), request.max_tokens, self.limits, "prompt")
         sequence = Sequence(request, longest_sequence(self.limits), matcher, next(self._arrivals))
-        if len(sequence.tokens) < sequence.limit or sequence.scores_owed:
+        if len(request.prompt) + len(request.output) < sequence.limit or sequence.scores_owed:
             self.waiting[request.id] = sequence
         else:
             self._workless.add(request.id)

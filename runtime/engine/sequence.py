@@ -1,6 +1,7 @@
 """A request's progress inside the scheduler."""
 
 import contextlib
+import functools
 import math
 from array import array
 from collections import abc
@@ -18,8 +19,6 @@ class Sequence:
         self.arrival = arrival  # counts the requests before it
         self.request = request
         self.matcher = matcher
-        self.tokens = array("i", request.prompt)
-        self.tokens.extend(array("i", request.output))
         self.prompt_length = len(request.prompt)
         self.limit = min(self.prompt_length + request.max_tokens, longest)  # it ends when it has this many tokens
         self.scored = self.prompt_length - 1 if request.scored is None else request.scored  # submitted, like `computed`
@@ -28,9 +27,6 @@ class Sequence:
         self.shared_pages = 0  # how far its text is known to be an earlier sequence's too
         self.started = False
         self.ended = False
-        self._early_bias = request.bias
-        if request.min_tokens:
-            self._early_bias = tuple((dict(request.bias) | dict.fromkeys(request.stop_tokens, -math.inf)).items())
 
         # Lost on preemption:
         self.seq_index = NO_INDEX
@@ -40,6 +36,15 @@ class Sequence:
             tuple[Snapshot, bool]
         ] = []  # of its submitted spans, and whether each is likely to be used
         self.hold([], 0)
+
+    # These two are made on first use, so that the choices in a long queue share their request's prompt and bias.
+    @functools.cached_property
+    def tokens(self) -> "array[int]":
+        return array("i", self.request.prompt) + array("i", self.request.output)
+
+    @functools.cached_property
+    def _early_bias(self) -> tuple[tuple[int, float], ...]:
+        return tuple((dict(self.request.bias) | dict.fromkeys(self.request.stop_tokens, -math.inf)).items())
 
     def hold(self, tables: "list[array[int]]", cached_pages: int) -> None:
         """The cache manager gives it a page table for each pool, or takes them away."""
