@@ -34,7 +34,10 @@ def grammar_for(plan: AnswerPlan, tokenizer: Tokenizer, stop_tokens: Collection[
         answers += [" ".join(calls)] if plan.structured else _text_or_calls(plan, rules, opening, calls)
     # Programs that get reasoning inline expect a structured answer to be the whole text.
     before = reasoning.grammar(rules, plan.stage) if reasoning and not (plan.inline and plan.structured) else ""
-    grammar = rules.source(f"{before} ({' | '.join(answers)})")
+    start = f"{before} ({' | '.join(answers)})"
+    if reasoning and before and not plan.structured:  # no answer is owed, so the model may end its turn anywhere
+        start += f" | {reasoning.unfinished_grammar(rules, plan.stage)}"
+    grammar = rules.source(start)
     if enforced:
         check_grammar(grammar, "tools")
     return without_forcing_if_needed(grammar, tokenizer.added)

@@ -29,7 +29,7 @@ class Traits:
     tools: Literal["variable", "message", None] = "variable"  # where it reads the list of tools
     needs_descriptions: bool = False  # of tools
     calls: Literal["object", "string", None] = "object"  # the form in which it takes past calls' arguments
-    results: bool = True  # it has a place for the role tool
+    results: bool = True  # it writes the role tool, in a way of its own
     long_ids: bool = True  # otherwise a call's id must have nine characters
     parallel_calls: bool = True
     text_joins_reasoning: bool = False  # beside calls it can write reasoning, but not that and text
@@ -37,12 +37,16 @@ class Traits:
 
 
 def find_traits(template: str, tokens: Mapping[str, Any]) -> Traits:
+    def prompt(turns: list[Turn], tools: list[Turn] | None = None) -> str | None:
+        try:
+            return render(template, turns, tools=tools, **tokens)
+        except LlmcError:
+            return None
+
     def writes(turns: list[Turn], *words: str, tools: list[Turn] | None = None) -> bool:
         """Whether the prompt has these words, in this order."""
-        try:
-            return bool(re.search(".*".join(words), render(template, turns, tools=tools, **tokens), re.DOTALL))
-        except LlmcError:
-            return False
+        text = prompt(turns, tools)
+        return text is not None and bool(re.search(".*".join(words), text, re.DOTALL))
 
     system, question, later = _turn("system", SYSTEM), _turn("user", QUESTION), _turn("user", LATER)
     answer, tools = _turn("assistant", ANSWER), [_tool(description="Does it.")]
@@ -66,6 +70,8 @@ def find_traits(template: str, tokens: Mapping[str, Any]) -> Traits:
 
     round_trip = call(FIRST, as_string=as_string) if native else [question, answer, _turn("tool", RESULT)]
     results = (native or listed or in_message) and writes(round_trip, RESULT, tools=tools)
+    # SmolLM3's writes a result just as it writes the user's words, and the model then takes it for those.
+    results = results and prompt(round_trip, tools) != prompt([*round_trip[:-1], _turn("user", RESULT)], tools)
     thinking: Turn = dict.fromkeys(REASONING_KEYS, THOUGHT)
     parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
     developer = bool(re.search(r"""["']developer["']""", template))

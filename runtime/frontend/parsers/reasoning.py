@@ -36,6 +36,11 @@ class ReasoningFormat:
             return f"({rules.literal(self.opening, self.markers)} {rest})?"
         return rest if stage == "inside" else ""
 
+    def unfinished_grammar(self, rules: Rules, stage: Stage) -> str:
+        """Lark for an output that ends while the model is reasoning."""
+        opening = rules.literal(self.opening, self.markers) if stage == "before" else ""
+        return f"{opening} {rules.text([self.closing], other_tokens=True)}"
+
     def grammar_between(self, rules: Rules) -> str:
         return r"/[ \n]{1,4}/?"
 

@@ -55,6 +55,12 @@ def test_a_template_that_drops_past_calls_gets_them_as_text(model):
     assert '<tool_call>\n{"name": "look", "arguments": {"count": 1}}\n</tool_call><|im_end|>' in prompt
 
 
+def test_a_result_is_marked_where_it_would_pass_for_the_users_words(model):
+    source = template().replace("{{ m.role }}", "{{ m.role | replace('tool', 'user') }}")
+    prompt = model(source).prompt(QUESTION, CALL, RESULT, tools=TOOLS)
+    assert "<|im_start|>user\n<tool_response>\nRESULT\n</tool_response><|im_end|>" in prompt
+
+
 def test_a_late_system_message_keeps_its_place_so_that_the_prefix_does(model):
     model, turns = model(template(before=SYSTEM_FIRST)), [say("system", "RULES"), QUESTION, say("assistant", "Yes.")]
     earlier, later = model.prompt(*turns, add_generation_prompt=False), model.prompt(*turns, say("system", "NOTE"))

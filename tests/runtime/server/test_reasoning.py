@@ -55,6 +55,11 @@ def test_nothing_inside_reasoning_is_a_call(thinker):
     assert answer(thinker, f"<think>{CALL}</think>\n{CALL}", tools=TOOLS) == (CALL, "", 1, "tool_calls")
 
 
+def test_strict_tools_let_the_model_end_its_turn_while_thinking(thinker, opened):
+    strict = [{"type": "function", "function": {"name": "f", "strict": True}}]
+    assert answer(thinker, "<think>Hm.", tools=strict) == answer(opened, "Hm.", tools=strict) == ("Hm.", "", 0, "stop")
+
+
 def test_an_answer_cut_while_thinking_is_all_reasoning(opened):
     assert answer(opened, "a", "b", "c", "</think>Yes.", max_tokens=3) == ("abc", "", 0, "length")
 
