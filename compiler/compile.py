@@ -13,6 +13,7 @@ from tvm import relax, tirx
 from llmc.compiler.graph import trace_heads, trace_model
 from llmc.compiler.kernels import build
 from llmc.compiler.kernels.generated.build import build_generated
+from llmc.compiler.kernels.signatures import OPTIONAL
 from llmc.compiler.kernels.sizes import HeadShape
 from llmc.compiler.passes import pipeline, workspace
 from llmc.config import ModelConfig
@@ -82,7 +83,7 @@ def compile_library(
         objects = [build.data_object(SECTION, metadata.model_dump_json().encode(), folder)]
         if isinstance(config, ModelConfig):  # heads run on their model's kernels
             dtype, store = config.quantization.dtype, build.ObjectStore(target, folder)
-            kernels = build.build_objects(target, dtype, _head_shapes(config), store)
+            kernels = build.build_objects(target, dtype, _head_shapes(config), store, _unused_operations(module))
             objects = [*kernels, build_generated(target, dtype, store), *objects]
         if dump:
             (dump / "metadata.json").write_text(metadata.model_dump_json(indent=1), encoding="utf-8")
@@ -95,6 +96,14 @@ def compile_library(
             workspace_dir=temporary,
         )
     return metadata
+
+
+def _unused_operations(module: tvm.IRModule) -> tuple[str, ...]:
+    """The symbols of the optional operations that `step` never calls."""
+    values = (binding.value for block in module["step"].body.blocks for binding in block.bindings)
+    calls = (value.op for value in values if isinstance(value, relax.Call))
+    called = {function.global_symbol for function in calls if isinstance(function, relax.ExternFunc)}
+    return tuple(op.symbol for op in OPTIONAL if f"llmc_{op.symbol}" not in called)
 
 
 def _head_shapes(config: ModelConfig) -> set[HeadShape]:

@@ -88,8 +88,14 @@ def _jobs(target: Target, dtype: str, shapes: Iterable[HeadShape]) -> list[tuple
     return jobs
 
 
-def build_objects(target: Target, dtype: str, shapes: Iterable[HeadShape], store: ObjectStore) -> list[Path]:
-    """The hand-written kernels, in the order in which to link them. Attention is compiled for each of `shapes`."""
+def build_objects(
+    target: Target, dtype: str, shapes: Iterable[HeadShape], store: ObjectStore, unused: tuple[str, ...] = ()
+) -> list[Path]:
+    """The hand-written kernels, in the order in which to link them. Attention is compiled for each of `shapes`.
+
+    `unused` are the symbols of the optional operations to leave out.
+    """
+    jobs = [(command, source) for command, source in _jobs(target, dtype, shapes) if not source.stem.startswith(unused)]
     generated, folders = header.sources(), [FOLDER / "common", FOLDER / target.device]
     headers = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.*h"))]
     shared = hashlib.sha256(repr((headers, generated)).encode()).hexdigest()
@@ -107,7 +113,7 @@ def build_objects(target: Target, dtype: str, shapes: Iterable[HeadShape], store
             return store.get(source.stem, inputs, functools.partial(compile_to, command, source))
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            return list(pool.map(build, *zip(*_jobs(target, dtype, shapes), strict=True)))
+            return list(pool.map(build, *zip(*jobs, strict=True)))
 
 
 def link(target: Target, objects: list[Path], output: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from llmc import abi
 from llmc.compiler.kernels.arguments import Choice, Derived, In, InOut, Op, Out, Scratch, Struct
-from llmc.compiler.kernels.signatures import HAND_WRITTEN
+from llmc.compiler.kernels.signatures import HAND_WRITTEN, OPTIONAL
 
 _ELEMENTS = {"f32": "float", "i32": "int32_t", "u8": "char", "u32": "uint32_t", "u64": "uint64_t"}
 _ELEMENTS |= dict.fromkeys(("act", "stored", "any"), "void")
@@ -23,12 +23,17 @@ def sources() -> dict[str, str]:
         for name, value in abi.KERNEL_CONSTANTS.items()
     ]
     types = dict.fromkeys([*map(_record, abi.RECORDS), *(text for op in HAND_WRITTEN for text in _types(op))])
-    kernels = [f"void {op.symbol}(const {op.name}& op{', Scratch scratch' * _has_scratch(op)});" for op in HAND_WRITTEN]
+    kernels = map(_declaration, HAND_WRITTEN)
     header = ["#pragma once", "#include <cstdint>", "namespace llmc {", "struct Scratch;", *constants, *types, *kernels]
     return {
         "abi.h": "\n".join([_NOTICE, *header, "}  // namespace llmc", ""]),
         "exports.inc": "\n".join([_NOTICE, *map(_export, HAND_WRITTEN), ""]),
     }
+
+
+def _declaration(op: Op) -> str:
+    weak = "__attribute__((weak)) " * (op in OPTIONAL)  # so that a library links without it
+    return f"{weak}void {op.symbol}(const {op.name}& op{', Scratch scratch' * _has_scratch(op)});"
 
 
 def _element(element: str | abi.Record) -> str:

@@ -251,6 +251,8 @@ HAND_WRITTEN: tuple[Op, ...] = (
     ALL_GATHER,
 )
 HAND_WRITTEN += (RECURRENCE, SHORT_CONV, GROUP_NORM, SIGMOID_GATE)
+# Few models call these, so the sources whose names start with their symbols are compiled only for those that do.
+OPTIONAL = (EXPERTS, RECURRENCE, SHORT_CONV)
 
 # ---- Cold operations. generated/ops.py has what each computes. They take only numbers and arrays with whole shapes.
 

@@ -84,7 +84,8 @@ struct Cache {
 };
 void move_tokens(const Cache& cache, const Move* moves, int count);
 void recount(uint32_t* counts, int stride, const Recount* recounts, int count);  // `counts` is as in Sample
-void replay_states(const States& states, int layers, const Replay* replays, int count);  // in every layer
+// In every layer. It is weak, since a library has it only along with recurrence().
+__attribute__((weak)) void replay_states(const States& states, int layers, const Replay* replays, int count);
 
 // ---- Joining the ranks
 

@@ -62,7 +62,9 @@ def linear_scratch(size: LinearSize, dtype: str) -> int:
 
 
 def experts_scratch(size: ExpertsSize, dtype: str) -> int:
-    return 0
+    pairs = size.tokens * size.top_k
+    routing = size.experts * size.tokens * 4 + pairs * 8
+    return routing + pairs * (size.inner + size.hidden) * ITEM_BYTES[dtype] + _SLACK
 
 
 def attention_scratch(size: AttentionSize, dtype: str) -> int:

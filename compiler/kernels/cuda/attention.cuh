@@ -90,6 +90,37 @@ __device__ __forceinline__ Floats rotated_head_part(const Attention& op, int tok
   return out;
 }
 
+// With a QK norm, a head's parts can add up their squares by shuffles if neighbouring lanes hold them, in order.
+__device__ __forceinline__ bool norms_by_shuffle(const Attention& op) {
+  return kHeadDim == kCachedDim && 32 % kParts == 0 && op.rope && op.rope_pairs % 8 == 0 && op.query_norm.weight &&
+         op.key_norm.weight;
+}
+
+__device__ __forceinline__ Floats shuffled_head_part(const Attention& op, int token, int head, int part) {
+  const int dim = 8 * part, pairs = op.rope_pairs;
+  const bool value = head >= op.heads + op.kv_heads, turns = dim < 2 * pairs;
+  const int partner = dim < pairs ? dim + pairs : dim - pairs, angle = turns ? min(dim, partner) : 0;
+  const Real* x = static_cast<const Real*>(op.qkv) + (int64_t(token) * (op.heads + 2 * op.kv_heads) + head) * kHeadDim;
+  const float* table = op.rope + int64_t(token) * 2 * pairs + angle;
+  const Norm& norm = head < op.heads ? op.query_norm : op.key_norm;
+  Floats out = load_floats(x + dim);
+  const Floats gamma = load<Floats>(norm.weight + dim), cosine = load<Floats>(table),
+               sine = load<Floats>(table + pairs);
+  const unsigned first_lane = threadIdx.x % 32 / kParts * kParts, lanes = ~0u >> (32 - kParts) % 32 << first_lane;
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) squares += out.at[i] * out.at[i];
+#pragma unroll
+  for (int distance = kParts / 2; distance; distance /= 2) squares += __shfl_xor_sync(lanes, squares, distance);
+  const float scale = rsqrtf(squares / kHeadDim + norm.eps);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float own = out.at[i] * scale * gamma.at[i], other = __shfl_sync(lanes, own, first_lane + partner / 8);
+    if (!value) out.at[i] = turns ? own * cosine.at[i] + (dim < pairs ? -other : other) * sine.at[i] : own;
+  }
+  return out;
+}
+
 __device__ __forceinline__ Floats head_part(const Attention& op, int token, int head, int part) {
   return rope_only(op) ? rotated_head_part(op, token, head, part) : any_head_part(op, token, head, part);
 }

@@ -73,8 +73,8 @@ struct Merged {
     }
   }
 
-  __device__ __forceinline__ void write(Real* to) const {
-    const float inverse_sum = __fdividef(1, row_sum);
+  __device__ __forceinline__ void write(const Attention& op, int head, Real* to) const {
+    const float inverse_sum = __fdividef(1, denominator(op, head, row_max, row_sum));
     reinterpret_cast<Pair*>(to)[0] = pair_of(out.x * inverse_sum, out.y * inverse_sum);
     reinterpret_cast<Pair*>(to)[1] = pair_of(out.z * inverse_sum, out.w * inverse_sum);
   }
@@ -150,6 +150,9 @@ __global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kSmall
   if (parts > kThreads && rope_only(op)) {
     place_parts(std::integral_constant<int, (Warps > 4 ? 2 : 4)>{},
                 [](auto&&... at) { return rotated_head_part(at...); });
+  } else if (norms_by_shuffle(op)) {
+    place_parts(std::integral_constant<int, (Warps > 4 ? 1 : 2)>{},
+                [](auto&&... at) { return shuffled_head_part(at...); });
   } else {
     place_parts(std::integral_constant<int, 1>{}, [](auto&&... at) { return head_part(at...); });
   }
@@ -188,7 +191,8 @@ __global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kSmall
     Merged merged;
     merged.add<Warps>(warp_partials + row, rows, Warps, dim);
     if (splits.count == 1) {
-      merged.write(Row(op, sequence, kv_head, first_row + row).output(op) + dim);
+      const Row own(op, sequence, kv_head, first_row + row);
+      merged.write(op, own.head, own.output(op) + dim);
     } else {
       store(own_partials[row].out + dim, merged.out);
       if (dim == 0) own_partials[row].row_max = merged.row_max, own_partials[row].row_sum = merged.row_sum;
@@ -206,7 +210,8 @@ __global__ void __launch_bounds__(kMergeThreads, 1)
   const int first_row = blockIdx.y % tiles * 16;
   const int splits = row < rows_from(op, sequence, first_row) ? Splits(op, sequence, max_splits, warps).count : 0;
   const Partial* const row_partials = split_partials + (blockIdx.x * gridDim.y + blockIdx.y) * max_splits * 16 + row;
-  Real* const out = Row(op, sequence, blockIdx.y / tiles, first_row + row).output(op) + dim;
+  const Row own(op, sequence, blockIdx.y / tiles, first_row + row);
+  Real* const out = own.output(op) + dim;
   pdl_wait();
   if (splits <= 1) return;
 
@@ -217,7 +222,7 @@ __global__ void __launch_bounds__(kMergeThreads, 1)
 #pragma unroll 1
     for (int first = 0; first < splits; first += 16) merged.add<16>(row_partials + 16 * first, 16, splits - first, dim);
   }
-  merged.write(out);
+  merged.write(op, own.head, out);
 }
 
 }  // namespace

@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const __grid_constant
   for (int lower = 0; lower < 2; ++lower) {
     if (!tile.has_row(op, own_row + 8 * lower)) break;
     Pair* out = reinterpret_cast<Pair*>(rows[lower].output(op)) + lane % 4;
-    const float inverse_sum = 1 / softmax.row_sum[lower];
+    const float inverse_sum = 1 / denominator(op, rows[lower].head, softmax.row_max[lower], softmax.row_sum[lower]);
 #pragma unroll
     for (int part = 0; part < kHeadDim / 8; ++part) {
       out[4 * part] =

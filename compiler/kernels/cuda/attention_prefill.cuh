@@ -26,12 +26,7 @@ struct PrefillTile {
     const int lane = threadIdx.x % 32, group = op.heads / op.kv_heads;
     for (int first = 0; first < op.batch.sequences; first += 32) {
       const int rows = first + lane < op.batch.sequences ? op.batch.sequence[first + lane].count * group : 0;
-      int end_tile = rows > kDecodeRows ? (rows + kTileRows - 1) / kTileRows : 0;
-#pragma unroll
-      for (int distance = 1; distance < 32; distance *= 2) {  // a prefix sum
-        const int before = __shfl_up_sync(~0u, end_tile, distance);
-        if (lane >= distance) end_tile += before;
-      }
+      const int end_tile = warp_prefix_sum(rows > kDecodeRows ? (rows + kTileRows - 1) / kTileRows : 0);
       if (const unsigned reached = __ballot_sync(~0u, tile < end_tile)) {
         const int owner = __ffs(reached) - 1;
         sequence = op.batch.sequence[first + owner];

@@ -73,7 +73,9 @@ __device__ __forceinline__ void stage_queries(const Attention& op, const Sequenc
     }
   };
   if (rope_only(op)) {
-    stage(std::integral_constant < int, kParts % 8 ? 2 : 4 > {}, [](auto&&... at) { return rotated_head_part(at...); });
+    stage(std::integral_constant<int, kParts % 8 ? 2 : 4>{}, [](auto&&... at) { return rotated_head_part(at...); });
+  } else if (norms_by_shuffle(op)) {
+    stage(std::integral_constant<int, 2>{}, [](auto&&... at) { return shuffled_head_part(at...); });
   } else {
     stage(std::integral_constant<int, 1>{}, [](auto&&... at) { return any_head_part(at...); });
   }
@@ -110,7 +112,8 @@ __device__ __forceinline__ void write_rows(const Attention& op, const PrefillTil
   softmax.reduce_row_sums();
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
-    const float inverse_sum = __fdividef(1, softmax.row_sum[lower]);
+    const int head = Row(op, tile.sequence, kv_head, tile.first_row + first_row + lane / 4 + 8 * lower).head;
+    const float inverse_sum = __fdividef(1, denominator(op, head, softmax.row_max[lower], softmax.row_sum[lower]));
 #pragma unroll
     for (int part = 0; part < kHeadDim / 8; ++part) {
       const float* two = softmax.out[part] + 2 * lower;

@@ -7,6 +7,8 @@
 
 namespace llmc::LLMC_STACK {
 
+constexpr float kLog2e = 1.44269504f;
+
 __device__ __forceinline__ float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -15,6 +17,11 @@ __device__ __forceinline__ float exp2_approx(float x) {
 __device__ __forceinline__ float rcp_approx(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// A softmax's denominator, given the sum of its keys' terms relative to `row_max`. A sink is one more term.
+__device__ __forceinline__ float denominator(const Attention& op, int head, float row_max, float row_sum) {
+  return op.sinks ? row_sum + exp2_approx(fminf(op.sinks[head] * kLog2e - row_max, 120)) : row_sum;
 }
 
 // Arrays of [n][4] are accumulator fragments, as in mma(): lane (g, t) has rows g and g + 8.
@@ -29,7 +36,6 @@ struct OnlineSoftmax {
   template <int N, class Key>
   __device__ __forceinline__ void weigh(const Attention& op, const Mask (&masks)[2], int begin, float (&scores)[N][4],
                                         Key key) {
-    constexpr float kLog2e = 1.44269504f;
     const auto each = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < 4 * N; ++i) visit(scores[i / 4][i % 4], i / 2 % 2, begin + key(i / 4, i % 2));

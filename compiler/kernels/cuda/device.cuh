@@ -45,6 +45,13 @@ __device__ __forceinline__ void pdl_wait() {
 #endif
 }
 
+// In this order, the next kernel may also read what the earlier ones wrote before it waits itself. It must do so with
+// __ldcg(), since L1 may still hold older values.
+__device__ __forceinline__ void pdl_wait_then_launch() {
+  pdl_wait();
+  pdl_launch_dependents();
+}
+
 // A kernel with dynamic shared memory states MaxSharedBytes: the most that a block can need, its static arrays
 // included. So one that does not fit an architecture fails to compile for it. ptxas checks those that have only static
 // arrays.
@@ -66,6 +73,10 @@ void launch(dim3 grid, int threads, int shared_bytes, Arguments... arguments) {
 
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void prefetch_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 // Prefetches a range into L2. It starts and ends on 16 bytes.
@@ -121,6 +132,16 @@ template <int Lanes>
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
   for (int distance = Lanes / 2; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
+// The sum of this lane's value and all lower lanes'.
+__device__ __forceinline__ int warp_prefix_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int before = __shfl_up_sync(~0u, value, distance);
+    if (threadIdx.x % 32 >= distance) value += before;
+  }
   return value;
 }
 

@@ -3,6 +3,7 @@
 // memory. Each warp has its own cp.async pipeline.
 #include "linear.cuh"
 #include "gemv_partition.cuh"
+#include "warp_pipeline.cuh"
 
 namespace llmc {
 namespace {
@@ -19,12 +20,11 @@ constexpr int kPipelineBytes = (kSharedPerSm >= 228 << 10   ? 80
 
 constexpr int kPrefetchBytes = 8 << 10;  // of the next matrix, by each warp
 
-// Shared memory holds the pipelines, [kWarps][kStages] slots; the sums, [tokens][kWarps][kSumRow]; and staged inputs.
+// Shared memory holds the warps' pipelines; the sums, [tokens][kWarps][kSumRow]; and staged inputs.
 template <class Tile, int Bands>
 struct Layout {
-  static constexpr int kSlotBytes = Bands * Tile::kSlotBytes;
-  static constexpr int kStages = kSlotBytes ? std::max(1, kPipelineBytes / (kWarps * kSlotBytes)) : 2;
-  static constexpr int kSumsAt = kWarps * kStages * kSlotBytes;
+  using Pipeline = WarpPipeline<Tile, Bands, kPipelineBytes / kWarps>;
+  static constexpr int kSumsAt = kWarps * Pipeline::kBytes;
   static constexpr int kSumRow = Bands * kBandRows;
   static constexpr int kTokenSums = kWarps * kSumRow + 4;  // padded, so that neighbouring tokens use other banks
 };
@@ -37,29 +37,25 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // tells the compiler it is uniform
   const int columns = op.weight.columns, tiles = columns / kColumnTile;
   const int first_unit = own.first_unit(blockIdx.x), end_unit = own.first_unit(blockIdx.x + 1);
-  const unsigned pipeline = shared_address(shared + (warp * Shared::kStages * Shared::kSlotBytes / 16 + lane));
+  typename Shared::Pipeline pipeline(shared, warp);
   float* const partial = reinterpret_cast<float*>(shared) + Shared::kSumsAt / 4;
   pdl_launch_dependents();
 
   typename Tile::AsyncLoader loader(op.weight, first_unit * Bands, warp);
   const int own_tiles = (tiles - warp + kWarps - 1) / kWarps;
   int units_left = own_tiles ? end_unit - first_unit : 0, tiles_left = own_tiles;  // to request
-  const auto request_next = [&](unsigned stage) {
-    if (units_left) {
-#pragma unroll
-      for (int i = 0; i < Bands; ++i) loader.request(i, stage + i * Tile::kSlotBytes);
-      loader.move(0, kWarps);
-      if (!--tiles_left) {
-        loader.move(Bands, -own_tiles * kWarps);
-        tiles_left = own_tiles;
-        if (!--units_left) next.prefetch(warp, kPrefetchBytes);
-      }
+  const auto request_next = [&](auto request) {
+    if (!units_left) return;
+    request(loader);
+    loader.move(0, kWarps);
+    if (!--tiles_left) {
+      loader.move(Bands, -own_tiles * kWarps);
+      tiles_left = own_tiles;
+      if (!--units_left) next.prefetch(warp, kPrefetchBytes);
     }
-    cp_async_commit();
   };
   const Floats gamma = Staged ? first_gamma(op.norm, op.width) : Floats{};
-#pragma unroll 1
-  for (int i = 0; i < Shared::kStages; ++i) request_next(pipeline + i * Shared::kSlotBytes);
+  pipeline.fill(request_next);
   pdl_wait();
 
   const Real* x = prepared;
@@ -83,22 +79,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   // A thread has one output of each unit, for at most two tokens.
   const int shift = op.gated || Bands == 1 ? 4 : 5, row = threadIdx.x & ((1 << shift) - 1),
             first_token = threadIdx.x >> shift;
-  int stage = 0;
   for (int unit = first_unit; unit < end_unit; ++unit) {
     const int output = (unit << shift) + row, tokens = output < op.outputs ? op.tokens : 0;
     const float first_residual = first_token < tokens ? residual_of(op, first_token, output) : 0;  // read early
     float sums[Bands][Groups][4] = {};
 #pragma unroll 1
     for (int tile = warp; tile < tiles; tile += kWarps) {
-      cp_async_wait<Shared::kStages - 1>();
-      __syncwarp();
       Tile weights[Bands];
-#pragma unroll
-      for (int i = 0; i < Bands; ++i)
-        weights[i] = Tile::take(op.weight, unit * Bands + i, tile, pipeline + stage + i * Tile::kSlotBytes);
-      __syncwarp();
-      request_next(pipeline + stage);
-      stage = stage == (Shared::kStages - 1) * Shared::kSlotBytes ? 0 : stage + Shared::kSlotBytes;
+      pipeline.take(weights, op.weight, unit * Bands, tile, request_next);
       multiply(sums, weights, [&](int group, int half) {
         if (Staged) return input(tile, group, half);
         const Eight now = ahead[group][half];

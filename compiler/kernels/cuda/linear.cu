@@ -7,7 +7,6 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kMaxGemmTokens = kWgmma ? 1024 : 256;  // beyond this, dequantizing the matrix for cuBLAS can be faster
-constexpr Order kGemmOrder = kWgmma ? Order::kWgmma : Order::kRows;
 
 template <Order Into>
 __global__ void prepare_input_kernel(Linear op, Real* out) {

@@ -25,6 +25,8 @@ enum class Order {
   kWgmma,   // [column tiles, tokens, kColumnTile], as wgmma_offset() says
 };
 
+constexpr Order kGemmOrder = kWgmma ? Order::kWgmma : Order::kRows;
+
 // Where an input goes, so that any tokens from a multiple of 8 are a B operand of WGMMA with the 128-byte swizzle.
 // WGMMA takes K in its natural order, whereas lane t of a weight tile holds columns 16t to 16t + 15. So the columns are
 // permuted to match: a tile's 16-byte piece p has the p-th pair of each t.
@@ -50,6 +52,11 @@ __device__ __forceinline__ Values as_wgmma_piece(Values values) {
     }
   }
   return values;
+}
+
+// Where that piece goes, for the lane that held the inputs from `column` on.
+__device__ __forceinline__ int64_t wgmma_piece_offset(int tokens, int token, unsigned column) {
+  return wgmma_offset(tokens, token, column / kColumnTile * kColumnTile + column / 8 % 2 * 8 + column / 16 % 4 * 2);
 }
 
 // `x` is the prepared input, [tokens, weight.columns].
@@ -87,11 +94,11 @@ __device__ __forceinline__ void prepare_input(const Linear& op, int token, const
     if (op.permutation) {
       for (int j = thread; j < columns; j += threads) out[place(j)] = Real(one(op.permutation[j]));
     } else if constexpr (Into == Order::kWgmma) {
-      const int lane = threadIdx.x % 32, piece = lane % 2 * 4 + lane % 8 / 2;
+      const int lane = threadIdx.x % 32;
 #pragma unroll 2
       for (int j = 8 * thread; j - 8 * lane < columns; j += 8 * threads) {  // whole warps, for the shuffles
         const Eight values = as_wgmma_piece(j < op.width ? eight(j) : narrowed(Floats{}));
-        if (j < columns) store(out + place(j / kColumnTile * kColumnTile + 2 * piece), values);
+        if (j < columns) store(out + wgmma_piece_offset(op.tokens, token, j), values);
       }
     } else {
 #pragma unroll 2

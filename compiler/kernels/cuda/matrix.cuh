@@ -96,7 +96,8 @@ struct DenseTile {
   }
 };
 
-template <int Bits, bool Zeros>
+// With Fp4, the codes are E2M1 floats.
+template <int Bits, bool Zeros, bool Fp4 = false>
 struct QuantizedTile {
   static constexpr int kBits = Bits;
   static constexpr int kCodeBytes = kBandRows * kColumnTile * Bits / 8;
@@ -160,18 +161,25 @@ struct QuantizedTile {
     }
   };
   static __device__ __forceinline__ QuantizedTile take(const Matrix&, int, int, unsigned slot) {
+    const unsigned lane = threadIdx.x % 32;
+    return from_shared(slot, slot + (kCodeBytes + lane / 2 * unsigned(sizeof(Pair)) - 16 * lane), kScaleBytes);
+  }
+
+  // From the lane's own addresses. Its offsets lie `offsets_after` bytes after its scales.
+  static __device__ __forceinline__ QuantizedTile from_shared(unsigned codes, unsigned scales, int offsets_after) {
     QuantizedTile out;
 #pragma unroll
     for (int i = 0; i < Bits / 4; ++i) {
-      const uint4 part = load<uint4>(__cvta_shared_to_generic(slot + i * 512));
+      const uint4 part = load<uint4>(__cvta_shared_to_generic(codes + i * 512));
       memcpy(out.words + 4 * i, &part, 16);
     }
-    const unsigned lane = threadIdx.x % 32, own = slot + (kCodeBytes + lane / 2 * unsigned(sizeof(Pair)) - 16 * lane);
-    const Pair* pairs = static_cast<const Pair*>(__cvta_shared_to_generic(own));
-    out.scales = pairs[0];
-    if constexpr (Zeros) out.offsets = pairs[16];
+    out.scales = in_shared<Pair>(scales);
+    if constexpr (Zeros) out.offsets = in_shared<Pair>(scales + offsets_after);
     return out;
   }
+
+  // Makes every weight 0.
+  __device__ __forceinline__ void clear() { scales = offsets = pair_of(0, 0); }
 
   // Which word, and which bit of it, holds element `second` of a[i].
   static constexpr __device__ int word_of(int step, int i) { return Bits == 4 ? step : 2 * step + i / 2; }
@@ -183,7 +191,8 @@ struct QuantizedTile {
   // subtracted. centre() does the same in 16 bits, two codes at a time.
   __device__ __forceinline__ float exact(int step, int i, int second) const {
     const unsigned code = words[word_of(step, i)] >> shift_of(i, second) & ((1 << Bits) - 1);
-    const float centred = __uint_as_float(code | 0x4b000000u) - (8388608.f + (1 << Bits) / 2);
+    const float centred = Fp4 ? __uint_as_float((code & 7) << 22 | (code & 8) << 28) * 0x1p126f  // as in widened()
+                              : __uint_as_float(code | 0x4b000000u) - (8388608.f + (1 << Bits) / 2);
     return centred * float(i % 2 ? scales.y : scales.x) + (Zeros ? float(i % 2 ? offsets.y : offsets.x) : 0.f);
   }
 
@@ -193,7 +202,7 @@ struct QuantizedTile {
 #if LLMC_DTYPE != 0
       if constexpr (Bits == 4 || LLMC_DTYPE == 1) {
         const auto of_row = [&](Pair both) { return i % 2 ? Pair{both.y, both.y} : Pair{both.x, both.x}; };
-        const Pair centred = centre(words[word_of(step, i)], i);
+        const Pair centred = Fp4 ? widened(words[step], i) : centre(words[word_of(step, i)], i);
         a[i] = Zeros ? __hfma2(centred, of_row(scales), of_row(offsets)) : __hmul2(centred, of_row(scales));
         continue;
       }
@@ -209,8 +218,18 @@ struct QuantizedTile {
     return bits_as<Pair>(out);
   }
 
+  static __device__ __forceinline__ Pair both(unsigned bits) { return bits_as<Pair>(bits * 0x10001u); }
+
+  // An E2M1's three low bits become the last two of a wider float's exponent and the first of its mantissa. That float
+  // is too small by the difference of the exponents' biases: 2^14 in float16, and 2^126 in bfloat16.
+  static __device__ __forceinline__ Pair widened(unsigned word, int i) {
+    constexpr int kFirstBit = LLMC_DTYPE == 1 ? 9 : 6;
+    const unsigned moved = 4 * i < kFirstBit ? word << (kFirstBit - 4 * i) : word >> (4 * i - kFirstBit);
+    const Pair small = masked(moved, 0x00070007 << kFirstBit, word << (12 - 4 * i) & 0x80008000);
+    return __hmul2(small, both(LLMC_DTYPE == 1 ? 0x7400 : 0x7e80));
+  }
+
   static __device__ __forceinline__ Pair centre(unsigned word, int i) {
-    const auto both = [](unsigned bits) { return bits_as<Pair>(bits * 0x10001u); };
     if (LLMC_DTYPE == 2) return __hsub2(masked(word >> 4 * i, 0x000f000f, 0x43004300), both(0x4308));  // 128 + 8
     if (Bits == 8) return __hsub2(bits_as<Pair>(__byte_perm(word, 0x64, i % 2 ? 0x4342 : 0x4140)), both(0x6480));
     word >>= i / 2 * 8;
