@@ -11,29 +11,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from llmc.abi import MAX_EXPERTS, MAX_TOP_K
 from llmc.files import Frozen
+from llmc.latent_attention import LatentAttention
 from llmc.recurrent import GatedDeltaNet, Mamba2, ShortConv
+from llmc.rope import Rope
 from llmc.weight_specs import Extent, WeightSpec, vector
-
-
-class Rope(Frozen):
-    """Rotates the pairs (i, i + dims / 2) of each head. Interleaved pairs are reordered at conversion."""
-
-    dims: int = Field(gt=0, multiple_of=2)
-    theta: PositiveFloat
-    divisors: tuple[PositiveFloat, ...] = ()  # one per pair; every kind of RoPE scaling comes down to these
-    magnitude: PositiveFloat = 1.0  # multiplies cos and sin
-    longest_context: NonNegativeInt = 0  # beyond it the model would use other frequencies; 0 if it never does
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if len(self.divisors) not in (0, self.dims // 2):
-            raise ValueError(f"{len(self.divisors)} divisors for {self.dims // 2} pairs")
-        return self
-
-    def frequencies(self) -> list[float]:
-        """Radians per position, for each pair."""
-        divisors = self.divisors or (1.0,) * (self.dims // 2)
-        return [self.theta ** (-2 * pair / self.dims) / divisor for pair, divisor in enumerate(divisors)]
 
 
 class QueryGrowth(Frozen):
@@ -47,12 +28,15 @@ class Attention(Frozen):
     type: Literal["attention"] = "attention"
     heads: PositiveInt
     kv_heads: PositiveInt
-    head_dim: int = Field(gt=0, le=256, multiple_of=8)
+    head_dim: int = Field(gt=0, le=512, multiple_of=8)
     window: NonNegativeInt = 0  # how many tokens a query sees, itself included; 0 is all
     rope: Rope | None = None
     qk_norm: bool = False  # an RMS norm over each query and key head, before RoPE
     wide_qk_norm: bool = False  # instead, one over all query heads together, and one over all key heads
     clip: NonNegativeFloat = 0.0  # after those two, queries, keys and values are clamped to this size; 0 is off
+    value_norm: bool = False  # an RMS norm without a weight over each value head
+    keys_are_values: bool = False  # one projection gives both, before their norms and RoPE
+    shared_kv: bool = False  # it has no keys or values, and reads those of the last layer that is otherwise like it
     sinks: bool = False  # each head's softmax has one more score, which is learned and has no value
     gated: bool = False  # the result is multiplied by the sigmoid of one more projection of the input
     query_growth: QueryGrowth | None = None
@@ -71,13 +55,18 @@ class Attention(Frozen):
             raise ValueError("clip needs wide_qk_norm, which excludes qk_norm")
         if self.query_growth and self.qk_norm:
             raise ValueError("qk_norm would undo query_growth")
+        if (self.value_norm and not self.qk_norm) or (self.wide_qk_norm and (self.keys_are_values or self.shared_kv)):
+            raise ValueError("value_norm needs qk_norm, and wide_qk_norm needs keys and values of the layer's own")
         return self
 
     def weights(self, hidden: Extent) -> Iterator[WeightSpec]:
         queries, keys = Extent(self.heads * self.head_dim, "queries"), Extent(self.kv_heads * self.head_dim, "keys")
-        yield WeightSpec("qkv", (queries, keys, keys), hidden, self.qkv_bias)
+        cached = () if self.shared_kv else (keys,) if self.keys_are_values else (keys, keys)
+        yield WeightSpec("qkv", (queries, *cached), hidden, self.qkv_bias)
         if self.qk_norm:
-            yield from (vector(kind, self.head_dim) for kind in ("query_norm", "key_norm"))
+            yield vector("query_norm", self.head_dim)
+        if self.qk_norm and cached:
+            yield vector("key_norm", self.head_dim)
         if self.wide_qk_norm:
             yield from (vector("query_norm", queries), vector("key_norm", keys))
         if self.gated:
@@ -115,8 +104,12 @@ class Experts(Frozen):
     top_groups: PositiveInt = 1
     normalized: bool = False  # the weights add up to 1, before `scale`
     scale: PositiveFloat = 1.0
+    expert_scales: bool = False  # each expert's weight is also multiplied by a learned number
     shared: Mlp | None = None  # every token goes through it as well
     shared_gated: bool = False  # its result is multiplied by the sigmoid of one more logit of the router
+    # The layer's norm serves only the shared expert: the router and the others have their own. The router's input is
+    # divided by sqrt(hidden_size). The shared expert's result and the others' sum are each normed, and then added.
+    own_norms: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -126,6 +119,8 @@ class Experts(Frozen):
             raise ValueError(f"a token cannot get {self.top_k} experts from {self.top_groups} of {self.groups} groups")
         if (self.shared_gated and not self.shared) or (self.limit and not self.expert.gated):
             raise ValueError("shared_gated needs a shared expert, and limit needs gated experts")
+        if self.own_norms and (self.shared_gated or not self.shared):
+            raise ValueError("own_norms needs a shared expert without a gate")
         return self
 
     def weights(self, hidden: Extent) -> Iterator[WeightSpec]:
@@ -133,6 +128,11 @@ class Experts(Frozen):
         yield WeightSpec("router", logits, hidden, self.router_bias, quantizable=False)
         if self.score_bias:
             yield vector("score_bias", self.count)
+        if self.expert_scales:
+            yield vector("expert_scales", self.count)
+        if self.own_norms:
+            norms = ("router_norm", "experts.norm", "experts.post_norm", "shared.post_norm")
+            yield from (vector(kind, hidden) for kind in norms)
         for weight in self.expert.weights(hidden):
             yield weight._replace(kind=f"experts.{weight.kind}", experts=self.count)
         for weight in self.shared.weights(hidden, "shared") if self.shared else ():
@@ -140,7 +140,7 @@ class Experts(Frozen):
 
 
 # A further kind joins one of these in a union, where its `type` tells it apart.
-Mixer = Annotated[Attention | GatedDeltaNet | Mamba2 | ShortConv, Field(discriminator="type")]
+Mixer = Annotated[Attention | LatentAttention | GatedDeltaNet | Mamba2 | ShortConv, Field(discriminator="type")]
 FeedForward = Annotated[Mlp | Experts, Field(discriminator="type")]
 
 
@@ -149,6 +149,7 @@ class LayerSpec(Frozen):
     feed_forward: FeedForward | None = None
     pre_norms: bool = True  # each block's input is normalized
     post_norms: bool = False  # each block's output is normalized before it joins the residual
+    scaled: bool = False  # at its end, the residual is multiplied by a learned number
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -156,6 +157,9 @@ class LayerSpec(Frozen):
             raise ValueError("a layer needs a mixer or a feed-forward block")
         if isinstance(self.feed_forward, Experts) and not self.pre_norms:
             raise ValueError("experts need pre_norms")
+        own_norms = isinstance(self.feed_forward, Experts) and self.feed_forward.own_norms
+        if (self.scaled or own_norms) and not self.post_norms:
+            raise ValueError("scaled and own_norms need post_norms")
         return self
 
     @property
@@ -165,10 +169,24 @@ class LayerSpec(Frozen):
         return self.mixer.type if self.mixer else "feed_forward"
 
 
+class LayerInputs(Frozen):
+    """Each token has a short vector for each layer. compiler/nn/layer_inputs.py gives the maths."""
+
+    size: int = Field(gt=0, multiple_of=16)
+    activation: Literal["silu", "gelu_tanh"]
+
+    def weights(self, hidden: Extent) -> Iterator[WeightSpec]:
+        """In each layer."""
+        yield WeightSpec("input.gate", (Extent(self.size),), hidden)
+        yield WeightSpec("input.out", (hidden,), Extent(self.size))
+        yield vector("input.post_norm", hidden)
+
+
 class LayerWeights(NamedTuple):
     norms: list[WeightSpec]
     mixer: list[WeightSpec]
     feed_forward: list[WeightSpec]
+    layer_input: list[WeightSpec]
 
 
 class Architecture(Frozen):
@@ -179,6 +197,7 @@ class Architecture(Frozen):
     tied_embeddings: bool = False
     embedding_scale: PositiveFloat = 1.0
     learned_positions: NonNegativeInt = 0  # rows of a position table that is added to the embeddings
+    layer_inputs: LayerInputs | None = None
     norm: Literal["rms", "layer"] = "rms"  # layer norms have a bias
     norm_eps: PositiveFloat = 1e-5
     logit_scale: PositiveFloat = 1.0  # before any soft cap
@@ -188,8 +207,10 @@ class Architecture(Frozen):
     def _check(self) -> Self:
         if unknown := set(self.layers) - self.kinds.keys():
             raise ValueError(f"layers names {min(unknown)!r}, which is not among the kinds")
-        if not any(isinstance(self.kinds[name].mixer, Attention) for name in self.layers):
+        if not any(isinstance(self.kinds[name].mixer, Attention | LatentAttention) for name in self.layers):
             raise ValueError("at least one layer must have attention")
+        for index in range(self.num_layers):
+            self.kv_source(index)
         return self
 
     @classmethod
@@ -207,17 +228,27 @@ class Architecture(Frozen):
         return len(self.layers)
 
     @property
-    def attentions(self) -> list[Attention]:
+    def attentions(self) -> list[Attention | LatentAttention]:
         """One for each kind of layer that attends."""
-        return [spec.mixer for spec in self.kinds.values() if isinstance(spec.mixer, Attention)]
+        return [spec.mixer for spec in self.kinds.values() if isinstance(spec.mixer, Attention | LatentAttention)]
 
     @property
     def has_state(self) -> bool:
         """Whether any layer is recurrent."""
-        return any(spec.mixer and not isinstance(spec.mixer, Attention) for spec in self.kinds.values())
+        return any(spec.mixer and spec.mixer not in self.attentions for spec in self.kinds.values())
 
     def layer(self, index: int) -> LayerSpec:
         return self.kinds[self.layers[index]]
+
+    def kv_source(self, index: int) -> int:
+        """The layer whose cache this one reads, which is itself unless it has `shared_kv`."""
+        mixer = self.layer(index).mixer
+        if not (isinstance(mixer, Attention) and mixer.shared_kv):
+            return index
+        writer = mixer.model_copy(update={"shared_kv": False})
+        if not (writers := [earlier for earlier in range(index) if self.layer(earlier).mixer == writer]):
+            raise ValueError(f"layer {index} shares KV, and no layer before it is of its kind and has its own")
+        return writers[-1]
 
     def outer_weights(self) -> Iterator[WeightSpec]:
         """Those that belong to no layer."""
@@ -229,6 +260,14 @@ class Architecture(Frozen):
         if not self.tied_embeddings:
             yield WeightSpec("head", vocabulary, hidden)
 
+    def layer_input_weights(self) -> Iterator[WeightSpec]:
+        """Those that make the inputs of all layers."""
+        if self.layer_inputs:
+            inputs = Extent(self.num_layers * self.layer_inputs.size)
+            yield WeightSpec("embed.layers", (Extent(self.vocab_size, "vocabulary"),), inputs)
+            yield WeightSpec("embed.projection", (inputs,), Extent(self.hidden_size))
+            yield vector("layer_inputs.norm", self.layer_inputs.size)
+
     def layer_weights(self, index: int) -> LayerWeights:
         spec, hidden = self.layer(index), Extent(self.hidden_size)
         blocks = {"attention": spec.mixer, "mlp": spec.feed_forward}  # any mixer's norms are named after attention
@@ -238,14 +277,14 @@ class Architecture(Frozen):
         def placed(weights: Iterable[WeightSpec]) -> list[WeightSpec]:
             return [weight._replace(layer=index) for weight in weights]
 
-        norms = (vector(kind, hidden, self.norm == "layer") for kind in kinds)
-        return LayerWeights(
-            placed(norms), *(placed(block.weights(hidden) if block else ()) for block in blocks.values())
-        )
+        norms = [vector(kind, hidden, self.norm == "layer") for kind in kinds] + [vector("scale", 1)] * spec.scaled
+        parts = (block.weights(hidden) if block else () for block in (*blocks.values(), self.layer_inputs))
+        return LayerWeights(placed(norms), *map(placed, parts))
 
     def weights(self) -> Iterator[WeightSpec]:
         """All of them, the layers in order."""
         yield from self.outer_weights()
+        yield from self.layer_input_weights()
         for index in range(self.num_layers):
             for part in self.layer_weights(index):
                 yield from part

@@ -10,8 +10,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from llmc.architecture import Architecture, Attention, LayerSpec, Mlp, Rope
+from llmc.architecture import Architecture, Attention, LayerSpec, Mlp
 from llmc.files import Frozen, parse
+from llmc.rope import Rope
 from llmc.weight_format import Bits, Dtype, WeightFormat
 
 

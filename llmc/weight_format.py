@@ -114,6 +114,8 @@ class WeightFormat(Frozen):
     def named(self, name: str) -> MatrixFormat:
         if name in self.matrices:
             return self.matrices[name]
+        if name.startswith("embed."):  # what makes per-layer inputs
+            return self.named("embed")
         patterns = [pattern for pattern in self.matrices if "*" in pattern and fnmatch.fnmatchcase(name, pattern)]
         return self.matrices[max(patterns, key=len)] if patterns else self.default
 

@@ -24,6 +24,7 @@ class WeightSpec(NamedTuple):
     prefix: str = ""
     experts: int = 0  # if not 0, there is such a matrix for each of so many experts, and `shape` is that of one
     expert: int | None = None  # which of those this is, in what `each` gives
+    heads: int = 0  # if not 0, the rows are so many equal blocks, each with its own head's inputs as its columns
 
     @property
     def name(self) -> str:

@@ -22,9 +22,16 @@ _TRIMS = (-0.3, 0.0, 0.3, 0.6)  # steps cut from each end of a group's range
 
 
 def add_moments(moments: np.ndarray, inputs: np.ndarray) -> None:
-    """moments += inputs.T @ inputs, for float32 inputs [tokens, columns]."""
-    x = torch.from_numpy(inputs)
-    torch.from_numpy(moments).addmm_(x.T, x)
+    """moments += inputs.T @ inputs, for float32 inputs [tokens, columns].
+
+    If `moments` has a first axis of heads, a token's inputs are those of each head in turn, and may have spare ends.
+    """
+    x, sums = torch.from_numpy(inputs), torch.from_numpy(moments)
+    if sums.ndim == 2:
+        sums.addmm_(x.T, x)
+    else:
+        by_head = x.unflatten(1, (len(sums), -1))[..., : sums.shape[1]].transpose(0, 1)
+        sums.baddbmm_(by_head.mT, by_head)
 
 
 def quantize(matrix: np.ndarray, moments: np.ndarray) -> Quantized:

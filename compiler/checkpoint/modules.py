@@ -37,6 +37,14 @@ _SHAPED_BY = {
     "recurrent.in": (_RECURRENT, _HIDDEN),
     "recurrent.out": (_HIDDEN, _RECURRENT),
     **dict.fromkeys(("conv", "conv_bias", "a_log", "dt_bias", "skip", "output_scale"), (_RECURRENT,)),
+    "latent.query_in": (("q_lora_rank",), _HIDDEN),
+    "latent.query_norm": (("q_lora_rank",),),
+    "latent.queries": (("num_attention_heads", "qk_nope_head_dim", "qk_rope_head_dim"), ("q_lora_rank",)),
+    "latent.in": (("kv_lora_rank", "qk_rope_head_dim"), _HIDDEN),
+    "latent.norm": (("kv_lora_rank",),),
+    "latent.keys": (("num_attention_heads", "qk_nope_head_dim", "v_head_dim"), ("kv_lora_rank",)),
+    "embed.layers": (("vocab_size",), ("num_hidden_layers", "hidden_size_per_layer_input")),
+    "expert_scales": (_EXPERTS,),
     "router": (_EXPERTS, _HIDDEN),
     "score_bias": (_EXPERTS,),
     "experts.up": (_EXPERT_WIDTH, _HIDDEN),
@@ -79,7 +87,10 @@ class Modules:
         else:
             plain = [part.dequantized() if isinstance(part, Quantized) else part for part in parts]
             matrix = _stack(plain)
-        return matrix if (rows := self._rows(module)) is None else matrix[rows]
+        matrix = matrix if (rows := self._rows(module)) is None else matrix[rows]
+        if (layout := self._layout(module)) and layout.transposed and isinstance(matrix, np.ndarray):
+            return matrix.reshape(module.heads, module.shape[1], -1).swapaxes(1, 2).reshape(module.shape)
+        return matrix
 
     def bias(self, module: WeightSpec) -> np.ndarray:
         bias = _stack([self._parts[source]["bias"].read() for source, _ in self._sources(module)])
@@ -95,7 +106,7 @@ class Modules:
         return " or ".join(source for source, _ in self._sources(module))
 
     def stays_packed(self, module: WeightSpec) -> bool:
-        if not all(self._is_packed(source) for source, _ in self._sources(module)):
+        if module.heads or not all(self._is_packed(source) for source, _ in self._sources(module)):
             return False
         first, *others = self._permutations(module)
         return all(np.array_equal(first, other) for other in others)  # type: ignore[arg-type]
@@ -116,7 +127,7 @@ class Modules:
             zeros = format.default.zeros or any(self._importer.has_zeros(self._parts[source]) for source in sources)
             permuted = any(self.permutation(one) is not None for one in packed if not one.kind.endswith("down"))
             format = format.changed(zeros=zeros, permuted=format.default.permuted or permuted)
-        if loose:
+        if loose := [one for one in loose if not one.heads]:  # those are always unpacked
             others = f" The same goes for {len(loose) - 1} more matrices." if len(loose) > 1 else ""
             log.warning(
                 f"Note: {self.origin(loose[0])} is not quantized like the rest, or the parts differ in activation "
@@ -138,7 +149,9 @@ class Modules:
             names = [prefix + name.format(module.expert) for name in ([found] if isinstance(found, str) else found)]
         counts = [extent.length for extent in module.rows] if len(names) > 1 else module.shape[:1]
         shapes = layout.shapes if (layout := self._layout(module)) else [(count,) for count in counts]
-        return [(self._locate(name), (*shape, *module.shape[1:])) for name, shape in zip(names, shapes, strict=True)]
+        columns = (module.shape[0] // module.heads,) if layout and layout.transposed else module.shape[1:]
+        # `qkv` has fewer extents than names in a layer without keys or values of its own.
+        return [(self._locate(name), (*shape, *columns)) for name, shape in zip(names, shapes, strict=False)]
 
     def _layout(self, module: WeightSpec) -> Layout | None:
         if module.layer is None or module.kind not in self._map.layouts:
@@ -259,6 +272,7 @@ class Modules:
         self.left_out = sorted({part for mark, part in left_out.items() if any(mark in name for name in names)})
         harmless = (
             *self._map.foreign,
+            *self._map.unread(self.architecture),
             *left_out,
             "inv_freq",
             "cos_cached",

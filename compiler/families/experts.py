@@ -38,19 +38,19 @@ def read_mlp(config: Settings, width_key: str) -> Mlp:
     return Mlp.model_validate({"intermediate_size": config.count(width_key), "activation": activation})
 
 
-def read_experts(config: Settings, expert: Mlp, **differences: Any) -> Experts:
+def read_experts(config: Settings, expert: Mlp, top_k_key: str = "num_experts_per_tok", **differences: Any) -> Experts:
     """`differences` holds fields of Experts."""
     key, *others = [key for key in COUNT_KEYS if key in config] or COUNT_KEYS[:1]
-    count, top_k = config.count(key), config.count("num_experts_per_tok")
+    count, top_k = config.count(key), config.count(top_k_key)
     for other in others:
         if config.count(other) != count:
             config.malformed(other, f"the same as {key}, {count}")
     if count > MAX_EXPERTS:
         config.refuse(key, f"It implements up to {MAX_EXPERTS} experts in a layer.")
     if top_k > count:
-        config.malformed("num_experts_per_tok", f"at most {key}, {count}")
+        config.malformed(top_k_key, f"at most {key}, {count}")
     if top_k > MAX_TOP_K:
-        config.refuse("num_experts_per_tok", f"It implements up to {MAX_TOP_K}.")
+        config.refuse(top_k_key, f"It implements up to {MAX_TOP_K}.")
     return Experts(count=count, top_k=top_k, expert=expert, **differences)
 
 

@@ -1,6 +1,6 @@
 """What a model family is: a reader of its config, and a map of its weights onto the decoder's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ class Layout(NamedTuple):
 
     shapes: Sequence[tuple[int, ...]]  # of each module; of a matrix, without its columns
     rows: np.ndarray | None = None  # for each stored row or element, its place among those of the joined modules
+    transposed: bool = False  # of a matrix for each head: once `rows` are picked, each head's block is transposed
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class WeightMap:
     prefixes: tuple[str, ...] = ("model.", "")  # what may come before every name
     foreign: tuple[str, ...] = ()  # tensors whose names hold one of these are not the text model's
     left_out: Mapping[str, str] = field(default_factory=dict)  # likewise, with what the user is told they are
+    unread: Callable[[Architecture], Iterable[str]] = lambda _: ()  # likewise, where it depends on the architecture
     layouts: Mapping[str, Callable[[Any], Layout]] = field(default_factory=dict)  # by kind; each takes the mixer's spec
     qkv_rows: Callable[[Attention], np.ndarray] | None = None  # the checkpoint's row for each stored row of qkv
     transposed: bool = False  # the layers' matrices are [inputs, outputs]
@@ -57,6 +59,7 @@ class Family:
     defaults: Mapping[str, object] = field(default_factory=dict)  # for keys that the config leaves out
     keys: Mapping[str, str] = field(default_factory=dict)  # its own names for Llama's config keys
     honours: tuple[str, ...] = ()  # keys that `read` implements, and that other families refuse; see registry.py
+    weights_for: Callable[[Settings], WeightMap] | None = None  # replaces `weights`, if they depend on the config
 
     def key(self, llama_key: str) -> str:
         return self.keys.get(llama_key, llama_key)

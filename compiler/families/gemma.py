@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from llmc.architecture import Architecture, LayerSpec, Rope
+from llmc.architecture import Architecture, LayerSpec
 from llmc.compiler.families import llama
 from llmc.compiler.families.family import VISION_TOWER, Family
 from llmc.compiler.families.rope import read_rope
 from llmc.compiler.families.settings import Settings
+from llmc.rope import Rope
 
-_WEIGHTS = replace(
+WEIGHTS = replace(
     llama.WEIGHTS,
     layer={
         **llama.WEIGHTS.layer,
@@ -22,8 +23,8 @@ _WEIGHTS = replace(
     norm_offset=1.0,
 )
 # Gemma 3's configs with a vision tower leave out every key that has its default.
-_DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}
-_DEFAULTS |= {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "tie_word_embeddings": True}
+DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}
+DEFAULTS |= {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "tie_word_embeddings": True}
 
 
 def _read(
@@ -66,9 +67,9 @@ def _read_gemma3(config: Settings, context: int) -> Architecture:
 
 GEMMA2 = Family(
     _read_gemma2,
-    _WEIGHTS,
-    _DEFAULTS | {"max_position_embeddings": 8192, "attn_logit_softcapping": 50, "final_logit_softcapping": 30},
+    WEIGHTS,
+    DEFAULTS | {"max_position_embeddings": 8192, "attn_logit_softcapping": 50, "final_logit_softcapping": 30},
 )
 GEMMA3 = Family(
-    _read_gemma3, _WEIGHTS, _DEFAULTS | {"max_position_embeddings": 131072, "vocab_size": 262208, "rope_theta": 1000000}
+    _read_gemma3, WEIGHTS, DEFAULTS | {"max_position_embeddings": 131072, "vocab_size": 262208, "rope_theta": 1000000}
 )

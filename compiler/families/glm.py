@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from llmc.architecture import Architecture, Attention, LayerSpec, Mlp, Rope
+from llmc.architecture import Architecture, Attention, LayerSpec, Mlp
 from llmc.compiler.families import llama
 from llmc.compiler.families.family import Family, WeightMap
 from llmc.compiler.families.settings import Settings
+from llmc.rope import Rope
 
 
 def _qkv_rows(attention: Attention) -> np.ndarray:

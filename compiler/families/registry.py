@@ -140,6 +140,8 @@ def describe(config: Settings, context: int | None = None, model_type: str | Non
     context = context or default_context(text, context_key)
     with _checking(config):
         architecture = family.read(text, context)
+    if family.weights_for:
+        family = replace(family, weights=family.weights_for(text))
     return Described(model_type, family, architecture, context, text.count(context_key), text)
 
 

@@ -4,9 +4,9 @@ import logging
 import math
 from dataclasses import replace
 
-from llmc.architecture import Rope
 from llmc.compiler.families.settings import Settings
 from llmc.errors import LlmcError
+from llmc.rope import Rope
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +15,7 @@ _COMMON_KEYS |= {"original_max_position_embeddings", "max_position_embeddings"}
 _KEYS = {
     "default": set(),
     "linear": set(),
+    "proportional": set(),
     "dynamic": set(),
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "yarn": {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
@@ -48,6 +49,9 @@ def read_rope(config: Settings, head_dim: int, context: int, rope: Settings | No
 
     divisors: tuple[float, ...] = ()
     magnitude, longest = 1.0, 0
+    if kind == "proportional":  # the pairs span the whole head, and only the first of them turn
+        divisors = (rope.number("factor"),) * (head_dim // 2) if "factor" in rope else ()
+        return Rope(dims=head_dim, theta=theta, divisors=divisors, still_pairs=head_dim // 2 - dims // 2)
     if kind == "linear":
         divisors = (rope.number("factor"),) * (dims // 2)
     elif kind == "dynamic" and context > (longest := config.count("max_position_embeddings")):
@@ -61,6 +65,18 @@ def read_rope(config: Settings, head_dim: int, context: int, rope: Settings | No
         divisors, magnitude = _longrope(plain, config, rope, context)
         longest = original if context <= (original := _original_context(config, rope)) else 0
     return Rope(dims=dims, theta=theta, divisors=divisors, magnitude=magnitude, longest_context=longest)
+
+
+def yarn_score_factor(config: Settings) -> float:
+    """What DeepSeek's attention multiplies its scores by, if RoPE is scaled."""
+    rope = rope_section(config)
+    if not rope.values.get("mscale_all_dim"):
+        return 1.0
+    return _yarn_gain(_stretch(config, rope), rope.number("mscale_all_dim")) ** 2
+
+
+def _yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _original_context(config: Settings, rope: Settings) -> int:
@@ -90,17 +106,14 @@ def _yarn(plain: Rope, config: Settings, rope: Settings) -> tuple[tuple[float, .
     def pair_making(turns: float) -> float:
         return plain.dims / 2 * math.log(original / (turns * math.tau), plain.theta)
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     first, last = pair_making(rope.number("beta_fast", 32)), pair_making(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, plain.dims - 1)
     divisors = tuple(_blend(factor, (pair - first) / (last - first or 0.001)) for pair in range(plain.dims // 2))
-    magnitude = gain(1)
+    magnitude = _yarn_gain(factor, 1)
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        magnitude = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+        magnitude = _yarn_gain(factor, rope.number("mscale")) / _yarn_gain(factor, rope.number("mscale_all_dim"))
     return divisors, rope.number("attention_factor", magnitude)
 
 

@@ -58,6 +58,17 @@ LINEAR = Op(
     out=Out("any", "tokens, outputs"),  # outputs is a multiple of 8; the matrix's further rows are padding
 )
 
+# out[t, h] = x[t, h] * weight[h]^T for each head h, and then the last `passed` dims of x[t, h] as they are
+HEAD_LINEAR = Op(
+    "head_linear",
+    x=In("act", "tokens, width"),  # [tokens, heads, inputs + passed]; inputs is a multiple of 16, and passed of 8
+    heads=int,
+    weight=MATRIX,  # the heads' matrices one after another, each in whole strips
+    passed=0,
+    scratch=Scratch(),
+    out=Out("act", "tokens, outputs"),  # [tokens, heads, a head's rows + passed]
+)
+
 # How a token chooses its experts. Ties go to the lower index. Whatever the logits hold, NaN included, a token gets
 # `top_k` different experts that exist.
 ROUTER = Struct(
@@ -71,6 +82,7 @@ ROUTER = Struct(
     top_groups=1,  # experts are chosen only from so many of the best groups
     normalized=False,  # the chosen experts' scores are divided by their sum ...
     scale=1.0,  # ... and multiplied by this, which gives their weights
+    expert_scales=In("f32", optional=True),  # [experts]: each weight is also multiplied by its expert's
 )
 
 # out = residual + shared + the sum, over a token's experts, of weight * (activation(norm(x) * up^T) * down^T)
@@ -116,6 +128,20 @@ EMBED = Op(
 
 # out = residual + norm(x)
 NORMALIZE = Op("normalize", x=In("f32", "tokens, width"), norm=NORM, residual=In("f32", optional=True), out=Out("f32"))
+
+# stream = (stream + norm(x)) * scale, and then out = next_norm(stream), saturated to its type
+JOIN = Op(
+    "join",
+    stream=InOut("f32", "tokens, width"),  # the width is a multiple of 8, at most 16,384
+    x=In("f32"),
+    norm=NORM,  # never absent
+    other=In("f32", optional=True),  # with it, x stands for x_norm(x) + other_norm(other)
+    x_norm=NORM,
+    other_norm=NORM,
+    scale=In("f32", optional=True),  # one number
+    next_norm=NORM,
+    out=Out("act"),
+)
 
 # out[r] = x[rows[r]], for rows of `words` 32-bit words
 GATHER_ROWS = Op("gather_rows", x=In("u32"), words=int, rows=In("i32", "count"), out=Out("u32"))
@@ -250,9 +276,9 @@ HAND_WRITTEN: tuple[Op, ...] = (
     ALL_REDUCE,
     ALL_GATHER,
 )
-HAND_WRITTEN += (RECURRENCE, SHORT_CONV, GROUP_NORM, SIGMOID_GATE)
+HAND_WRITTEN += (RECURRENCE, SHORT_CONV, GROUP_NORM, SIGMOID_GATE, JOIN, HEAD_LINEAR)
 # Few models call these, so the sources whose names start with their symbols are compiled only for those that do.
-OPTIONAL = (EXPERTS, RECURRENCE, SHORT_CONV)
+OPTIONAL = (EXPERTS, RECURRENCE, SHORT_CONV, JOIN, HEAD_LINEAR)
 
 # ---- Cold operations. generated/ops.py has what each computes. They take only numbers and arrays with whole shapes.
 
@@ -265,6 +291,9 @@ ROPE_TABLE = Op(
 )
 TO_ACTIVATIONS = Op("to_activations", x=In("f32", "rows, width"), out=Out("act", "rows, width"))
 ADD = Op("add", x=In("act", "rows, width"), y=In("act", "rows, width"), out=Out("act", "rows, width"))
+MULTIPLY_SLICE = Op(
+    "multiply_slice", x=In("act", "rows, width"), y=In("act", "rows, whole"), first=int, out=Out("act", "rows, width")
+)
 CUT_PATCHES = Op(
     "cut_patches",
     pixels=In("u8", "side, side, 3"),
@@ -303,4 +332,14 @@ SCALE_QUERIES = Op(
     out=Out("act", "tokens, width"),
 )
 
-GENERATED = (PART_SQUARES, SCALE_QUERIES, ROPE_TABLE, TO_ACTIVATIONS, ADD, CUT_PATCHES, SUM_SQUARES, WIDE_NORM)
+GENERATED: tuple[Op, ...] = (
+    PART_SQUARES,
+    SCALE_QUERIES,
+    ROPE_TABLE,
+    TO_ACTIVATIONS,
+    ADD,
+    CUT_PATCHES,
+    SUM_SQUARES,
+    WIDE_NORM,
+)
+GENERATED += (MULTIPLY_SLICE,)

@@ -14,6 +14,7 @@ from llmc.compiler.nn.block import Block
 from llmc.compiler.nn.layers import Norm
 from llmc.compiler.nn.ops import Trace
 from llmc.metadata import PADDING, CacheGroup, Split, round_up
+from llmc.rope import Rope
 from llmc.weight_specs import WeightSpec
 
 
@@ -21,7 +22,7 @@ class MixerInputs(NamedTuple):
     """What a step gives one layer's mixer."""
 
     step: Mapping[str, nn.Tensor]  # see llmc/abi.py; `slots` and `sequences` are those of the layer's page table
-    ropes: Mapping[architecture.Rope, nn.Tensor]  # the step's rotations, for each kind of RoPE in the model
+    ropes: Mapping[Rope, nn.Tensor]  # the step's rotations, for each kind of RoPE in the model
     cache: nn.Tensor  # of the layer's cache group
     cache_layer: int  # its place in that group
     journal: nn.Tensor | None = None  # of a group of states

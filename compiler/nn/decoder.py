@@ -1,7 +1,7 @@
 """The one decoder. Every family is this model under some Architecture."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tvm.relax.frontend import nn
@@ -12,13 +12,16 @@ from llmc.compiler.nn import ops, splits
 from llmc.compiler.nn.attention import Attention, MixerInputs
 from llmc.compiler.nn.block import Block
 from llmc.compiler.nn.experts import Experts
-from llmc.compiler.nn.layers import Norm, Rotary
+from llmc.compiler.nn.layer_inputs import LayerInput, LayerInputs
+from llmc.compiler.nn.layers import Rotary
 from llmc.compiler.nn.mlp import Mlp
 from llmc.compiler.nn.ops import Trace
 from llmc.compiler.nn.recurrent import GatedDeltaNet, Mamba2, ShortConv
+from llmc.compiler.nn.stream import Stream
 from llmc.metadata import CacheGroup, Split, page_tables
 
-# By the `type` of their specs. Calling one gives the input of its `output`, which then joins the residual stream.
+# By the `type` of their specs. Calling a mixer gives the input of its `output`, and calling a feed-forward block adds
+# its result to the residual stream.
 MIXERS: dict[str, Any] = {
     "attention": Attention,
     "gated_delta_net": GatedDeltaNet,
@@ -37,31 +40,25 @@ class Layer(Block):
         self.feed_forward: Any = feed_forward and FEED_FORWARDS[feed_forward.type](
             feed_forward, weights.feed_forward, eps
         )
-        self.children = [block for block in (self.mixer, self.feed_forward) if block]
+        self.layer_input = arch.layer_inputs and LayerInput(arch.layer_inputs, weights.layer_input, eps, index)
+        self.children = [block for block in (self.mixer, self.feed_forward, self.layer_input) if block]
 
-    def __call__(self, trace: Trace, x: nn.Tensor, inputs: MixerInputs | None, rows: nn.Tensor | None) -> nn.Tensor:
+    def __call__(self, trace: Trace, stream: Stream, inputs: MixerInputs | None, rows: nn.Tensor | None) -> None:
         """With `rows`, only those tokens go on once the mixer has written its cache."""
         if self.mixer:
-            mixed = self.mixer(trace, *self._input(trace, x, "attention_norm"), inputs)
+            mixed = self.mixer(trace, *stream.read(self.norms.get("attention_norm")), inputs)
             if rows is not None:
-                x, mixed = ops.gather_rows(trace, x, rows), ops.gather_rows(trace, mixed, rows)
-            x = _join(trace, x, self.mixer.output, mixed, self.norms.get("attention_post_norm"))
+                mixed = ops.gather_rows(trace, mixed, rows)
+                stream.keep(rows)
+            stream.add(self.mixer.output, mixed, self.norms.get("attention_post_norm"))
         if self.feed_forward:
-            inner = self.feed_forward(trace, *self._input(trace, x, "mlp_norm"))
-            x = _join(trace, x, self.feed_forward.output, inner, self.norms.get("mlp_post_norm"))
-        return x
+            self.feed_forward(trace, stream, self.norms.get("mlp_norm"), self.norms.get("mlp_post_norm"))
 
-    def _input(self, trace: Trace, x: nn.Tensor, norm: str) -> tuple[nn.Tensor, Norm | None]:
-        """A matrix reads the float32 residual stream only through a norm."""
-        return (x, self.norms[norm]) if norm in self.norms else (ops.to_activations(trace, x), None)
-
-
-def _join(
-    trace: Trace, residual: nn.Tensor, output: Callable[..., nn.Tensor], x: Any, post_norm: Norm | None
-) -> nn.Tensor:
-    if post_norm:
-        return post_norm(trace, output(trace, x, to_float=True), residual)
-    return output(trace, x, residual=residual)
+    def finish(self, trace: Trace, stream: Stream, layer_inputs: nn.Tensor | None) -> None:
+        if self.layer_input:
+            self.layer_input(trace, stream, layer_inputs)
+        if scale := self.norms.get("scale"):
+            stream.scale(scale.weight)
 
 
 class Decoder(Block):
@@ -74,7 +71,9 @@ class Decoder(Block):
         ropes = dict.fromkeys(attention.rope for attention in arch.attentions if attention.rope)
         self.rotaries = {rope: Rotary(f"rope.{number}", rope) for number, rope in enumerate(ropes)}
         self.layers = [Layer(arch, index) for index in range(arch.num_layers)]
-        self.constants, self.children = [*self.rotaries.values()], [*self.layers]
+        self.layer_inputs = arch.layer_inputs and LayerInputs(arch.layer_inputs, arch)
+        self.constants = [*self.rotaries.values()]
+        self.children = [*self.layers, self.layer_inputs] if self.layer_inputs else [*self.layers]
 
     def split(self, ranks: int) -> dict[str, Split]:
         return {"vocabulary": splits.even(self.arch.vocab_size, ranks, STRIP_ROWS)}
@@ -82,7 +81,7 @@ class Decoder(Block):
     def cache_groups(self, dtype: str, context: int) -> tuple[CacheGroup, ...]:
         members: dict[CacheGroup, list[int]] = defaultdict(list)
         for index, layer in enumerate(self.layers):
-            if layer.mixer:
+            if layer.mixer and self.arch.kv_source(index) == index:
                 members[layer.mixer.cache(dtype, context)].append(index)
         return tuple(group.model_copy(update={"layers": tuple(layers)}) for group, layers in members.items())
 
@@ -103,9 +102,15 @@ class Decoder(Block):
             cache, journal = inputs[f"cache_{number}"], inputs.get(f"journal_{number}")
             for place, index in enumerate(group.layers):
                 of_layer[index] = MixerInputs({**inputs, **own}, ropes, cache, place, journal)
+        last_mixer = max(index for index, layer in enumerate(self.layers) if layer.mixer)
+        stream, layer_inputs = Stream(trace, x), self.layer_inputs(trace, x, inputs) if self.layer_inputs else None
         for index, layer in enumerate(self.layers):
-            x = layer(trace, x, of_layer.get(index), inputs["rows"] if index == max(of_layer) else None)
-        return x
+            rows = inputs["rows"] if index == last_mixer else None
+            layer(trace, stream, of_layer.get(self.arch.kv_source(index)), rows)
+            if rows is not None and layer_inputs is not None:
+                layer_inputs = ops.gather_rows(trace, layer_inputs, rows)
+            layer.finish(trace, stream, layer_inputs)
+        return stream.settled()
 
     def logits(self, trace: Trace, hidden: nn.Tensor) -> nn.Tensor:
         """[rows, padded vocabulary], not yet soft-capped."""

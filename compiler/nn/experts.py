@@ -13,6 +13,7 @@ from llmc.compiler.nn import ops, splits
 from llmc.compiler.nn.block import Block
 from llmc.compiler.nn.layers import Norm
 from llmc.compiler.nn.ops import Trace
+from llmc.compiler.nn.stream import Stream
 from llmc.metadata import Split
 from llmc.weight_specs import WeightSpec
 
@@ -31,21 +32,38 @@ class Experts(Block):
         super().__init__(weights, norm_eps)
         self.spec, self.router = spec, self.matrices["router"]
         self.router.rows = splits.even(self.router.spec.shape[0], 1, STRIP_ROWS)  # every rank routes, and alike
+        if spec.own_norms:
+            self.norms["router_norm"].factor = self.router.spec.shape[1] ** -0.5
 
     def split(self, ranks: int) -> dict[str, Split]:
         """Each rank has a part of every expert, so the ranks' loads are equal whatever the tokens choose."""
         mlps = {"inner": self.spec.expert, "shared": self.spec.shared}
         return {axis: splits.even(mlp.intermediate_size, ranks, GROUP) for axis, mlp in mlps.items() if mlp}
 
-    def __call__(self, trace: Trace, x: nn.Tensor, norm: Norm) -> Routed:
-        """The input of `output`."""
-        logits, shared = self.router(trace, x, norm=norm, to_float=True), None
+    def __call__(self, trace: Trace, stream: Stream, norm: Norm, post_norm: Norm | None) -> None:
+        if not (self.spec.own_norms and post_norm):
+            x = stream.settled()
+            routed = Routed(x, norm, self._logits(trace, x, norm, norm), self._shared(trace, x, norm, reduce=False))
+            return stream.add(self.output, routed, post_norm)
+        norms, shared = self.norms, self._shared(trace, *stream.read(norm), reduce=True)
+        x, norm = stream.settled(), norms["experts.norm"]
+        others = self.output(trace, Routed(x, norm, self._logits(trace, x, norms["router_norm"], norm), None))
+        own_norms = {"x_norm": norms["shared.post_norm"].arguments, "other_norm": norms["experts.post_norm"].arguments}
+        return stream.add_normed(post_norm, x=shared, other=others, **own_norms)
+
+    def _logits(self, trace: Trace, x: nn.Tensor, norm: Norm, experts_norm: Norm) -> nn.Tensor:
+        logits = self.router(trace, x, norm=norm, to_float=True)
         if trace.captured is not None:
             trace.captured[f"{self.router.name}.logits"] = logits
-        if self.spec.shared:
-            inner = self.matrices["shared.up"](trace, x, norm=norm, activation=self.spec.shared.activation)
-            shared = self.matrices["shared.down"](trace, inner, to_float=True, reduce=False)
-        return Routed(x, norm, logits, shared)
+            trace.captured[self.matrices["experts.up"].name] = experts_norm(trace, x)
+            del trace.captured[self.router.name]  # which is never quantized
+        return logits
+
+    def _shared(self, trace: Trace, x: nn.Tensor, norm: Norm | None, reduce: bool) -> nn.Tensor | None:
+        if not self.spec.shared:
+            return None
+        inner = self.matrices["shared.up"](trace, x, norm=norm, activation=self.spec.shared.activation)
+        return self.matrices["shared.down"](trace, inner, to_float=True, reduce=reduce)
 
     def output(
         self, trace: Trace, routed: Routed, residual: nn.Tensor | None = None, to_float: bool = True
@@ -63,13 +81,13 @@ class Experts(Block):
             permuted=up.format.permuted,
         )
         router = spec.model_dump(include={"top_k", "sigmoid", "groups", "top_groups", "normalized", "scale"})
-        score_bias = self.norms["score_bias"].weight if spec.score_bias else None
+        router |= {kind: self.norms[kind].weight for kind in ("score_bias", "expert_scales") if kind in self.norms}
         out = trace.call(
             EXPERTS,
             routed.x.shape,
             x=routed.x,
             norm=routed.norm.arguments,
-            router=router | {"logits": routed.logits, "experts": spec.count, "score_bias": score_bias},
+            router=router | {"logits": routed.logits, "experts": spec.count},
             permutation=up.permutation,
             up=up.arguments,
             up_bias=up.bias,

@@ -6,13 +6,13 @@ from typing import Any
 from tvm.relax.frontend import nn
 
 from llmc.abi import COLUMN_TILE, STRIP_ROWS
-from llmc.architecture import Rope
-from llmc.compiler.kernels.signatures import EMBED, LINEAR, NORMALIZE, ROPE_TABLE
+from llmc.compiler.kernels.signatures import EMBED, HEAD_LINEAR, LINEAR, NORMALIZE, ROPE_TABLE
 from llmc.compiler.kernels.sizes import LinearSize
 from llmc.compiler.nn import ops
 from llmc.compiler.nn.ops import Trace
 from llmc.compiler.nn.splits import whole
 from llmc.metadata import ITEM_BYTES, Parameter, round_up, split_length
+from llmc.rope import Rope
 from llmc.weight_format import FLOAT, FP4
 from llmc.weight_specs import WeightSpec
 
@@ -159,6 +159,23 @@ class Linear(Weighted):
             scratch=trace.backend.linear_scratch(size, trace.dtype),
         )
         return ops.all_reduce(trace, out) if self.summed and reduce else out
+
+    def by_head(self, trace: Trace, x: nn.Tensor, passed: int = 0) -> nn.Tensor:
+        """For a matrix with a block of rows for each head. The last `passed` dims of each head are copied."""
+        if trace.captured is not None:
+            trace.captured[self.name] = x
+        heads = x.shape[1] // (self.spec.shape[1] + passed)
+        size = LinearSize(trace.most_rows(x), self.packed_rows, self.packed_columns, x.shape[1], self.format.bits)
+        return trace.call(
+            HEAD_LINEAR,
+            [x.shape[0], self.packed_rows + heads * passed],
+            trace.activation_dtype,
+            x=x,
+            heads=heads,
+            weight=self.arguments,
+            passed=passed,
+            scratch=trace.backend.head_linear_scratch(size, heads),
+        )
 
     def scores(self, trace: Trace, x: nn.Tensor, norm: Norm | None = None) -> nn.Tensor:
         """The result in float32, with the rows of all ranks."""

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 
-from tvm.relax.frontend import nn
-
 from llmc import architecture
 from llmc.abi import GROUP
 from llmc.compiler.nn import splits
 from llmc.compiler.nn.block import Block
 from llmc.compiler.nn.layers import Norm
 from llmc.compiler.nn.ops import Trace
+from llmc.compiler.nn.stream import Stream
 from llmc.metadata import Split
 from llmc.weight_specs import WeightSpec
 
@@ -22,6 +21,6 @@ class Mlp(Block):
     def split(self, ranks: int) -> dict[str, Split]:
         return {"inner": splits.even(self.spec.intermediate_size, ranks, GROUP)}
 
-    def __call__(self, trace: Trace, x: nn.Tensor, norm: Norm | None) -> nn.Tensor:
-        """The input of `output`."""
-        return self.matrices["up"](trace, x, norm=norm, activation=self.spec.activation)
+    def __call__(self, trace: Trace, stream: Stream, norm: Norm | None, post_norm: Norm | None) -> None:
+        x, norm = stream.read(norm)
+        stream.add(self.output, self.matrices["up"](trace, x, norm=norm, activation=self.spec.activation), post_norm)

@@ -149,10 +149,12 @@ def decode_bytes(metadata: Metadata, arch: Architecture, batch: int, context: in
         share = evenly_touched(spec.count, spec.top_k, batch) / spec.count if isinstance(spec, Experts) else 1
         return round(share * parameter.nbytes)
 
-    tables = ("positions",) if arch.tied_embeddings else ("positions", "embed")
+    tables = ("positions", "embed.layers", *["embed"] * (not arch.tied_embeddings))
     weights = sum(read(parameter) for parameter in metadata.parameters if parameter.name not in tables)
+    sources = [arch.kv_source(layer) for layer in range(arch.num_layers)]  # a shared cache is read by each sharer
     cache = sum(
-        (PAGE_TOKENS if group.kind == "state" else min(context, group.window or context)) * group.page_bytes
+        (PAGE_TOKENS if group.kind == "state" else min(context, group.window or context))
+        * (group.page_bytes // len(group.layers) * sum(source in group.layers for source in sources))
         for group in metadata.cache_groups
     )
     return weights - metadata.encoder_weight_bytes + batch * cache // PAGE_TOKENS

@@ -91,6 +91,8 @@ class Calibrator:
         moments = self._experts[module.layer].of(module) if module.experts else self._moments.pop(module.name)
         if not np.isfinite(moments).all():
             raise LlmcError(f"the inputs of {module.name} overflow in float16. Use q4bf16_1 for this model.")
+        if module.heads:
+            return Quantized.stack(list(map(calibrated.quantize, np.split(matrix, module.heads), moments)))
         return calibrated.quantize(matrix, moments)
 
     def _measure(self, first: WeightSpec) -> None:
@@ -100,14 +102,17 @@ class Calibrator:
             if module.layer is None or (module.experts and module.layer in self._experts):
                 continue
             columns, block = module.shape[1], self._arch.layer(module.layer).feed_forward
-            room -= 4 * columns * (columns + (sum(map(len, self._windows)) if module.experts else 0))
+            stack = (module.heads,) if module.heads else ()
+            room -= (
+                4 * columns * (columns * (module.heads or 1) + (sum(map(len, self._windows)) if module.experts else 0))
+            )
             if room < 0 and layers:
                 break
             layers.append(module.layer)
             if module.experts and isinstance(block, Experts):
                 self._experts[module.layer] = ExpertMoments(block, module.layer, self._weights)
             else:
-                self._moments[module.name] = np.zeros((columns, columns), np.float32)
+                self._moments[module.name] = np.zeros((*stack, columns, columns), np.float32)
         for window in tracked(self._windows, f"Measuring the inputs of layers {layers[0]} to {layers[-1]}"):
             for span in chunks(window, 0, len(window), self._executor.limits):
                 inputs = self._executor.capture([span])

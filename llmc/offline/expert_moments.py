@@ -37,7 +37,7 @@ class ExpertMoments:
     def add(self, captured: Mapping[str, np.ndarray]) -> None:
         bias = self._stored("score_bias.weight") if self._spec.score_bias else None
         chosen = chosen_experts(self._spec, captured[ROUTER_LOGITS.format(self._layer)], bias)
-        self._chunks.append((captured[f"layers.{self._layer}.router"], chosen))
+        self._chunks.append((captured[f"layers.{self._layer}.experts.up"], chosen))
 
     def of(self, module: WeightSpec) -> np.ndarray:
         """For one expert's `up` or `down`, once all the text is added."""

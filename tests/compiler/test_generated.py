@@ -6,6 +6,7 @@ import pytest
 from llmc.compiler.kernels.signatures import (
     ADD,
     CUT_PATCHES,
+    MULTIPLY_SLICE,
     PART_SQUARES,
     ROPE_TABLE,
     SCALE_QUERIES,
@@ -52,6 +53,12 @@ def test_sums_and_casts_saturate(device):
     assert_rounds_to(device, narrowed, x.astype(np.float64).clip(-largest, largest))
     total = run(device, ADD, x.shape, device.act, x=narrowed, y=(y := y.astype(device.act)))
     assert_rounds_to(device, total, (narrowed.astype(np.float64) + y).clip(-largest, largest))
+
+
+def test_multiply_slice(device):
+    x, y = (np.random.default_rng(width).normal(size=(37, width)).astype(device.act) for width in (48, 144))
+    out = run(device, MULTIPLY_SLICE, x.shape, device.act, x=x, y=y, first=96)
+    assert_rounds_to(device, out, x.astype(np.float64) * y[:, 96:])
 
 
 @pytest.mark.parametrize(("side", "patch", "blank_rows"), [(16, 4, 0), (30, 7, 1)])

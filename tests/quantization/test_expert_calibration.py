@@ -33,7 +33,7 @@ def test_an_experts_moments_are_those_of_its_inputs_in_transformers(tmp_path, ca
     monkeypatch.setattr(expert_moments, "PRIOR", 0)
     moments, theirs = expert_moments.ExpertMoments(spec, 1, weights), model.model.layers[1].mlp.experts
     for part in (slice(0, 100), slice(100, 300)):
-        moments.add({"layers.1.router": x[part].numpy(), ROUTER_LOGITS.format(1): logits[part].numpy()})
+        moments.add({"layers.1.experts.up": x[part].numpy(), ROUTER_LOGITS.format(1): logits[part].numpy()})
     expert, modules = int(chosen.flatten().mode().values), {module.name: module for module in arch.weights()}
     own, up = x[(chosen == expert).any(1)], theirs.gate_up_proj[expert].detach()
     inner = theirs._apply_gate(own @ up + theirs.gate_up_proj_bias[expert] if spec.expert.bias else own @ up.T).detach()
@@ -47,7 +47,7 @@ def test_the_inputs_of_down_follow_every_activation(activation):
     x, up = torch.randn(2, 40, 32, generator=torch.Generator().manual_seed(0))
     spec = Experts(count=1, top_k=1, expert=Mlp(intermediate_size=40, activation=activation, gated=False))
     moments = expert_moments.ExpertMoments(spec, 0, {"layers.0.experts.up.weight": up[None].numpy()})
-    moments.add({"layers.0.router": x.numpy(), ROUTER_LOGITS.format(0): np.zeros((40, 1))})
+    moments.add({"layers.0.experts.up": x.numpy(), ROUTER_LOGITS.format(0): np.zeros((40, 1))})
     inner = ACT2FN[activation.replace("_tanh", "_pytorch_tanh")](x @ up.T)
     down = list(spec.weights(Extent(32)))[-1]._replace(expert=0)
     expected = inner.T @ inner + (40 * expert_moments.PRIOR * inner.square().mean(0)).diag()

@@ -35,6 +35,10 @@ def linear_scratch(size: LinearSize, dtype: str) -> int:
     return size.tokens * _input_bytes(size.columns, size.bits) + ALIGNMENT
 
 
+def head_linear_scratch(size: LinearSize, heads: int) -> int:
+    return heads * linear_scratch(size, "float32")
+
+
 def experts_scratch(size: ExpertsSize, dtype: str) -> int:
     """Each pair of a token and an expert has two inputs and its places in four lists, whichever expert it is."""
     inputs = _input_bytes(size.hidden, size.up_bits) + _input_bytes(size.inner, size.down_bits)

@@ -83,6 +83,8 @@ void route_token(const Router& router, int token, Route* routes) {
   for (int k = 0; k < router.top_k; ++k) sum += scores[index_of(ranks[k])];
   const float factor = router.normalized ? router.scale / sum : router.scale;
   for (int k = 0; k < router.top_k; ++k) routes[k] = {index_of(ranks[k]), scores[index_of(ranks[k])] * factor};
+  for (int k = 0; router.expert_scales && k < router.top_k; ++k)
+    routes[k].weight *= router.expert_scales[routes[k].expert];
 }
 
 }  // namespace llmc

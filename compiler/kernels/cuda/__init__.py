@@ -61,6 +61,10 @@ def linear_scratch(size: LinearSize, dtype: str) -> int:
     return size.tokens * size.columns * item + max(partial_sums, cublas) + _SLACK
 
 
+def head_linear_scratch(size: LinearSize, heads: int) -> int:
+    return 0
+
+
 def experts_scratch(size: ExpertsSize, dtype: str) -> int:
     pairs = size.tokens * size.top_k
     routing = size.experts * size.tokens * 4 + pairs * 8

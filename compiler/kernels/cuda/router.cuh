@@ -126,6 +126,7 @@ __device__ __forceinline__ Choice route_among(const Router& router, int token) {
     if (own.expert / 32 == i && lane < router.top_k) own.weight = score;
   }
   own.weight *= router.normalized ? __fdividef(router.scale, warp_sum<32>(own.weight) + 1e-20f) : router.scale;
+  if (router.expert_scales) own.weight *= router.expert_scales[own.expert];
   return own;
 }
 

@@ -37,6 +37,11 @@ def add(x: Tensor, y: Tensor, rows: Expr, width: Expr) -> Tensor:
     return te.compute((rows, width), lambda row, i: _float(x[row, i]) + _float(y[row, i]))
 
 
+def multiply_slice(x: Tensor, y: Tensor, first: Expr, rows: Expr, width: Expr, whole: Expr) -> Tensor:
+    """x times the columns of y from `first` on."""
+    return te.compute((rows, width), lambda row, i: _float(x[row, i]) * _float(y[row, first + i]))
+
+
 def cut_patches(
     pixels: Tensor, colours: Tensor, patch: Expr, blank_rows: Expr, side: Expr, rows: Expr, width: Expr
 ) -> Tensor:

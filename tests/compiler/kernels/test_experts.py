@@ -40,6 +40,7 @@ class Router:
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
+    own_scales: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ ROUTERS = [
     Router(8, 2),
     Router(16, 1, sigmoid=True, normalized=False),
     Router(32, 8),
+    Router(128, 8, own_scales=True),
     Router(33, 5, biased=True, scale=0.5),
     Router(60, 4, normalized=False, scale=2.0),
     Router(64, 6, sigmoid=True, biased=True, scale=2.5),
@@ -125,6 +127,7 @@ class Layer:
         if options.biases:
             self.up_bias = rng.normal(0, 0.5, experts * up_rows).astype(np.float32)
             self.down_bias = rng.normal(0, 0.2, experts * down_rows).astype(np.float32)
+        self.expert_scales = np.linspace(0.5, 2, experts, dtype=np.float32) if self.router.own_scales else None
         if self.router.biased:  # some make a biased score negative
             self.score_bias = rng.normal(0, 0.3 if self.router.sigmoid else 1 / experts, experts).astype(np.float32)
 
@@ -146,7 +149,8 @@ class Layer:
         with device.temporaries():
             scratch = device.empty((device.backend.experts_scratch(size, device.build.dtype),), np.uint8)
             out = device.empty(x.shape, np.float32)
-            rule = {name: value for name, value in vars(router).items() if name != "biased"}
+            rule = {name: value for name, value in vars(router).items() if name not in ("biased", "own_scales")}
+            rule["expert_scales"] = self.expert_scales
             device.run(
                 EXPERTS,
                 out,
@@ -183,6 +187,7 @@ class Layer:
         chosen, doubtful = best(np.where(eligible[..., None], grouped, -np.inf).reshape(biased.shape), router.top_k)
         weights = np.take_along_axis(scores, chosen, 1)
         total = weights.sum(1, keepdims=True) if router.normalized else 1
+        weights = weights * (self.expert_scales[chosen] if router.own_scales else 1)
         return chosen, weights / total * router.scale, doubtful | doubtful_groups
 
     def _product(self, name: str, expert: int, x: np.ndarray, variance: np.ndarray | float) -> tuple[np.ndarray, ...]:
