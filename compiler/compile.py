@@ -14,7 +14,7 @@ from llmc.compiler.graph import trace_heads, trace_model
 from llmc.compiler.kernels import build
 from llmc.compiler.kernels.generated.build import build_generated
 from llmc.compiler.kernels.signatures import OPTIONAL
-from llmc.compiler.kernels.sizes import HeadShape
+from llmc.compiler.kernels.sizes import Formats, HeadShape
 from llmc.compiler.passes import pipeline, workspace
 from llmc.config import ModelConfig
 from llmc.errors import LlmcError
@@ -83,7 +83,8 @@ def compile_library(
         objects = [build.data_object(SECTION, metadata.model_dump_json().encode(), folder)]
         if isinstance(config, ModelConfig):  # heads run on their model's kernels
             dtype, store = config.quantization.dtype, build.ObjectStore(target, folder)
-            kernels = build.build_objects(target, dtype, _head_shapes(config), store, _unused_operations(module))
+            unused = _unused_operations(module)
+            kernels = build.build_objects(target, dtype, _head_shapes(config), store, unused, _formats(metadata))
             objects = [*kernels, build_generated(target, dtype, store), *objects]
         if dump:
             (dump / "metadata.json").write_text(metadata.model_dump_json(indent=1), encoding="utf-8")
@@ -104,6 +105,11 @@ def _unused_operations(module: tvm.IRModule) -> tuple[str, ...]:
     calls = (value.op for value in values if isinstance(value, relax.Call))
     called = {function.global_symbol for function in calls if isinstance(function, relax.ExternFunc)}
     return tuple(op.symbol for op in OPTIONAL if f"llmc_{op.symbol}" not in called)
+
+
+def _formats(metadata: Metadata) -> Formats:
+    matrices = [parameter for parameter in metadata.parameters if parameter.kind == "matrix"]
+    return Formats(*(tuple(m.format for m in matrices if bool(m.experts) == routed) for routed in (False, True)))
 
 
 def _head_shapes(config: ModelConfig) -> set[HeadShape]:

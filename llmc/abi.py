@@ -11,7 +11,8 @@ from typing import NamedTuple
 PAGE_TOKENS = 16
 STRIP_ROWS = 32  # a packed matrix has whole strips of rows ...
 COLUMN_TILE = 64  # ... and whole tiles of columns
-GROUP = 32  # weights to a scale, in the formats that the kernels implement
+GROUP = 32  # weights to a scale in most formats, and twice that of the others
+CODINGS = ("integer", "fp4", "nl4", "fp8")  # what a matrix's codes stand for; see llmc/weight_format.py
 MAX_EXPERTS = 512  # in a layer
 MAX_TOP_K = 32  # experts to a token
 CONV_TAPS = 4  # tokens that a recurrent layer's convolution sees

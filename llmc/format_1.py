@@ -6,7 +6,7 @@ weights file are the same in format 2.
 
 import functools
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -112,5 +112,7 @@ def upgrade_fingerprint(fingerprint: Mapping[str, Any], source: object) -> dict[
 
 def header_for(format: WeightFormat) -> str | None:
     """Weights that use nothing new say that they are format 1, so that every release can open them. Otherwise None."""
+    if not {format.bits, format.embedding_bits} <= set(get_args(Bits)):
+        return None
     old = _WeightFormat(**format.outline)
     return old.model_dump_json() if old.upgraded() == format else None

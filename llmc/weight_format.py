@@ -1,7 +1,8 @@
 """The format of each matrix: what a library must know of the weights, besides their shapes."""
 
 import fnmatch
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
@@ -11,55 +12,101 @@ from llmc.files import Frozen
 from llmc.weight_specs import WeightSpec
 
 Dtype = Literal["float32", "float16", "bfloat16"]
-Bits = Literal[0, 4, 8]  # 0: not quantized
-_BITS: dict[str, Bits] = {"float": 0, "int4": 4, "int8": 8, "fp4": 4}
+Bits = Literal[0, 4, 8]  # of a scheme; 0: not quantized
+Element = Literal["float", "int2", "int3", "int4", "int5", "int6", "int8", "fp4", "nl4", "fp8"]
+_INTEGER_BITS = (2, 3, 4, 5, 6, 8)
+_SMALL_GROUP = GROUP // 2
 
 
 class Part(NamedTuple):
     """One of the tensors that a matrix is stored as."""
 
     dtype: str
-    weights: int  # that one of its elements stands for
+    weights: Fraction  # that one of its elements stands for
 
 
 class MatrixFormat(Frozen):
-    """A weight is (code - zero) * scale; for the element `float`, a value in the model's dtype; and for `fp4`, the
-    E2M1 float that its code stands for, times the scale."""
+    """A weight is its group's scale times what its code stands for, which for an integer is code - zero.
 
-    element: Literal["float", "int4", "int8", "fp4"] = "float"
+    For `fp4`, `nl4` and `fp8`, see CODE_VALUES in quantization/quantized.py. A `float` is in the model's dtype.
+    """
+
+    element: Element = "float"
     group: int = GROUP  # neighbouring columns that share a scale
     zeros: bool = False  # one is stored beside each scale; otherwise the zero is 2 ** (bits - 1)
     permuted: bool = False  # the columns are stored in an order of their own
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.group != GROUP:
-            raise ValueError(f"the kernels implement groups of {GROUP}, not of {self.group}")
-        if self.element in ("float", "fp4") and (self.zeros or self.permuted):
+        groups = (GROUP, _SMALL_GROUP) if self.coding == "fp4" or self.is_integer else (GROUP,)
+        if self.group not in groups:
+            raise ValueError(f"{self.element} has groups of {' or '.join(map(str, groups))}, not of {self.group}")
+        if not self.is_integer and (self.zeros or self.permuted):
             raise ValueError("a float matrix has neither zeros nor a permutation")
         return self
 
     @classmethod
-    def of_bits(cls, bits: int, zeros: bool = False, permuted: bool = False) -> Self:
-        return cls.model_validate({"element": f"int{bits}", "zeros": zeros, "permuted": permuted} if bits else {})
+    def of_bits(cls, bits: int, zeros: bool = False, permuted: bool = False, group: int = GROUP) -> Self:
+        fields = {"element": f"int{bits}", "zeros": zeros, "permuted": permuted, "group": group}
+        return cls.model_validate(fields if bits else {})
+
+    @classmethod
+    def holding(cls, formats: Iterable["MatrixFormat"]) -> "MatrixFormat":
+        """The smallest format that can hold the values of all of these, with their own scales."""
+        first, *others = distinct = list(dict.fromkeys(formats))
+        if not others:
+            return first
+        if any(format.element in ("float", "fp8") for format in distinct):
+            return FLOAT
+        group = min(format.group for format in distinct)
+        if all(format.element == "fp4" for format in distinct):
+            return cls(element="fp4", group=group)
+        bits = max({"fp4": 5, "nl4": 8}.get(format.element, format.bits) for format in distinct)
+        return cls.of_bits(bits, any(f.zeros for f in distinct), any(f.permuted for f in distinct), group)
 
     @property
-    def bits(self) -> Bits:
-        return _BITS[self.element]
+    def bits(self) -> int:
+        """Of a code; 0 if there are none."""
+        return 0 if self.element == "float" else int(self.element[-1])
+
+    @property
+    def is_integer(self) -> bool:
+        return self.element.startswith("int")
+
+    @property
+    def coding(self) -> str:
+        """As the kernels name it."""
+        return "integer" if self.is_integer or not self.bits else self.element
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What a kernel knows of it. The permutation is applied to the inputs."""
+        return {"bits": self.bits, "zeros": self.zeros, "coding": self.coding, "group": self.group}
 
     def parts(self, dtype: str) -> dict[str, Part]:
         """By the last word of their names, and in the order in which a library's `pack` takes them."""
         if not self.bits:
-            return {"weight": Part(dtype, 1)}
-        parts = {"codes": Part("uint8", 8 // self.bits), "scales": Part(dtype, self.group)}
+            return {"weight": Part(dtype, Fraction(1))}
+        parts = {"codes": Part("uint8", Fraction(8, self.bits)), "scales": Part(dtype, Fraction(self.group))}
         return parts | {"zeros": parts["scales"]} if self.zeros else parts
 
     def stored_columns(self, columns: int) -> int:
-        """A last group that is not whole is stored padded."""
-        return -(-columns // self.group) * self.group if self.bits else columns
+        """Quantized rows are stored padded to a multiple of GROUP."""
+        return -(-columns // GROUP) * GROUP if self.bits else columns
 
 
-FLOAT, FP4 = MatrixFormat(), MatrixFormat(element="fp4")
+FLOAT, FP4, FP8, NL4 = (MatrixFormat(element=element) for element in ("float", "fp4", "fp8", "nl4"))
+NVFP4 = MatrixFormat(element="fp4", group=_SMALL_GROUP)
+# All that the kernels implement. A library is compiled for those that its model has.
+KERNEL_FORMATS = (
+    *(FLOAT, FP4, NVFP4, NL4, FP8),
+    *(
+        MatrixFormat.of_bits(bits, zeros, group=group)
+        for bits in _INTEGER_BITS
+        for zeros in (False, True)
+        for group in (GROUP, _SMALL_GROUP)
+    ),
+)
 
 
 class WeightFormat(Frozen):
@@ -85,7 +132,7 @@ class WeightFormat(Frozen):
         return cls(name=name, dtype=dtype, default=default, matrices=matrices)
 
     @property
-    def bits(self) -> Bits:
+    def bits(self) -> int:
         return self.default.bits
 
     @property
@@ -94,7 +141,7 @@ class WeightFormat(Frozen):
         return any(format.bits for format in (self.default, *self.matrices.values()))
 
     @property
-    def embedding_bits(self) -> Bits:
+    def embedding_bits(self) -> int:
         return self.named("embed").bits
 
     @property

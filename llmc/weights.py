@@ -3,20 +3,19 @@
 A matrix NAME of [rows, columns], rows being outputs, is stored as its MatrixFormat says:
 
     NAME.weight       dtype   [rows, columns]               when it is not quantized, or else
-    NAME.codes        uint8   [rows, groups * 4 * bits]     4-bit codes two to a byte, the low nibble first
-    NAME.scales       dtype   [rows, groups]                groups = ceil(columns / group)
+    NAME.codes        uint8   [rows, padded * bits / 8]     a stream of bits, the lowest first
+    NAME.scales       dtype   [rows, groups]                groups = padded / group
     NAME.zeros        dtype   [rows, groups]                if the format has zeros
     NAME.permutation  int32   [columns]                     if it is permuted: column j takes input permutation[j]
     NAME.bias         float32 [rows]                        if the layer has one
 
-and a weight is (code - zero) * scale, where zero is 2 ** (bits - 1) unless it is stored. A norm is NAME.weight,
-which multiplies as it is, and for a layer norm NAME.bias, both float32.
+where `padded` is the columns rounded up to a multiple of 32. A norm is NAME.weight, which multiplies as it is,
+and for a layer norm NAME.bias, both float32.
 
 llmc/architecture.py lists a decoder's weights. A fused matrix has the rows of its parts in turn: queries, keys and
 values in `qkv`, and the gate's before the others in `up`. `down` is never permuted: its order is folded into `up`.
 
-Every tensor of a layer's `experts.up` and `experts.down` has one more axis first, of experts. Only those matrices can
-be FP4, where a weight is scale * (0, 0.5, 1, 1.5, 2, 3, 4, 6)[code % 8], and negative if the code is 8 or more.
+Every tensor of a layer's `experts.up` and `experts.down` has one more axis first, of experts.
 
 A vision encoder's names start with `vision.`. Its layers are named like the decoder's, with any layer scale folded
 into `out` and `down`. Around them are `patches` (never quantized), `places` (a float32 vector: each position's

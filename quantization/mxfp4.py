@@ -37,4 +37,4 @@ class Mxfp4:
         # A group of zeros may have any exponent, and packers give it one that float16 lacks.
         scales[~(blocks & 0x77).any(-1)] = 1
         scales[exponents == _NOT_A_NUMBER] = np.nan
-        return Quantized(4, unpack(blocks.reshape(rows, -1), 4)[:, :columns], scales, fp4=True)
+        return Quantized(4, unpack(blocks.reshape(rows, -1), 4)[:, :columns], scales, coding="fp4")

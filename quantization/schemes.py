@@ -45,7 +45,7 @@ def describes(typed: str, format: WeightFormat) -> bool:
         return (format.name, format.embedding_bits) == ("q4f16_1", 0)
     if format.name in SCHEMES or not format.bits:  # a q0 scheme would have dequantized what was imported
         return False
-    return SCHEMES.get(ALIASES.get(typed, typed)) == Scheme(format.bits, format.dtype)
+    return SCHEMES.get(ALIASES.get(typed, typed)) == (format.bits, format.dtype, False)
 
 
 def checked_embedding_bits(bits: int) -> Literal[4, 8]:

@@ -126,13 +126,14 @@ def _convert(modules: Modules, module: WeightSpec, format: WeightFormat, fit: Fi
         matrix, arrays = matrix[rows], {last: array[rows] for last, array in arrays.items()}
     elif module.kind.endswith("down") and isinstance(matrix, Quantized) and wanted.bits:
         matrix = replace(matrix, permutation=None)
-    if isinstance(matrix, Quantized) and not _can_hold(wanted, matrix):
-        matrix = matrix.dequantized()
+    if isinstance(matrix, Quantized):
+        fits = wanted.bits and MatrixFormat.holding([wanted, matrix.format]) == wanted
+        matrix = matrix.widened(wanted) if fits else matrix.dequantized()
     if not isinstance(matrix, Quantized):
         if not wanted.bits:
             return arrays | {"weight": matrix}
         matrix = _quantize(matrix, module, format, modules.origin(module), None if module.layer is None else fit)
-    if matrix.fp4:
+    if wanted == FP4:
         _check_fp4(matrix.scales, np.dtype(format.dtype), modules.origin(module))
     arrays |= {"codes": matrix.packed_codes(), "scales": matrix.scales}
     if wanted.zeros:
@@ -163,15 +164,6 @@ def _quantize(
     if not np.isfinite(matrix.scales).all():
         raise _overflow(origin, matrix.scales.dtype)
     return matrix
-
-
-def _can_hold(format: MatrixFormat, matrix: Quantized) -> bool:
-    """Whether the matrix can be stored with its own codes."""
-    if (matrix.bits, matrix.fp4) != (format.bits, format == FP4):
-        return False
-    if not (format.permuted or matrix.permutation is None):
-        return False
-    return format.zeros or matrix.zeros is None or bool((matrix.zeros == matrix.middle).all())
 
 
 def _check_fp4(scales: np.ndarray, dtype: np.dtype, origin: str) -> None:

@@ -4,6 +4,7 @@ import fcntl
 import functools
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +14,17 @@ from types import ModuleType
 from tvm_ffi import libinfo
 
 from llmc.compiler.kernels import cpu, cuda, header
-from llmc.compiler.kernels.sizes import HeadShape
+from llmc.compiler.kernels.sizes import Formats, HeadShape
 from llmc.compiler.kernels.tools import cxx, run_tool
 from llmc.files import cache_home, replacing
 from llmc.targets import Target
+from llmc.weight_format import FLOAT, FP4, KERNEL_FORMATS, MatrixFormat
 
 FOLDER = Path(__file__).parent
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
+# Models that have no other formats than the schemes' share their objects.
+_USUAL_FORMATS = (FLOAT, *(MatrixFormat.of_bits(bits, zeros) for bits in (4, 8) for zeros in (False, True)))
+_CHOOSES_FORMAT = re.compile(r"\bwith_\w*(format|tile)\(")
 
 
 def backend(target: Target) -> ModuleType:
@@ -68,7 +73,22 @@ class ObjectStore:
         return output
 
 
-def _jobs(target: Target, dtype: str, shapes: Iterable[HeadShape]) -> list[tuple[list[str], Path]]:
+def _formats_macro(target: Target, source: Path, formats: Formats) -> list[str]:
+    """Which formats the source is to have kernels for; see with_format() in backend.h."""
+    if not _CHOOSES_FORMAT.search(source.read_text(encoding="utf-8")):
+        return []
+    needed, usual = (*formats.dense, *formats.experts), {*_USUAL_FORMATS, FP4}
+    if source.suffix == ".cu" and source.stem.startswith("experts"):
+        needed = formats.experts
+    elif source.suffix == ".cu" and source.stem.startswith(("gemv", "gemm")):
+        needed, usual = formats.dense, {*_USUAL_FORMATS}
+    chosen = {format.model_copy(update={"permuted": False}) for format in needed}
+    return [
+        f"-DLLMC_FORMATS={sum(1 << KERNEL_FORMATS.index(format) for format in (usual if chosen <= usual else chosen))}"
+    ]
+
+
+def _jobs(target: Target, dtype: str, shapes: Iterable[HeadShape], formats: Formats) -> list[tuple[list[str], Path]]:
     """A command for each source, with only the macros that it needs, so that many libraries can share the object."""
     # The common sources get no instruction-set flags and are linked first, so the library opens on any processor.
     host, compiler = [*host_command(), "-O2"], compile_command(target, dtype)
@@ -83,19 +103,30 @@ def _jobs(target: Target, dtype: str, shapes: Iterable[HeadShape]) -> list[tuple
             for shape in shapes:
                 macros = [f"-DLLMC_STACK={shape.namespace}", f"-DLLMC_HEAD_DIM={shape.head_dim}"]
                 jobs.append(([*compiler, typed, *macros, f"-DLLMC_CAUSAL={int(shape.causal)}"], source))
+        elif source.stem in backend(target).WITHOUT_DTYPE:
+            jobs.append((compiler, source))
         else:
-            jobs.append((compiler if source.stem in backend(target).WITHOUT_DTYPE else [*compiler, typed], source))
+            jobs.append(([*compiler, typed, *_formats_macro(target, source, formats)], source))
     return jobs
 
 
 def build_objects(
-    target: Target, dtype: str, shapes: Iterable[HeadShape], store: ObjectStore, unused: tuple[str, ...] = ()
+    target: Target,
+    dtype: str,
+    shapes: Iterable[HeadShape],
+    store: ObjectStore,
+    unused: tuple[str, ...] = (),
+    formats: Formats = Formats(),  # noqa: B008
 ) -> list[Path]:
     """The hand-written kernels, in the order in which to link them. Attention is compiled for each of `shapes`.
 
     `unused` are the symbols of the optional operations to leave out.
     """
-    jobs = [(command, source) for command, source in _jobs(target, dtype, shapes) if not source.stem.startswith(unused)]
+    jobs = [
+        (command, source)
+        for command, source in _jobs(target, dtype, shapes, formats)
+        if not source.stem.startswith(unused)
+    ]
     generated, folders = header.sources(), [FOLDER / "common", FOLDER / target.device]
     headers = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.*h"))]
     shared = hashlib.sha256(repr((headers, generated)).encode()).hexdigest()

@@ -10,6 +10,7 @@ from typing import Any
 from llmc import abi
 from llmc.compiler.kernels.arguments import Choice, Derived, In, InOut, Op, Out, Scratch, Struct
 from llmc.compiler.kernels.signatures import HAND_WRITTEN, OPTIONAL
+from llmc.weight_format import KERNEL_FORMATS
 
 _ELEMENTS = {"f32": "float", "i32": "int32_t", "u8": "char", "u32": "uint32_t", "u64": "uint64_t"}
 _ELEMENTS |= dict.fromkeys(("act", "stored", "any"), "void")
@@ -26,9 +27,18 @@ def sources() -> dict[str, str]:
     kernels = map(_declaration, HAND_WRITTEN)
     header = ["#pragma once", "#include <cstdint>", "namespace llmc {", "struct Scratch;", *constants, *types, *kernels]
     return {
-        "abi.h": "\n".join([_NOTICE, *header, "}  // namespace llmc", ""]),
+        "abi.h": "\n".join([_NOTICE, *header, "}  // namespace llmc", _formats(), ""]),
         "exports.inc": "\n".join([_NOTICE, *map(_export, HAND_WRITTEN), ""]),
     }
+
+
+def _formats() -> str:
+    """A macro with X(number, bits, zeros, coding, group) for each format."""
+    calls = (
+        f"X({number}, {format.bits}, {int(format.zeros)}, k{format.coding.title()}, {format.group})"
+        for number, format in enumerate(KERNEL_FORMATS)
+    )
+    return f"#define LLMC_EACH_FORMAT(X) {' '.join(calls)}"
 
 
 def _declaration(op: Op) -> str:

@@ -9,7 +9,7 @@ into a kernel's parameters. Python calls both kinds by keyword. Besides plain nu
 The residual stream, logits, norm weights and biases are always float32.
 """
 
-from llmc.abi import SAMPLE_ROW, SAMPLED_TOKEN, SEQUENCE
+from llmc.abi import CODINGS, GROUP, SAMPLE_ROW, SAMPLED_TOKEN, SEQUENCE
 from llmc.compiler.kernels.arguments import Choice, Derived, In, InOut, Op, Out, Scratch, Struct
 
 # In the back end's own layout: strips of 32 rows, one after another, each of strip_bytes().
@@ -19,9 +19,11 @@ MATRIX = Struct(
     data=In("u8"),
     rows=int,  # a multiple of STRIP_ROWS
     columns=int,  # a multiple of COLUMN_TILE; those beyond the input's width hold the weight 0
-    bits=int,  # 4, 8, or 0 for stored values
-    zeros=False,  # only if quantized
-    fp4=False,  # the 4-bit codes are E2M1 floats, with no zero. They are packed as integers are. Only in EXPERTS.
+    # Its format, which is one of KERNEL_FORMATS in llmc/weight_format.py.
+    bits=int,  # 0 for stored values
+    zeros=False,
+    coding=Choice("Coding", *CODINGS),
+    group=GROUP,
 )
 NORM = Struct(
     "Norm",

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from llmc.weight_format import MatrixFormat
+
 
 class HeadShape(NamedTuple):
     """Attention is compiled once for each."""
@@ -14,6 +16,13 @@ class HeadShape(NamedTuple):
         return f"{'causal' if self.causal else 'bidirectional'}_{self.head_dim}"
 
 
+class Formats(NamedTuple):
+    """The kernels that read matrices are compiled for each."""
+
+    dense: tuple[MatrixFormat, ...] = ()
+    experts: tuple[MatrixFormat, ...] = ()
+
+
 class LinearSize(NamedTuple):
     tokens: int
     rows: int  # of the packed matrix
@@ -21,6 +30,7 @@ class LinearSize(NamedTuple):
     width: int  # of the input
     bits: int
     float_out: bool = True  # otherwise the result has the type of the activations
+    fp8: bool = False
 
 
 class ExpertsSize(NamedTuple):
@@ -32,6 +42,7 @@ class ExpertsSize(NamedTuple):
     up_bits: int
     down_bits: int
     permuted: bool = False
+    fp8: bool = False  # either matrix is
 
 
 class AttentionSize(NamedTuple):

@@ -15,6 +15,7 @@ from llmc.compiler.nn.layers import Norm
 from llmc.compiler.nn.ops import Trace
 from llmc.compiler.nn.stream import Stream
 from llmc.metadata import Split
+from llmc.weight_format import FP8
 from llmc.weight_specs import WeightSpec
 
 
@@ -79,6 +80,7 @@ class Experts(Block):
             up_bits=up.format.bits,
             down_bits=down.format.bits,
             permuted=up.format.permuted,
+            fp8=FP8 in (up.format, down.format),
         )
         router = spec.model_dump(include={"top_k", "sigmoid", "groups", "top_groups", "normalized", "scale"})
         router |= {kind: self.norms[kind].weight for kind in ("score_bias", "expert_scales") if kind in self.norms}

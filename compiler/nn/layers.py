@@ -13,7 +13,7 @@ from llmc.compiler.nn.ops import Trace
 from llmc.compiler.nn.splits import whole
 from llmc.metadata import ITEM_BYTES, Parameter, round_up, split_length
 from llmc.rope import Rope
-from llmc.weight_format import FLOAT, FP4
+from llmc.weight_format import FLOAT, FP8
 from llmc.weight_specs import WeightSpec
 
 
@@ -96,7 +96,7 @@ class Linear(Weighted):
         return round_up(split_length(self.columns), COLUMN_TILE)
 
     def bytes_per_weight(self, dtype: str) -> float:
-        return sum(ITEM_BYTES[part.dtype] / part.weights for part in self.format.parts(dtype).values())
+        return float(sum(ITEM_BYTES[part.dtype] / part.weights for part in self.format.parts(dtype).values()))
 
     def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
         (rows, columns), count, experts = self.spec.shape, self.count, self.spec.experts
@@ -138,9 +138,8 @@ class Linear(Weighted):
         if self.gathers > 1:
             x = ops.all_gather(trace, x, self.gathers)
         to_float = to_float or residual is not None
-        size = LinearSize(
-            trace.most_rows(x), self.packed_rows, self.packed_columns, x.shape[1], self.format.bits, to_float
-        )
+        shape = trace.most_rows(x), self.packed_rows, self.packed_columns, x.shape[1]
+        size = LinearSize(*shape, self.format.bits, to_float, self.format == FP8)
         dtype = "float32" if to_float else trace.activation_dtype
         out = trace.call(
             LINEAR,
@@ -211,5 +210,5 @@ class Linear(Weighted):
     @property
     def arguments(self) -> dict[str, Any]:
         """For a kernel that reads it."""
-        shape, format = {"rows": self.count * self.packed_rows, "columns": self.packed_columns}, self.format
-        return {"data": self.packed, **shape, "bits": format.bits, "zeros": format.zeros, "fp4": format == FP4}
+        shape = {"rows": self.count * self.packed_rows, "columns": self.packed_columns}
+        return {"data": self.packed, **shape, **self.format.arguments}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from llmc.abi import GROUP
 from llmc.compiler.nn import splits
 from llmc.compiler.nn.block import Block
 from llmc.compiler.nn.layers import Linear
@@ -34,10 +35,9 @@ def _rows(extents: Sequence[Extent], axes: Mapping[str, Split], ranks: int) -> S
 
 def _shard_columns(linear: Linear, inputs: Split, ranks: int) -> None:
     """Each rank has its part of the inputs, and computes one term of the result."""
-    group = linear.format.group
-    cuts_groups = any(run.start % group for runs in inputs for run in runs if run.start != PADDING)
+    cuts_groups = any(run.start % GROUP for runs in inputs for run in runs if run.start != PADDING)
     linear.columns, linear.summed = inputs, ranks > 1
     if ranks > 1 and (linear.format.permuted or cuts_groups):
         # A rank's inputs are not whole groups of columns. So each rank gathers all inputs, and takes columns that are.
         linear.gathers, linear.inputs = ranks, sum(inputs, ())
-        linear.columns = splits.even(linear.spec.shape[1], ranks, group)
+        linear.columns = splits.even(linear.spec.shape[1], ranks, GROUP)

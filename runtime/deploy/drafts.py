@@ -78,7 +78,7 @@ def check_heads(heads: HeadsConfig, config: ModelConfig, source: str) -> None:
 
 def scheme_like(weights: WeightFormat) -> str:
     """The scheme without calibration that is nearest to a model's."""
-    alike = {
+    alike: dict[int, str] = {
         scheme.bits: name for name, scheme in SCHEMES.items() if scheme.dtype == weights.dtype and not scheme.calibrated
     }
     return alike.get(weights.bits, alike[0])

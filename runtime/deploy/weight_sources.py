@@ -7,8 +7,8 @@ import numpy as np
 
 from llmc.errors import LlmcError
 from llmc.metadata import Metadata, Parameter
-from llmc.quantization.quantized import E2M1
-from llmc.weight_format import FP4, MatrixFormat
+from llmc.quantization.quantized import CODE_VALUES, E2M1
+from llmc.weight_format import FP4, FP8, MatrixFormat
 from llmc.weights import DTYPES
 
 _NUMPY_DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
@@ -91,14 +91,16 @@ class RandomWeights:
         """`deviation` is the one that the weights are to have. With `level`, all scales are of one size."""
         random = np.random.default_rng(size)
         if part == "codes":
-            return random.integers(0, 256, size, np.uint8)
+            codes = random.integers(0, 256, size, np.uint8)
+            return codes & 0xFE if format == FP8 else codes  # which leaves out its NaNs
         if part == "zeros":
-            return random.integers(7, 9, size)
+            return random.integers(-1, 1, size) + 2 ** (format.bits - 1)
         if format == FP4:  # its scales are powers of two
             return 2 ** np.round(np.log2(deviation / E2M1.std()) + random.uniform(-1, 1, size))
         values = random.standard_normal(size, np.float32)
         if part == "scales":
-            return (np.sign(values) if level else values) * (deviation / (2**format.bits / 12**0.5))
+            spread = 2**format.bits / 12**0.5 if format.is_integer else np.nanstd(CODE_VALUES[format.coding])
+            return (np.sign(values) if level else values) * (deviation / spread)
         return values * deviation
 
     def release(self) -> None:

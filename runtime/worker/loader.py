@@ -1,10 +1,11 @@
 """Makes a rank's parameters from its slices of the stored weights, a block at a time."""
 
 from collections.abc import Iterable
+from fractions import Fraction
 
 import numpy as np
 
-from llmc.abi import COLUMN_TILE, STRIP_ROWS
+from llmc.abi import CODINGS, COLUMN_TILE, STRIP_ROWS
 from llmc.errors import LlmcError
 from llmc.metadata import ALIGNMENT, PADDING, Metadata, Parameter, Run, round_up, split_length
 from llmc.runtime.deploy.weight_sources import Source
@@ -42,7 +43,7 @@ def _vector(parameter: Parameter, source: Source, rank: int) -> np.ndarray:
 
 
 def _block(
-    stored: np.ndarray, rows: np.ndarray, columns: Iterable[Run], width: int, weights: int, format: MatrixFormat
+    stored: np.ndarray, rows: np.ndarray, columns: Iterable[Run], width: int, weights: Fraction, format: MatrixFormat
 ) -> np.ndarray:
     """`rows` of a stored tensor, with its `columns` side by side. Padding is zero, which as a scale gives weight 0."""
     block, place, real = np.zeros((len(rows), width // weights), stored.dtype), 0, np.flatnonzero(rows != PADDING)
@@ -56,7 +57,8 @@ def _block(
 
 
 def _load_matrix(library: Library, matrix: Parameter, source: Source, rank: int, to: Tensor, staging: Tensor) -> None:
-    count, parts = matrix.experts or 1, matrix.format.parts(library.metadata.dtype)
+    count, format = matrix.experts or 1, matrix.format
+    parts = format.parts(library.metadata.dtype)
     strips, strip_bytes = matrix.shape[0] // count, matrix.shape[1]
     rows = _indices(matrix.rows[rank % len(matrix.rows)], strips * STRIP_ROWS, matrix.gated)
     columns, width = matrix.columns[rank % len(matrix.columns)], round_up(split_length(matrix.columns), COLUMN_TILE)
@@ -75,10 +77,12 @@ def _load_matrix(library: Library, matrix: Parameter, source: Source, rank: int,
             length, arena, staged = min(per_block, strips - first), Arena(library, staging), [None, None, None]
             block_rows = rows[first * STRIP_ROWS : (first + length) * STRIP_ROWS]
             for index, (stack, (_, weights)) in enumerate(zip(stacks, parts.values(), strict=True)):
-                block = _block(stack[expert], block_rows, columns, width, weights, matrix.format)
+                block = _block(stack[expert], block_rows, columns, width, weights, format)
                 staged[index] = arena.take((block.nbytes,))
                 library.write(block, staged[index])
-            library.pack(*staged, width, matrix.format.bits, place(expert, first, length))
+            library.pack(
+                *staged, width, format.bits, CODINGS.index(format.coding), format.group, place(expert, first, length)
+            )
     if matrix.experts:
         library.finish()  # kernels may read weights without waiting for the copies before them
 

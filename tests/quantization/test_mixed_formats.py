@@ -29,7 +29,7 @@ def test_a_whole_name_wins_and_then_the_longest_pattern():
 
 @pytest.mark.parametrize(
     ("fields", "said"),
-    [({"element": "int4", "group": 16}, "groups of 32, not of 16"), ({"zeros": True}, "float matrix has neither")],
+    [({"element": "int4", "group": 8}, "groups of 32 or 16, not of 8"), ({"zeros": True}, "float matrix has neither")],
 )
 def test_a_format_without_a_kernel_is_refused(fields, said):
     with pytest.raises(LlmcError, match=said):

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from llmc.errors import LlmcError
 from llmc.progress import tracked
-from llmc.quantization.quantized import Quantized
+from llmc.quantization.quantized import Quantized, unpack_codes
 from llmc.targets import cpu_features
 from llmc.weights import StoredWeights
 
@@ -41,12 +41,11 @@ class Fitted(NamedTuple):
 def vocabulary_rows(weights: StoredWeights, rows: np.ndarray, width: int) -> np.ndarray:
     """Some rows of a model's own vocabulary projection, in float32."""
     name = "head" if "head.weight" in weights or "head.codes" in weights else "embed"
-    if not (bits := weights.format.named(name).bits):
+    if not (format := weights.format.named(name)).bits:
         return weights[f"{name}.weight"][rows].astype(np.float32)
-    codes = weights[f"{name}.codes"][rows]
-    if bits == 4:
-        codes = np.dstack([codes & 15, codes >> 4]).reshape(len(rows), -1)
-    return Quantized(bits, codes[:, :width], weights[f"{name}.scales"][rows]).dequantized()
+    codes, scales = unpack_codes(weights[f"{name}.codes"][rows], format.bits), weights[f"{name}.scales"][rows]
+    zeros = weights[f"{name}.zeros"][rows] if format.zeros else None
+    return Quantized(format.bits, codes[:, :width], scales, zeros, None, format.coding, format.group).dequantized()
 
 
 class _Head(torch.nn.Module):

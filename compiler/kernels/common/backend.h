@@ -55,7 +55,38 @@ constexpr int kStoredBytes = LLMC_DTYPE == 0 ? 4 : 2;
 
 constexpr int64_t Matrix::strip_bytes() const {
   const int64_t weights = int64_t(kStripRows) * columns;
-  return bits ? weights * bits / 8 + weights / kGroup * kStoredBytes * (zeros ? 2 : 1) : weights * kStoredBytes;
+  return bits ? weights * bits / 8 + weights / group * kStoredBytes * (zeros ? 2 : 1) : weights * kStoredBytes;
+}
+#endif
+
+// A Matrix's format, as a type.
+template <int Bits, bool Zeros, Coding Codes = kInteger, int Group = kGroup>
+struct Format {
+  static constexpr int kBits = Bits, kGroupSize = Group;
+  static constexpr bool kZeros = Zeros;
+  static constexpr Coding kCoding = Codes;
+};
+
+// Codes of 3, 5 and 6 bits are packed as two planes, so that no part of one lies across two bytes. This is the width of
+// the low plane, and the high one has the rest.
+LLMC_INLINE constexpr int low_plane_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
+
+// What the codes of kNl4 stand for.
+#define LLMC_NL4_VALUES -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+
+// The build gives LLMC_FORMATS, a bit for each format that the model needs, to sources that call this or with_tile().
+#ifdef LLMC_FORMATS
+// Calls `use` with the matrix's Format.
+template <class Use>
+void with_format(const Matrix& matrix, Use use) {
+#define LLMC_TRY_FORMAT(number, kBits, kZeros, kCoding, kSize)                                                 \
+  if constexpr (LLMC_FORMATS >> number & 1) {                                                                  \
+    if (matrix.bits == kBits && matrix.zeros == kZeros && matrix.coding == kCoding && matrix.group == kSize) { \
+      return use(Format<kBits, kZeros, kCoding, kSize>{});                                                     \
+    }                                                                                                          \
+  }
+  LLMC_EACH_FORMAT(LLMC_TRY_FORMAT)
+  throw std::runtime_error("the library has no kernels for a matrix's format");
 }
 #endif
 
@@ -71,7 +102,7 @@ void attention(const Attention& op, Scratch scratch);
 // ---- Loading
 
 // Lays out `into` from arrays in the stored format (llmc/weights.py), padded to its rows and columns. `values` are
-// codes, or Stored weights if there are no `scales`. A weight is (code - zero) * scale, zero being 2^(bits-1) if absent.
+// codes, or Stored weights if there are no `scales`.
 void pack(const Matrix& into, const void* values, const void* scales, const void* zeros);
 void check_strip_bytes(const Matrix& matrix, int64_t planned);  // in dispatch.cc
 

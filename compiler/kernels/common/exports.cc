@@ -26,8 +26,9 @@ int size(const Maybe& tensor, int axis) { return tensor.has_value() ? size(tenso
 int64_t bytes(const Tensor& tensor) { return int64_t(ffi::GetDataSize(tensor)); }
 
 // `packed` is uint8 [strips, bytes of a strip].
-void Pack(Tensor values, Maybe scales, Maybe zeros, int columns, int bits, Tensor packed) {
-  const Matrix matrix{data(packed), size(packed, 0) * kStripRows, columns, bits, zeros.has_value()};
+void Pack(Tensor values, Maybe scales, Maybe zeros, int columns, int bits, int coding, int group, Tensor packed) {
+  const int rows = size(packed, 0) * kStripRows;
+  const Matrix matrix{data(packed), rows, columns, bits, zeros.has_value(), Coding(coding), group};
   check_strip_bytes(matrix, packed.size(1));
   pack(matrix, data(values), data(scales), data(zeros));
 }

@@ -27,12 +27,12 @@ def activation_dtype(dtype: str) -> str:
     return "float32"
 
 
-def _input_bytes(columns: int, bits: int) -> int:
-    return columns // 64 * (80 if bits else 256)  # 64 inputs as int8 with scales and offsets, or as floats
+def _input_bytes(columns: int, bits: int, fp8: bool) -> int:
+    return columns // 64 * (96 if bits and not fp8 else 256)  # 64 inputs as int8 with scales and offsets, or as floats
 
 
 def linear_scratch(size: LinearSize, dtype: str) -> int:
-    return size.tokens * _input_bytes(size.columns, size.bits) + ALIGNMENT
+    return size.tokens * _input_bytes(size.columns, size.bits, size.fp8) + ALIGNMENT
 
 
 def head_linear_scratch(size: LinearSize, heads: int) -> int:
@@ -41,7 +41,7 @@ def head_linear_scratch(size: LinearSize, heads: int) -> int:
 
 def experts_scratch(size: ExpertsSize, dtype: str) -> int:
     """Each pair of a token and an expert has two inputs and its places in four lists, whichever expert it is."""
-    inputs = _input_bytes(size.hidden, size.up_bits) + _input_bytes(size.inner, size.down_bits)
+    inputs = _input_bytes(size.hidden, size.up_bits, size.fp8) + _input_bytes(size.inner, size.down_bits, size.fp8)
     return size.tokens * size.top_k * (inputs + 48) + 6 * ALIGNMENT
 
 

@@ -8,19 +8,34 @@
 namespace llmc {
 namespace {
 
+// A weight before its scale.
+float code_value(BlockLayout layout, const char* block, int row, int column, float zero) {
+  if (layout.coding == kFp8) {
+    const char lanes[kLanes] = {block[layout.value(row, column)]};
+    return load_fp8(lanes)[0];
+  }
+  const auto part = [&](Plane plane) {
+    const int quad = column / kQuad;
+    return uint8_t(block[plane.offset(row, quad) + column % kQuad]) >> plane.shift(quad) & ((1 << plane.bits) - 1);
+  };
+  const int code = part(layout.low()) | (layout.high().bits ? part(layout.high()) << layout.low().bits : 0);
+  static constexpr int8_t kNl4Values[] = {LLMC_NL4_VALUES}, kFp4Doubles[] = {LLMC_FP4_DOUBLES};
+  return layout.coding == kNl4 ? kNl4Values[code] : layout.coding == kFp4 ? kFp4Doubles[code] * 0.5f : code - zero;
+}
+
 void unpack_row(BlockLayout layout, const char* block, int row, float (&out)[kColumnTile]) {
   if (layout.bits == 0) {
     Stored values[kColumnTile];
-    for (int column = 0; column < kColumnTile; ++column) values[column] = load<Stored>(block + layout.value(row, column));
+    for (int column = 0; column < kColumnTile; ++column)
+      values[column] = load<Stored>(block + layout.value(row, column));
     for (int column = 0; column < kColumnTile; column += kLanes) store(out + column, load_stored(values + column));
     return;
   }
-  for (int group = 0; group < kBlockGroups; ++group) {
+  for (int group = 0; group < layout.groups(); ++group) {
     const float scale = stored_to_float(block + layout.scale(row, group));
     const float zero = layout.zeros ? stored_to_float(block + layout.zero(row, group)) : 1 << (layout.bits - 1);
-    for (int column = 0; column < kGroup; ++column) {
-      const uint8_t byte = block[layout.codes(row, group, column / kQuad) + column % kQuad];
-      out[group * kGroup + column] = ((layout.bits == 8 ? byte : byte >> 4 * group & 15) - zero) * scale;
+    for (int column = group * layout.group; column < (group + 1) * layout.group; ++column) {
+      out[column] = code_value(layout, block, row, column, zero) * scale;
     }
   }
 }
@@ -32,7 +47,7 @@ void embed_token(const Embed& op, int token) {
   if (op.replacements && id >= op.vocab) {
     std::copy_n(op.replacements + int64_t(id - op.vocab) * op.width, op.width, out);
   } else if (row >= 0 && row < op.id_count) {
-    const BlockLayout layout{op.table.bits, op.table.zeros};
+    const BlockLayout layout = BlockLayout::of(op.table);
     const char* block = op.table.data + row / kStripRows * op.table.strip_bytes();
     for (int first = 0; first < op.width; first += kColumnTile, block += layout.bytes()) {
       float values[kColumnTile];

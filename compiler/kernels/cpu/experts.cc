@@ -140,10 +140,12 @@ class Mixture {
       char* to = up_.tile_inputs(place.first_pair) + place.index * up_.block_bytes;
       if (op_.permutation) {
         encode_input(normed, op_.width, op_.permutation + route->expert * op_.up.columns, op_.up, to, place.tokens);
-      } else if (op_.up.bits) {
-        copy_blocks<Int8Block>(encoded, to, place.tokens);
-      } else {
+      } else if (!takes_int8(op_.up)) {
         copy_blocks<FloatBlock>(encoded, to, place.tokens);
+      } else if (op_.up.group == kGroup) {
+        copy_blocks<Int8Block<kGroup>>(encoded, to, place.tokens);
+      } else {
+        copy_blocks<Int8Block<kGroup / 2>>(encoded, to, place.tokens);
       }
     }
   }

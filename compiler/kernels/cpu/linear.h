@@ -22,29 +22,34 @@ struct Split {
   int part_of(int index) const { return index < start(longer) ? index / (length + 1) : (index - longer) / length; }
 };
 
-// One token's 64 columns, for an unquantized matrix.
+// One token's 64 columns, for an unquantized or FP8 matrix.
 struct FloatBlock {
   float values[kColumnTile];
 };
 
-// One token's 64 columns, for a quantized matrix. A group adds to the dot product
+// One token's 64 columns, for any other matrix. A group adds to the dot product
 //   weight's scale * (scale * codes . weight's codes + offset)
 // where `offset` is -scale * the sum of the codes * the weights' zero. If the matrix has zeros, that last factor is
 // left for the kernel to supply.
+template <int kGroupSize>
 struct Int8Block {
   int8_t codes[kColumnTile];
-  float scale[kBlockGroups];
-  float offset[kBlockGroups];
+  float scale[kColumnTile / kGroupSize];
+  float offset[kColumnTile / kGroupSize];
 };
 
-// An E2M1 weight w is multiplied as the unsigned code 2w + kFp4Zero, and the inputs' scales are halved to match.
-constexpr int kFp4Zero = 12;
+// An E2M1 weight w is multiplied as the unsigned code 2w + kFp4Zero, and the inputs' scales are halved to match. An NL4
+// weight is multiplied as w + kNl4Zero.
+constexpr int kFp4Zero = 12, kNl4Zero = 128;
+
+static inline bool takes_int8(const Matrix& weight) { return weight.bits && weight.coding != kFp8; }
 
 static inline int input_block_bytes(const Matrix& weight) {
-  return weight.bits ? sizeof(Int8Block) : sizeof(FloatBlock);
+  if (!takes_int8(weight)) return sizeof(FloatBlock);
+  return weight.group == kGroup ? sizeof(Int8Block<kGroup>) : sizeof(Int8Block<kGroup / 2>);
 }
 
-// Permutes and, for a quantized matrix, rounds one token. Its blocks go to out[0], out[stride] and so on.
+// Permutes and, if the matrix takes int8, rounds one token. Its blocks go to out[0], out[stride] and so on.
 void encode_input(const float* row, int width, const int32_t* permutation, const Matrix& weight, void* out, int stride);
 void encode_group(const float* x, const Matrix& weight, int group, void* block);  // 32 inputs, as one half of a block
 
@@ -66,11 +71,21 @@ struct Multiplier {
   void (*multiply)(const GemmTile&);  // a token gets the same bits in a tile of any size
 };
 
+// How many tokens, and how many vectors of rows, the registers hold sums for when the inputs are floats.
+#if defined(LLMC_AVX512)
+constexpr int kFloatTileTokens = 12;
+constexpr int float_tile_vectors(int) { return 2; }
+#else
+constexpr int kFloatTileTokens = kLanes == 8 ? 6 : 5;
+constexpr int float_tile_vectors(int tokens) { return tokens == 1 ? kStripRows / kLanes : tokens == 2 ? 4 : 2; }
+#endif
+
 Multiplier float_multiplier();
+Multiplier fp8_multiplier(const Matrix& weight);
 Multiplier int8_multiplier(const Matrix& weight);
 
 static inline Multiplier multiplier_for(const Matrix& weight) {
-  return weight.bits ? int8_multiplier(weight) : float_multiplier();
+  return takes_int8(weight) ? int8_multiplier(weight) : weight.bits ? fp8_multiplier(weight) : float_multiplier();
 }
 
 // The most tiles in a panel, whose tiles all meet one strip before any meets the next.

@@ -7,18 +7,10 @@
 namespace llmc {
 namespace {
 
-#if defined(LLMC_AVX512)
-constexpr int kTileTokens = 12;
-constexpr int tile_vectors(int) { return 2; }
-#else
-constexpr int kTileTokens = kLanes == 8 ? 6 : 5;
-constexpr int tile_vectors(int tokens) { return tokens == 1 ? kStripRows / kLanes : tokens == 2 ? 4 : 2; }
-#endif
-
 template <int kTokens>
 void multiply_floats(const GemmTile& tile) {
-  constexpr BlockLayout layout{0, false};
-  constexpr int kVectors = tile_vectors(kTokens), kRows = kVectors * kLanes;
+  constexpr BlockLayout layout;
+  constexpr int kVectors = float_tile_vectors(kTokens), kRows = kVectors * kLanes;
   constexpr int kUsedBytes = kRows * kStoredBytes;  // of each column, in one pass
   constexpr int kColumns = ceil_div(kCacheLine, kUsedBytes), kLines = ceil_div(kUsedBytes, kCacheLine);
   // Several passes each fetch a part of the next strip, so that memory is busy during all of them.
@@ -64,8 +56,8 @@ void multiply_tile(const GemmTile& tile, std::integer_sequence<int, kIndex...>) 
 }  // namespace
 
 Multiplier float_multiplier() {
-  return {kTileTokens,
-          [](const GemmTile& tile) { multiply_tile(tile, std::make_integer_sequence<int, kTileTokens>()); }};
+  return {kFloatTileTokens,
+          [](const GemmTile& tile) { multiply_tile(tile, std::make_integer_sequence<int, kFloatTileTokens>()); }};
 }
 
 }  // namespace llmc

@@ -5,8 +5,6 @@
 namespace llmc {
 namespace {
 
-constexpr int kGroupVectors = kGroup / kLanes;
-
 // Keeps the low byte of each lane.
 LLMC_ALWAYS void store_bytes(int8_t* to, Ints value) {
 #if defined(LLMC_AVX2)
@@ -19,7 +17,9 @@ LLMC_ALWAYS void store_bytes(int8_t* to, Ints value) {
 #endif
 }
 
-LLMC_ALWAYS void quantize_group(const float* x, const Matrix& weight, int group, Int8Block& out) {
+template <int kSize>
+LLMC_ALWAYS void quantize_group(const float* x, const Matrix& weight, int group, Int8Block<kSize>& out) {
+  constexpr int kGroupVectors = kSize / kLanes;
   // Sizes are compared as integers, so that a NaN wins, becomes the scale, and reaches the token's outputs.
   Ints sizes = {};
   LLMC_UNROLL for (int v = 0; v < kGroupVectors; ++v) sizes = larger(sizes, load<Ints>(x + v * kLanes) & 0x7fffffff);
@@ -28,24 +28,39 @@ LLMC_ALWAYS void quantize_group(const float* x, const Matrix& weight, int group,
   Ints sums = {};
   LLMC_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
     const Words codes = Words(fma(load(x + v * kLanes), splat(inverse), splat(kRounder))) - Words(splat(kRounder));
-    store_bytes(out.codes + group * kGroup + v * kLanes, Ints(codes));
+    store_bytes(out.codes + group * kSize + v * kLanes, Ints(codes));
     sums = Ints(Words(sums) + codes);
   }
-  const int zero = weight.fp4 ? kFp4Zero : weight.zeros ? 1 : 1 << (weight.bits - 1);
-  out.scale[group] = largest * (weight.fp4 ? 0.5f / 127 : 1.f / 127);
+  const int middle = weight.coding == kFp4 ? kFp4Zero : weight.coding == kNl4 ? kNl4Zero : 1 << (weight.bits - 1);
+  const int zero = weight.zeros ? 1 : middle;
+  out.scale[group] = largest * (weight.coding == kFp4 ? 0.5f / 127 : 1.f / 127);
   out.offset[group] = float(int32_t(-lane_sum(Words(sums)) * zero)) * out.scale[group];
+}
+
+// 32 inputs, as one half of a block.
+LLMC_ALWAYS void encode_half(const float* x, const Matrix& weight, int half, void* block) {
+  constexpr int kSmall = kGroup / 2;
+  if (!takes_int8(weight)) {
+    memcpy(static_cast<FloatBlock*>(block)->values + half * kGroup, x, kGroup * sizeof(float));
+  } else if (weight.group == kGroup) {
+    quantize_group(x, weight, half, *static_cast<Int8Block<kGroup>*>(block));
+  } else {
+    LLMC_UNROLL for (int i = 0; i < 2; ++i) {
+      quantize_group(x + i * kSmall, weight, 2 * half + i, *static_cast<Int8Block<kSmall>*>(block));
+    }
+  }
 }
 
 }  // namespace
 
 void encode_group(const float* x, const Matrix& weight, int group, void* block) {
-  if (weight.bits) return quantize_group(x, weight, group, *static_cast<Int8Block*>(block));
-  memcpy(static_cast<FloatBlock*>(block)->values + group * kGroup, x, kGroup * sizeof(float));
+  encode_half(x, weight, group, block);
 }
 
 void encode_input(const float* row, int width, const int32_t* permutation, const Matrix& matrix, void* out,
                   int stride) {
   const Matrix weight = matrix;  // a copy, which the stores of bytes cannot alias
+  const int64_t block_bytes = input_block_bytes(weight);
   for (int first = 0, index = 0; first < weight.columns; first += kColumnTile, index += stride) {
     alignas(kCacheLine) float picked[kColumnTile];
     const float* x = picked;
@@ -59,13 +74,8 @@ void encode_input(const float* row, int width, const int32_t* permutation, const
     } else {
       x = row + first;
     }
-    if (weight.bits) {
-      LLMC_UNROLL for (int group = 0; group < kBlockGroups; ++group) {
-        quantize_group(x + group * kGroup, weight, group, static_cast<Int8Block*>(out)[index]);
-      }
-    } else {
-      memcpy(static_cast<FloatBlock*>(out) + index, x, sizeof(FloatBlock));
-    }
+    char* const block = static_cast<char*>(out) + index * block_bytes;
+    LLMC_UNROLL for (int half = 0; half < kBlockGroups; ++half) encode_half(x + half * kGroup, weight, half, block);
   }
 }
 

@@ -1,7 +1,10 @@
-// 4- and 8-bit weights times int8 inputs. A group's sum is an exact integer; groups are added in float, left to right.
+// Weights of 2 to 8 bits times int8 inputs. A group's sum is an exact integer; groups are added in float, left to
+// right.
 //
 // A group of weights is unpacked into registers once, and all the tile's tokens pass it. The running totals stay in the
 // first-level cache, where they cost loads and stores but none of the arithmetic that limits the speed.
+#include <algorithm>
+
 #include "linear.h"
 
 namespace llmc {
@@ -9,26 +12,35 @@ namespace {
 
 LLMC_ALWAYS Ints splat_quad(const int8_t* x, int quad) { return splat(load<int32_t>(x + quad * kQuad)); }
 
-// Turns each byte from an E2M1 float into the code that kFp4Zero describes.
-LLMC_ALWAYS Words fp4_codes(Words nibbles) {
-  typedef int8_t Table __attribute__((vector_size(16)));
-  [[maybe_unused]] const Table table = Table{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12} + kFp4Zero;
+typedef uint8_t Table __attribute__((vector_size(16)));
+
+// Turns each byte from a code of kFp4 or kNl4 into the unsigned one that kFp4Zero and kNl4Zero describe.
+template <Coding kCoding>
+LLMC_ALWAYS Words look_up(Words nibbles) {
+  typedef int8_t Values __attribute__((vector_size(16)));
+  const Table table =
+      kCoding == kFp4 ? Table(Values{LLMC_FP4_DOUBLES}) + kFp4Zero : Table(Values{LLMC_NL4_VALUES}) + kNl4Zero;
 #if defined(LLMC_AVX512)
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(table)), __m512i(nibbles)));
 #elif defined(LLMC_AVX2)
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(nibbles)));
 #elif defined(__aarch64__)
-  return Words(vqtbl1q_s8(int8x16_t(table), uint8x16_t(nibbles)));
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(nibbles)));
 #else  // SSE2 has no byte shuffle
-  const Table index = Table(nibbles) & 7, negative = Table(nibbles) > 7;
-  const Table size = index + ((index > 4) & (index - 4)) + ((index == 7) & 2);
-  return Words((size ^ negative) - negative + kFp4Zero);
+  if constexpr (kCoding == kFp4) {
+    const Values index = Values(nibbles) & 7, negative = Values(nibbles) > 7;
+    const Values size = index + ((index > 4) & (index - 4)) + ((index == 7) & 2);
+    return Words((size ^ negative) - negative + kFp4Zero);
+  }
+  Table found = {};
+  LLMC_UNROLL for (uint8_t code = 0; code < 16; ++code) found |= Table(Table(nibbles) == code) & table[code];
+  return Words(found);
 #endif
 }
 
 // Each instruction set has a dot_quads(), which multiplies the inputs of kQuads quads by kVectors * kLanes rows.
-// weights(quad, vector) gives unsigned codes: a row to a lane, a column to a byte. A whole group can be taken at once
-// if they have at most kWidestCode bits, and half a group if they have one more.
+// weights(quad, vector) gives unsigned codes: a row to a lane, a column to a byte. Eight quads can be taken at once if
+// they have at most kWidestCode bits, and half as many for each further bit.
 #ifdef __AVX512VNNI__
 
 constexpr int kWidestCode = 8;
@@ -94,42 +106,55 @@ LLMC_ALWAYS void dot_quads(const Weights& weights, const int8_t* x, Ints (&dots)
 
 #endif
 
-template <int kCodeBits, int kVectors, class Weights>
+template <class Group, int kVectors, class Weights>
 LLMC_ALWAYS void dot_group(const Weights& weights, const int8_t* x, Ints (&dots)[kVectors]) {
-  constexpr int kQuads = kCodeBits > kWidestCode ? kGroupQuads / 2 : kGroupQuads;
+  constexpr int kQuads = std::min(Group::kQuads, 8 >> std::max(0, Group::kCodeBits - kWidestCode));
   dot_quads<kQuads>(weights, x, dots);
-  if constexpr (kQuads < kGroupQuads) {
+  LLMC_UNROLL for (int first = kQuads; first < Group::kQuads; first += kQuads) {
+    const auto later = [&](int quad, int v) __attribute__((always_inline)) { return weights(first + quad, v); };
     Ints rest[kVectors];
-    dot_quads<kQuads>([&](int quad, int v) { return weights(kQuads + quad, v); }, x + kQuads * kQuad, rest);
+    dot_quads<kQuads>(later, x + first * kQuad, rest);
     LLMC_UNROLL for (int v = 0; v < kVectors; ++v) dots[v] += rest[v];
   }
 }
 
-// Some rows of one group in a block. A code that is wider than dot_quads() takes comes in two parts, its nibbles.
-template <int kBits, bool kZeros, bool kFp4 = false>
+// Some rows of one group in a block. Where dot_quads() takes no 8-bit code, that comes in two parts, its nibbles.
+template <class Format>
 struct Group {
-  static constexpr BlockLayout kLayout{kBits, kZeros};
-  static constexpr int kParts = kBits > kWidestCode ? 2 : 1;
-  static constexpr int kCodeBits = kFp4 ? 5 : kBits / kParts;
-  static constexpr int kSteps = kBlockGroups * kParts;  // in a block
+  using Inputs = Int8Block<Format::kGroupSize>;
+  static constexpr bool kZeros = Format::kZeros;
+  static constexpr Coding kCoding = Format::kCoding;
+  static constexpr BlockLayout kLayout{Format::kBits, kZeros, kCoding, Format::kGroupSize};
+  static constexpr int kWholeBits = kCoding == kFp4 ? 5 : kCoding == kNl4 ? 8 : Format::kBits;
+  static constexpr int kParts = kWholeBits == 8 && kWidestCode < 8 ? 2 : 1;
+  static constexpr int kCodeBits = kWholeBits / kParts;
+  static constexpr int kQuads = Format::kGroupSize / kQuad;
+  static constexpr int kSteps = kLayout.groups() * kParts;  // in a block
 
   const char* block;
   int first_row, step;
 
   int index() const { return step / kParts; }
-  const int8_t* inputs(const Int8Block& input) const { return input.codes + index() * kGroup; }
+  const int8_t* inputs(const Inputs& input) const { return input.codes + index() * Format::kGroupSize; }
   Floats scales(int v) const { return load_stored(block + kLayout.scale(first_row + v * kLanes, index())); }
   Floats zeros(int v) const {
     return kZeros ? load_stored(block + kLayout.zero(first_row + v * kLanes, index())) : Floats{};
   }
-  Words codes(int quad, int v) const {
-    const Words bytes = load<Words>(block + kLayout.codes(first_row + v * kLanes, index(), quad));
-    const Words stored = kBits == 4 || kParts == 2 ? bytes >> step % 2 * 4 & 0x0f0f0f0f : bytes;
-    return kFp4 ? fp4_codes(stored) : stored;
+  __attribute__((always_inline)) Words codes(int own_quad, int v) const {
+    constexpr Plane kLow = kLayout.low(), kHigh = kLayout.high();
+    const int row = first_row + v * kLanes, quad = index() * kQuads + own_quad;
+    Words codes = load<Words>(block + kLow.offset(row, quad)) >> kLow.shift(quad) & kLow.mask();
+    if constexpr (kHigh.bits > 0) {
+      const Words high = load<Words>(block + kHigh.offset(row, quad));
+      const int shift = kHigh.shift(quad) - kLow.bits;
+      codes |= (shift < 0 ? high << -shift : high >> shift) & kHigh.mask() << kLow.bits;
+    }
+    if constexpr (kCoding != kInteger) codes = look_up<kCoding>(codes);
+    return kParts == 2 ? codes >> step % 2 * 4 & 0x0f0f0f0f : codes;
   }
 
   // What is left to multiply by the weights' scales. Of two parts, the high one takes the offset.
-  Floats term(Ints dot, const Int8Block& input, Floats zeros) const {
+  Floats term(Ints dot, const Inputs& input, Floats zeros) const {
     const Floats scale = splat(input.scale[index()]), sum = splat(input.offset[index()]);
     const Floats offset = kZeros ? sum * zeros : sum;
     if (kParts == 1) return fma(to_floats(dot), scale, offset);
@@ -139,23 +164,24 @@ struct Group {
 
 template <class Group>
 void multiply_one(const GemmTile& tile) {
+  using Inputs = typename Group::Inputs;
   constexpr int kVectors = kLanes == 16 ? 2 : 4, kRows = kVectors * kLanes, kBytes = Group::kLayout.bytes();
-  constexpr int kLines = Prefetcher<kBytes>::kLines, kTurns = Group::kSteps * kGroupQuads;
+  constexpr int kLines = Prefetcher<kBytes>::kLines, kTurns = Group::kSteps * Group::kQuads;
   for (int first_row = 0; first_row < kStripRows; first_row += kRows) {
     Floats totals[kVectors] = {};
-    const Int8Block* input = static_cast<const Int8Block*>(tile.inputs);
+    const Inputs* input = static_cast<const Inputs*>(tile.inputs);
     uint32_t position = tile.position;
     for (const char *block = tile.strip, *end = block + tile.blocks * kBytes; block != end; block += kBytes, ++input) {
       Prefetcher<kBytes> ahead(block, position++, tile.itinerary);
       LLMC_UNROLL for (int step = 0; step < Group::kSteps; ++step) {
         const Group group{block, first_row, step};
         const auto codes = [&](int quad, int v) __attribute__((always_inline)) {
-          const int turn = step * kGroupQuads + quad;
+          const int turn = step * Group::kQuads + quad;
           if (v == 0) ahead.fetch(turn * kLines / kTurns, (turn + 1) * kLines / kTurns);
           return group.codes(quad, v);
         };
         Ints dots[kVectors];
-        dot_group<Group::kCodeBits>(codes, group.inputs(*input), dots);
+        dot_group<Group>(codes, group.inputs(*input), dots);
         LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
           totals[v] = fma(group.term(dots[v], *input, group.zeros(v)), group.scales(v), totals[v]);
         }
@@ -168,6 +194,7 @@ void multiply_one(const GemmTile& tile) {
 
 template <class Group>
 void multiply(const GemmTile& tile) {
+  using Inputs = typename Group::Inputs;
   if (tile.tokens == 1) return multiply_one<Group>(tile);
   constexpr int kVectors = kLanes == 16 ? 2 : kLanes == 8 ? 1 : 4, kRows = kVectors * kLanes;
   constexpr int kBytes = Group::kLayout.bytes(), kTurns = kStripRows / kRows * Group::kSteps;
@@ -176,7 +203,7 @@ void multiply(const GemmTile& tile) {
   const int tokens = tile.tokens;
   float (*const sums)[kStripRows] = tile.sums;
   memset(sums, 0, tokens * sizeof *sums);
-  const Int8Block* inputs = static_cast<const Int8Block*>(tile.inputs);
+  const Inputs* inputs = static_cast<const Inputs*>(tile.inputs);
   for (const char *block = tile.strip, *end = block + tile.blocks * kBytes; block != end;
        block += kBytes, inputs += tokens) {
     Prefetcher<kBytes> ahead(block, position++, tile.itinerary);
@@ -184,24 +211,24 @@ void multiply(const GemmTile& tile) {
       LLMC_UNROLL for (int step = 0; step < Group::kSteps; ++step) {
         ahead.fetch(0, kLines);
         const Group group{block, first_row, step};
-        Words codes[kGroupQuads][kVectors];
+        Words codes[Group::kQuads][kVectors];
         Floats scales[kVectors], zeros[kVectors];
         LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
-          LLMC_UNROLL for (int quad = 0; quad < kGroupQuads; ++quad) codes[quad][v] = group.codes(quad, v);
+          LLMC_UNROLL for (int quad = 0; quad < Group::kQuads; ++quad) codes[quad][v] = group.codes(quad, v);
           scales[v] = group.scales(v), zeros[v] = group.zeros(v);
         }
-        const auto add_token = [&](const Int8Block& input, float* totals) __attribute__((always_inline)) {
+        const auto add_token = [&](const Inputs& input, float* totals) __attribute__((always_inline)) {
           Ints dots[kVectors];
-          dot_group<Group::kCodeBits>([&](int quad, int v) { return codes[quad][v]; }, group.inputs(input), dots);
+          dot_group<Group>([&](int quad, int v) { return codes[quad][v]; }, group.inputs(input), dots);
           Floats terms[kVectors];
           LLMC_UNROLL for (int v = 0; v < kVectors; ++v) terms[v] = group.term(dots[v], input, zeros[v]);
           LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
             store(totals + v * kLanes, fma(terms[v], scales[v], load(totals + v * kLanes)));
           }
         };
-        const Int8Block* input = inputs;
+        const Inputs* input = inputs;
         float* totals = sums[0] + first_row;
-        for (const Int8Block* last = inputs + tokens / 2 * 2; input != last; input += 2, totals += 2 * kStripRows) {
+        for (const Inputs* last = inputs + tokens / 2 * 2; input != last; input += 2, totals += 2 * kStripRows) {
           add_token(input[0], totals);
           add_token(input[1], totals + kStripRows);
         }
@@ -214,9 +241,11 @@ void multiply(const GemmTile& tile) {
 }  // namespace
 
 Multiplier int8_multiplier(const Matrix& weight) {
-  if (weight.fp4) return {kMaxTileTokens, multiply<Group<4, false, true>>};
-  if (weight.bits == 8) return {kMaxTileTokens, weight.zeros ? multiply<Group<8, true>> : multiply<Group<8, false>>};
-  return {kMaxTileTokens, weight.zeros ? multiply<Group<4, true>> : multiply<Group<4, false>>};
+  Multiplier chosen{kMaxTileTokens};
+  with_format(weight, [&](auto format) {
+    if constexpr (format.kBits && format.kCoding != kFp8) chosen.multiply = multiply<Group<decltype(format)>>;
+  });
+  return chosen;
 }
 
 }  // namespace llmc

@@ -198,6 +198,20 @@ LLMC_ALWAYS void store_stored(Stored* to, Floats value) {
 #endif
 }
 
+// E4M3 floats, divided by 256. That is their value in float16, once their bits are moved to its sign and exponent.
+LLMC_ALWAYS Floats load_fp8(const void* from) {
+#if defined(LLMC_AVX512)
+  return _mm512_cvtph_ps(__m256i(Halves(_mm256_cvtepi8_epi16(load<__m128i>(from))) << 7 & 0xbf80));
+#elif defined(LLMC_AVX2)
+  return _mm256_cvtph_ps(__m128i(Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)))) << 7 & 0xbf80));
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  const Ints code = __builtin_convertvector(load<Bytes>(from), Ints), size = code & 0x7f;
+  const Ints bits = size < 8 ? Ints(to_floats(size) * 0x1p-17f) : (size << 20) + (112 << 23);
+  return Floats(Words(bits) | Words(code ^ size) << 24);
+#endif
+}
+
 LLMC_ALWAYS float stored_to_float(const void* from) {
   Stored lanes[kLanes] = {load<Stored>(from)};
   return load_stored(lanes)[0];

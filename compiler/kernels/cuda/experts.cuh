@@ -79,12 +79,6 @@ void grouped_gemv(const GroupedGemm& gemm);
 // Its inputs, and the first GEMM's outputs, are in kGemmOrder and padded with zeros.
 void grouped_gemm(const GroupedGemm& gemm);
 
-// As with_tile(), and with FP4.
-template <class Use>
-void with_expert_tile(const Matrix& matrix, Use use) {
-  matrix.fp4 ? use(Kind<QuantizedTile<4, false, true>>{}) : with_tile(matrix, use);
-}
-
 // What prepare_input() needs to know of the first matrix's input.
 inline Linear input_of(const Experts& op) {
   Linear input{};

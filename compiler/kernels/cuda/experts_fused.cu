@@ -185,7 +185,7 @@ int down_input_bytes(const Experts& op) { return op.router.top_k * op.down.colum
 void run_up(const Experts& op, int strips, Real* activations) {
   const int pairs = op.tokens * op.router.top_k;
   const int blocks = std::clamp<int>(sm_count, pairs * ceil_div(strips, kMaxUnits), pairs * strips);
-  with_expert_tile(op.up, [&](auto kind) {
+  with_tile(op.up, [&](auto kind) {
     using Tile = typename decltype(kind)::Type;
     using Gemv = BlockGemv<Tile, 2>;
     const int bytes = Gemv::shared_bytes(up_input_bytes(op), ceil_div(strips, blocks / pairs));
@@ -196,7 +196,7 @@ void run_up(const Experts& op, int strips, Real* activations) {
 void run_down(const Experts& op, const Real* activations, int inner) {
   const int bands = op.down.rows / op.router.experts / kBandRows;
   const int blocks = std::clamp<int>(sm_count / op.tokens, ceil_div(bands, kMaxUnits), bands);
-  with_expert_tile(op.down, [&](auto kind) {
+  with_tile(op.down, [&](auto kind) {
     using Tile = typename decltype(kind)::Type;
     using Gemv = BlockGemv<Tile, 1>;
     const int bytes = Gemv::shared_bytes(down_input_bytes(op), ceil_div(bands, blocks));

@@ -114,7 +114,7 @@ void run(const GroupedGemm& gemm) {
 // Larger tiles read an expert's weights fewer times, and smaller ones let more blocks share an SM.
 void grouped_gemm(const GroupedGemm& gemm) {
   const int usual_pairs = gemm.pairs / gemm.assignment.experts;
-  with_expert_tile(gemm.weight, [&](auto kind) {
+  with_tile(gemm.weight, [&](auto kind) {
     using Tile = typename decltype(kind)::Type;
     if constexpr (kWgmma) {
       if (usual_pairs > 56) return run<Tile, 16>(gemm);

@@ -20,7 +20,7 @@ constexpr int kStaticBytes = sizeof(int[kMaxExperts]) + 256;  // the counts and 
 // A stage holds a slice of both bands of a strip. A band's part is its tiles' codes, then scales, then offsets.
 template <class Tile>
 struct Layout {
-  static constexpr int kSliceTiles = 16 / Tile::kBits;
+  static constexpr int kSliceTiles = 16 / std::max(4, Tile::kBits);
   static constexpr int kBandBytes = kSliceTiles * Tile::kSlotBytes, kStageBytes = 2 * kBandBytes;
   static constexpr int kScalesAt = kSliceTiles * Tile::kCodeBytes, kScaleBytes = kSliceTiles * Tile::kScaleBytes;
   static constexpr int kBytes = kBlockStages * kStageBytes;
@@ -46,7 +46,8 @@ struct Layout {
   static __device__ __forceinline__ Tile take(unsigned stage, int band, int tile) {
     const unsigned lane = threadIdx.x % 32, first = stage + band * kBandBytes;
     return Tile::from_shared(first + tile * Tile::kCodeBytes + Tile::place_of(lane) * 16,
-                             first + kScalesAt + tile * Tile::kScaleBytes + lane / 2 * sizeof(Pair), kScaleBytes);
+                             first + kScalesAt + tile * Tile::kScaleBytes + lane / Tile::kScaleLanes * sizeof(Pair),
+                             kScaleBytes);
   }
 };
 
@@ -137,7 +138,7 @@ struct Dequantizing {
 // With half the instructions, by the raw codes. For whole slices of 4-bit integers, and up to eight pairs.
 template <bool Zeros>
 struct RawCodes {
-  using Mma = WarpMma<Zeros, 1>;
+  using Mma = WarpMma<QuantizedTile<4, Zeros>, 1>;
   Mma warp_mma;
 
   __device__ __forceinline__ explicit RawCodes(unsigned pipeline) : warp_mma(pipeline) {}
@@ -239,11 +240,11 @@ void run(const GroupedGemm& gemm) {
 void grouped_gemv(const GroupedGemm& gemm) {
   const Matrix& matrix = gemm.weight;
   const bool few = gemm.pairs <= 4 * gemm.assignment.experts;
-  if (few && matrix.bits == 4 && !matrix.fp4 && gemm.width % kSliceColumns == 0) {
+  if (few && is_plain_int4(matrix) && gemm.width % kSliceColumns == 0) {
     return matrix.zeros ? run<QuantizedTile<4, true>, 1, RawCodes<true>>(gemm)
                         : run<QuantizedTile<4, false>, 1, RawCodes<false>>(gemm);
   }
-  with_expert_tile(matrix, [&](auto kind) {
+  with_tile(matrix, [&](auto kind) {
     using Tile = typename decltype(kind)::Type;
     if constexpr (!std::is_same_v<Tile, DenseTile>) few ? run<Tile, 1>(gemm) : run<Tile, 2>(gemm);
   });

@@ -33,10 +33,10 @@ struct Pass {
 
 // A block's shared memory is the warps' pipelines, [kWarps][kStages] slices; what Inputs needs; and from byte `sums_at`
 // on, the sums of each pair of tokens.
-template <bool Zeros, int TokenGroups, class Inputs>
+template <class Tile, int TokenGroups, class Inputs>
 __global__ void __launch_bounds__(kThreads, 1)
     gemv_tma_kernel(Linear op, Grouped x, Partition own, Partition next, Pass pass, int sums_at) {
-  using Mma = WarpMma<Zeros, TokenGroups>;
+  using Mma = WarpMma<Tile, TokenGroups>;
   constexpr bool kRounds = Inputs::kRounds;
   extern __shared__ __align__(128) char shared[];
   __shared__ uint64_t mbarriers[kWarps][kStages];
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       mbarrier_expect_tx(barrier, Mma::kBytes);
       tma_load(to, band + next_slice * Mma::kCodeBytes, Mma::kCodeBytes, barrier, policy);
 #pragma unroll
-      for (int i = 0; i <= Zeros; ++i) {
+      for (int i = 0; i <= Tile::kZeros; ++i) {
         tma_load(to + Mma::kCodeBytes + i * Mma::kScaleBytes, scales + i * slices * Mma::kScaleBytes, Mma::kScaleBytes,
                  barrier, policy);
       }
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (!kRounds) warp_mma.compute_zero_terms();
 
   const unsigned own_sums = shared_address(partial + lane % 4 * pass.pair_sums() + warp * 32 + lane / 4 * 4);
-  const auto add_sums = [&](int band, const float(&sums)[TokenGroups][4], bool first) {
+  const auto add_sums = [&](int band, const float (&sums)[TokenGroups][4], bool first) {
 #pragma unroll
     for (int i = 0; i < TokenGroups; ++i) {
       if (8 * i + lane % 4 * 2 >= op.tokens) continue;
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 // The partition of the rows, and the layout of a block's shared memory.
-template <bool Zeros, int TokenGroups, class Inputs>
+template <class Tile, int TokenGroups, class Inputs>
 struct Layout {
   Partition own;
   Pass pass;
@@ -155,35 +155,35 @@ struct Layout {
     const int pairs = ceil_div(op.tokens, 2), max_bands = (own.units_each + !!own.larger_blocks) << op.gated;
     pass = {std::min(max_bands, kMaxSums / pairs / 2 * 2), 0};
     while (1 << pass.shift < pass.bands * kBandRows >> op.gated) ++pass.shift;
-    sums_at = kWarps * kStages * WarpMma<Zeros, TokenGroups>::kBytes + Inputs::shared_bytes(op.tokens);
+    sums_at = kWarps * kStages * WarpMma<Tile, TokenGroups>::kBytes + Inputs::shared_bytes(op.tokens);
     bytes = sums_at + pairs * pass.pair_sums() * sizeof(float);
   }
 };
 
-template <bool Zeros, int TokenGroups, class Inputs>
+template <class Tile, int TokenGroups, class Inputs>
 void run(const Linear& op, const Grouped& x) {
-  const auto [own, pass, sums_at, bytes] = Layout<Zeros, TokenGroups, Inputs>(op);
+  const auto [own, pass, sums_at, bytes] = Layout<Tile, TokenGroups, Inputs>(op);
   constexpr int kSumBytes = (kMaxSums * kBandSums + 4 * kGemvTokens / 2) * sizeof(float);
   constexpr int kWorstCase =
-      kWarps * kStages * WarpMma<Zeros, TokenGroups>::kBytes + Inputs::shared_bytes(8 * TokenGroups) + kSumBytes;
+      kWarps * kStages * WarpMma<Tile, TokenGroups>::kBytes + Inputs::shared_bytes(8 * TokenGroups) + kSumBytes;
   // choose() takes TmaInputs only where they fit.
   constexpr int kMaxShared = (std::is_same_v<Inputs, TmaInputs> ? kMaxDynamicShared : kWorstCase) + kStaticBytes;
-  launch<gemv_tma_kernel<Zeros, TokenGroups, Inputs>, kMaxShared>(own.blocks, kThreads, bytes, op, x, own,
-                                                                  next_partition(own), pass, sums_at);
+  launch<gemv_tma_kernel<Tile, TokenGroups, Inputs>, kMaxShared>(own.blocks, kThreads, bytes, op, x, own,
+                                                                 next_partition(own), pass, sums_at);
 }
 
-template <bool Zeros>
+template <class Tile>
 void choose(const Linear& op, const Grouped& x) {
   using OneRound = DirectInputs<false>;
   using Rounds = DirectInputs<true>;
   const bool rounds = op.weight.columns > kRoundColumns;
-  if (op.tokens > 8) return rounds ? run<Zeros, 2, Rounds>(op, x) : run<Zeros, 2, OneRound>(op, x);
+  if (op.tokens > 8) return rounds ? run<Tile, 2, Rounds>(op, x) : run<Tile, 2, OneRound>(op, x);
   if (rounds) {
-    const bool copied = x.group_stride == kGroup && Layout<Zeros, 1, TmaInputs>(op).bytes <= kMaxDynamicShared;
-    return copied ? run<Zeros, 1, TmaInputs>(op, x) : run<Zeros, 1, Rounds>(op, x);
+    const bool copied = x.group_stride == kGroup && Layout<Tile, 1, TmaInputs>(op).bytes <= kMaxDynamicShared;
+    return copied ? run<Tile, 1, TmaInputs>(op, x) : run<Tile, 1, Rounds>(op, x);
   }
-  if (!gemv_tma_fuses_norm(op)) return run<Zeros, 1, OneRound>(op, x);
-  op.tokens == 1 ? run<Zeros, 1, NormedToken>(op, x) : run<Zeros, 1, NormedInputs>(op, x);
+  if (!gemv_tma_fuses_norm(op)) return run<Tile, 1, OneRound>(op, x);
+  op.tokens == 1 ? run<Tile, 1, NormedToken>(op, x) : run<Tile, 1, NormedInputs>(op, x);
 }
 
 }  // namespace
@@ -198,7 +198,12 @@ bool gemv_tma_fuses_norm(const Linear& op) {
   return plain && op.tokens <= 8 && op.width <= kRoundColumns;
 }
 
-void gemv_tma(const Linear& op, const Grouped& x) { op.weight.zeros ? choose<true>(op, x) : choose<false>(op, x); }
+void gemv_tma(const Linear& op, const Grouped& x) {
+  with_tile(op.weight, [&](auto kind) {
+    using Tile = typename decltype(kind)::Type;
+    if constexpr (Tile::kBits == 4) choose<Tile>(op, x);
+  });
+}
 
 }  // namespace llmc
 

@@ -12,12 +12,13 @@ namespace llmc {
 constexpr int kSliceTiles = 4, kSliceColumns = kSliceTiles * kColumnTile, kSliceGroups = kSliceColumns / kGroup;
 
 // For up to 8 * TokenGroups tokens. A slice is its tiles' codes, then their scales, then their offsets.
-template <bool Zeros, int TokenGroups>
+template <class Tile, int TokenGroups>
 struct WarpMma {
-  using Tile = QuantizedTile<4, Zeros>;
+  static constexpr bool kZeros = Tile::kZeros, kSmallGroups = Tile::kGroupSize < kGroup;
   static constexpr int kCodeBytes = kSliceTiles * Tile::kCodeBytes, kScaleBytes = kSliceTiles * Tile::kScaleBytes;
   static constexpr int kBytes = kSliceTiles * Tile::kSlotBytes;
-  static constexpr bool kScalesSums = TokenGroups == 1;  // for more tokens, dequantizing the codes costs less
+  // For more tokens, dequantizing the codes costs less; and other formats' codes cannot be multiplied raw.
+  static constexpr bool kScalesSums = TokenGroups == 1 && Tile::kPlainInt4;
   // Read as float16, a raw code is a subnormal in units of 2^-24, or 2^-20 in row g + 8. In bfloat16 it has 128 added.
   static constexpr bool kSubnormal = kScalesSums && LLMC_DTYPE == 1;
   static constexpr float kUpperFactor = kSubnormal ? 0x1p24f : 1, kLowerFactor = kSubnormal ? 0x1p20f : 1;
@@ -36,7 +37,8 @@ struct WarpMma {
       own_words[odd] =
           keep_in_register(stages + Tile::place_of(lane / 4 * 4 + 2 * odd + lane % 4 / 2) * 16 + lane % 2 * 8);
     }
-    own_scales = keep_in_register(stages + kCodeBytes + lane / 4 * 8);
+    own_scales =
+        keep_in_register(stages + kCodeBytes + (kSmallGroups ? lane / 4 * 16 + lane % 4 / 2 * 4 : lane / 4 * 8));
   }
 
   // `x` starts at the slice. Lanes beyond the last token repeat it.
@@ -67,10 +69,12 @@ struct WarpMma {
     for (int group = 0; group < kSliceGroups; ++group) {
       const uint2 words = in_shared<uint2>(own_words[group % 2] + stage_at + group / 2 * Tile::kCodeBytes);
       const auto pair_from = [&](int first) {
-        const uint2 both = in_shared<uint2>(own_scales + stage_at + first + group / 2 * Tile::kScaleBytes);
+        const unsigned tile_scales = own_scales + stage_at + first + group / 2 * Tile::kScaleBytes;
+        if (kSmallGroups) return bits_as<Pair>(in_shared<unsigned>(tile_scales + group % 2 * 8));
+        const uint2 both = in_shared<uint2>(tile_scales);
         return bits_as<Pair>(group % 2 ? both.y : both.x);
       };
-      const Pair scales = pair_from(0), offsets = Zeros ? pair_from(kScaleBytes) : Pair{};
+      const Pair scales = pair_from(0), offsets = kZeros ? pair_from(kScaleBytes) : Pair{};
       if constexpr (kScalesSums) {
         float c[4];
         memcpy(c, zero_terms[group], sizeof(c));
@@ -78,7 +82,7 @@ struct WarpMma {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           sums[0][i] += c[i] * float(i / 2 ? scales.y : scales.x);
-          if (Zeros) sums[0][i] += zero_terms[group][i] * (float(i / 2 ? offsets.y : offsets.x) * (-1 / kZeroCode));
+          if (kZeros) sums[0][i] += zero_terms[group][i] * (float(i / 2 ? offsets.y : offsets.x) * (-1 / kZeroCode));
         }
       } else {
 #pragma unroll

@@ -22,24 +22,26 @@ __global__ void pack_tiles(Matrix into, const uint8_t* codes, const Real* scales
   const int64_t upper = int64_t(blockIdx.x * kBandRows + lane / 4) * into.columns + tile * kColumnTile + lane % 4 * 16;
   const int64_t lower = upper + 8 * into.columns;
 
-  unsigned words[kBits] = {};
+  Tile packed{};
 #pragma unroll
   for (int n = 0; n < 32; ++n) {
     const int step = n / 8, i = n / 2 % 4, second = n % 2;
-    const int64_t at = (i % 2 ? lower : upper) + 4 * step + i / 2 * 2 + second;
-    const unsigned code = kBits == 8 ? codes[at] : codes[at / 2] >> at % 2 * 4 & 15;
-    words[Tile::word_of(step, i)] |= code << Tile::shift_of(i, second);
+    const int64_t bit = ((i % 2 ? lower : upper) + 4 * step + i / 2 * 2 + second) * kBits;
+    const unsigned two_bytes = codes[bit / 8] | codes[(bit + kBits - 1) / 8] << 8;
+    packed.put(step, i, second, two_bytes >> bit % 8 & ((1 << kBits) - 1));
   }
+  const unsigned* const words = packed.words;
 #pragma unroll
-  for (int i = 0; i < kBits; i += 4) {
+  for (int i = 0; i + 4 <= kBits; i += 4) {
     store(place.codes + tile * Tile::kCodeBytes + i * 128, uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
   }
-  if (lane % 2) return;
-  const auto offset = [&](int64_t at) {
-    return ((1 << kBits) / 2 - float(zeros[at / kGroup])) * float(scales[at / kGroup]);
-  };
-  place.scales[tile * 16] = Pair{scales[upper / kGroup], scales[lower / kGroup]};
-  if (zeros) place.scales[(place.tiles + tile) * 16] = pair_of(offset(upper), offset(lower));
+#pragma unroll
+  for (int i = kBits / 4 * 4; i < kBits; ++i) place.odd_word(tile, i) = words[i];
+  if (lane % Tile::kScaleLanes) return;
+  const int64_t first = upper / Tile::kGroupSize, second = lower / Tile::kGroupSize;
+  const auto offset = [&](int64_t group) { return ((1 << kBits) / 2 - float(zeros[group])) * float(scales[group]); };
+  place.scales[tile * Tile::kScalePairs] = Pair{scales[first], scales[second]};
+  if (zeros) place.scales[(place.tiles + tile) * Tile::kScalePairs] = pair_of(offset(first), offset(second));
 }
 
 template <class Tile>

@@ -15,8 +15,9 @@ import tvm_ffi
 
 from llmc.compiler.kernels.arguments import Op
 from llmc.compiler.kernels.build import ObjectStore, backend, build_objects, link
-from llmc.compiler.kernels.sizes import HeadShape
+from llmc.compiler.kernels.sizes import Formats, HeadShape
 from llmc.targets import choose_target, cpu_archs
+from llmc.weight_format import MatrixFormat
 
 DTYPES = {"float16": np.dtype("float16"), "bfloat16": np.dtype(ml_dtypes.bfloat16), "float32": np.dtype("float32")}
 TOKEN_COUNTS = (1, 2, 8, 9, 16, 17, 33, 64, 65, 300, 600)
@@ -30,13 +31,18 @@ class Build(NamedTuple):
     arch: str  # a CPU instruction set, or "cuda" for this host's card
     dtype: str
     head_dim: int = 64
+    formats: tuple[MatrixFormat, ...] = ()  # in place of the usual ones
+
+    @property
+    def name(self) -> str:
+        return f"{self.arch}-{self.dtype}-{self.head_dim}" + f"-{len(self.formats)}formats" * bool(self.formats)
 
     def parameter(self) -> Any:
         """`make test` has every build for this host's best instruction set. Each of the others would take as long to
         compile, so it has their float16 with a usual and an odd head size, and `make soak` has the rest."""
         sampled = self.arch == cpu_archs()[0] or (self.dtype == "float16" and self.head_dim in (64, 80))
         marks = [pytest.mark.gpu] if self.arch == "cuda" else [] if sampled else [pytest.mark.soak]
-        return pytest.param(self, id="-".join(map(str, self)), marks=marks)
+        return pytest.param(self, id=self.name, marks=marks)
 
 
 def builds(dtypes: tuple[str, ...] = tuple(DTYPES), gpu: bool = True) -> list[Any]:
@@ -47,8 +53,9 @@ def builds(dtypes: tuple[str, ...] = tuple(DTYPES), gpu: bool = True) -> list[An
 @functools.cache
 def library_path(build: Build) -> Path:
     target = choose_target("cuda") if build.arch == "cuda" else choose_target("cpu", build.arch)
-    path = Path(_FOLDER.name) / ("-".join(map(str, build)) + ".so")
-    objects = build_objects(target, build.dtype, [HeadShape(build.head_dim)], ObjectStore(target, path.parent))
+    path = Path(_FOLDER.name) / f"{build.name}.so"
+    store, formats = ObjectStore(target, path.parent), Formats(build.formats, build.formats)
+    objects = build_objects(target, build.dtype, [HeadShape(build.head_dim)], store, formats=formats)
     link(target, objects, path)
     return path
 

@@ -2,63 +2,83 @@
 
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
+from llmc.abi import CODINGS
+from llmc.weight_format import FLOAT, FP4, MatrixFormat
 from tests.compiler.kernels.harness import Array, Device
 
-FORMATS = {"q4": (4, False), "q4-zeros": (4, True), "q8": (8, False), "q8-zeros": (8, True), "plain": (0, False)}
-E2M1 = np.array(
-    [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
-)  # the kind "fp4", which only experts have
+# Those that a build has unless it names others. Its experts can be "fp4" too.
+FORMATS = {
+    "q4": MatrixFormat.of_bits(4),
+    "q4-zeros": MatrixFormat.of_bits(4, zeros=True),
+    "q8": MatrixFormat.of_bits(8),
+    "q8-zeros": MatrixFormat.of_bits(8, zeros=True),
+    "plain": FLOAT,
+}
+VALUES = {
+    "fp4": np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]),
+    "nl4": np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113.0]),
+    "fp8": np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64) / 256,
+}
 
 
 class Matrix(NamedTuple):
     packed: Array
     weights: np.ndarray  # [rows, columns], padded to 32 and 64
-    bits: int
-    zeros: bool
-    fp4: bool
+    format: MatrixFormat
+
+    @property
+    def bits(self) -> int:
+        return self.format.bits
+
+    @property
+    def fp8(self) -> bool:
+        return self.format.element == "fp8"
 
     @property
     def arguments(self) -> dict:
         rows, columns = self.weights.shape
-        form = {"bits": self.bits, "zeros": self.zeros, "fp4": self.fp4}
-        return {"data": self.packed, "rows": rows, "columns": columns} | form
+        return {"data": self.packed, "rows": rows, "columns": columns} | self.format.arguments
 
 
 def random_matrix(
-    device: Device, rng: np.random.Generator, kind: str, rows: int, width: int, code: int | None = None
+    device: Device, rng: np.random.Generator, kind: str | MatrixFormat, rows: int, width: int, code: int | None = None
 ) -> Matrix:
-    """Columns beyond `width` hold 0. With `code`, all the others have that code."""
-    fp4 = kind == "fp4"
-    bits, has_zeros = FORMATS["q4" if fp4 else kind]
+    """Columns beyond `width` hold 0, if any code does. With `code`, all the others have that code."""
+    format = (FORMATS | {"fp4": FP4})[kind] if isinstance(kind, str) else kind
+    bits, size, table = format.bits, format.group, VALUES.get(format.coding)
     rows, columns = -(-rows // 32) * 32, -(-width // 64) * 64
     scales = zeros = None
     if bits:
-        groups = (rows, columns // 32)
-        scales = (rng.uniform(0.5, 2, groups) * rng.choice([-1, 1], groups) / 2**bits / 8).astype(device.stored)
+        groups, span = (rows, columns // size), 2**bits if table is None else 2 * np.nanmax(table)
+        scales = (rng.uniform(0.5, 2, groups) * rng.choice([-1, 1], groups) / span / 8).astype(device.stored)
         scales[0, 0], scales[1, 0] = 0, 3e-6  # float16 holds the second as a subnormal
-        if fp4:  # as in MXFP4
+        if format == FP4:  # as in MXFP4
             scales = (2.0 ** rng.integers(-7, -4, groups)).astype(device.stored)
             scales[0, 0], scales[1, 0] = 0, 2.0**-18
-        offsets = np.full(groups, 0.0 if fp4 else 2.0 ** (bits - 1))
-        if has_zeros:
+        offsets = np.full(groups, 2.0 ** (bits - 1) if table is None else 0.0)
+        if format.zeros:
             offsets = rng.uniform(0, 2**bits - 1, groups)
-            offsets[:, width // 32 :] = offsets[:, width // 32 :].round()  # so that a code can stand for 0
+            offsets[:, width // size :] = offsets[:, width // size :].round()  # so that a code can stand for 0
             zeros = offsets.astype(device.stored)
             offsets = zeros.astype(np.float64)
-        offsets = offsets.repeat(32, 1)
+        offsets = offsets.repeat(size, 1)
         codes = rng.integers(0, 2**bits, (rows, columns), np.uint8)
+        if format.coding == "fp8":
+            codes[codes % 128 == 127] = 1  # not NaN
         if code is not None:
             codes[:] = code
         codes[:, width:] = offsets[:, width:]
-        weights = (E2M1[codes] if fp4 else codes - offsets) * scales.astype(np.float64).repeat(32, 1)
-        values = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+        weights = (codes - offsets if table is None else table[codes]) * scales.astype(np.float64).repeat(size, 1)
+        stream = np.unpackbits(codes[..., None], axis=2, count=bits, bitorder="little").reshape(rows, -1)
+        values = np.packbits(stream, axis=1, bitorder="little")
     else:
         values = rng.normal(0, 0.05, (rows, columns)).astype(device.stored)
         values[:, width:] = 0
         weights = values.astype(np.float64)
-    size = sum(array.nbytes for array in (values, scales, zeros) if array is not None)
-    packed = device.empty((rows // 32, size // (rows // 32)), np.uint8)
-    device.pack(values, scales, zeros, columns, bits, packed)
-    return Matrix(packed, weights, bits, has_zeros, fp4)
+    total = sum(array.nbytes for array in (values, scales, zeros) if array is not None)
+    packed = device.empty((rows // 32, total // (rows // 32)), np.uint8)
+    device.pack(values, scales, zeros, columns, bits, CODINGS.index(format.coding), size, packed)
+    return Matrix(packed, weights, format)

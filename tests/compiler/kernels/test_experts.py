@@ -145,7 +145,7 @@ class Layer:
         """`planned` is the token count that the scratch memory is sized for."""
         device, options, router, x = self.device, self.options, self.router, inputs["x"]
         shape = (self.up.weights.shape[1], self.down.weights.shape[1], self.up.bits, self.down.bits, options.permuted)
-        size = ExpertsSize(planned or len(x), router.experts, router.top_k, *shape)
+        size = ExpertsSize(planned or len(x), router.experts, router.top_k, *shape, self.up.fp8 or self.down.fp8)
         with device.temporaries():
             scratch = device.empty((device.backend.experts_scratch(size, device.build.dtype),), np.uint8)
             out = device.empty(x.shape, np.float32)
@@ -196,7 +196,7 @@ class Layer:
         rows = len(matrix.weights) // self.router.experts
         weights, rounding = matrix.weights[expert * rows : (expert + 1) * rows], precision(self.device.act) / 2
         variance = variance + (rounding * x) ** 2
-        if self.device.is_cpu and matrix.bits:
+        if self.device.is_cpu and matrix.bits and not matrix.fp8:
             padded = np.pad(np.abs(x), ((0, 0), (0, -x.shape[1] % 32)))
             variance += (padded.reshape(len(x), -1, 32).max(-1).repeat(32, 1)[:, : x.shape[1]] / 127) ** 2 / 12
         weights = weights[:, : x.shape[1]]

@@ -80,7 +80,7 @@ class Layer:
         device, matrix, options = self.device, self.matrix, self.options
         rows, columns = matrix.weights.shape
         float_out = self.output_dtype == np.float32 and not options.activation
-        size = LinearSize(planned or len(x), rows, columns, self.width, matrix.bits, float_out)
+        size = LinearSize(planned or len(x), rows, columns, self.width, matrix.bits, float_out, matrix.fp8)
         scratch = device.empty((device.backend.linear_scratch(size, device.build.dtype),), np.uint8)
         out = device.empty((len(x), self.outputs), self.output_dtype)
         device.run(
@@ -107,7 +107,7 @@ class Layer:
         padding = ((0, 0), (0, weights.shape[1] - self.width))
         seen = seen[:, self.permutation] if options.permuted else np.pad(seen, padding)
         variance = (precision(self.device.act) * seen / 2) ** 2
-        if self.device.is_cpu and self.matrix.bits and not exact_inputs:
+        if self.device.is_cpu and self.matrix.bits and not self.matrix.fp8 and not exact_inputs:
             steps = np.abs(seen).reshape(len(x), -1, 32).max(-1).repeat(32, 1) / 127
             variance += steps**2 / 12
         expected = seen @ weights.T + (0 if self.bias is None else self.bias)
@@ -127,9 +127,9 @@ class Layer:
         assert_within(self.run(x, residual), expected, allowed, (x.shape, self.outputs, options))
 
 
-def whole_inputs(rng: np.random.Generator, tokens: int, width: int) -> np.ndarray:
+def whole_inputs(rng: np.random.Generator, tokens: int, width: int, group: int = 32) -> np.ndarray:
     """Inputs that int8 and every float type hold exactly: each group is -127 to 127, times a power of two."""
-    groups = rng.integers(-127, 128, (tokens, -(-width // 32), 32)).astype(np.float64)
+    groups = rng.integers(-127, 128, (tokens, -(-width // group), group)).astype(np.float64)
     groups[..., 3] = rng.choice([-127, 127], groups.shape[:2])
     groups *= 2.0 ** rng.integers(-8, -4, (*groups.shape[:2], 1))
     return groups.reshape(tokens, -1)[:, :width]
