@@ -1,16 +1,18 @@
 """Builds a model library: the Relax VM program, the kernels and the metadata, in one shared object."""
 
+import json
 import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")  # or importing TVM builds a torch extension
 
 import tvm
 from tvm import relax, tirx
 
-from llmc.compiler.graph import trace_heads, trace_model
+from llmc.compiler.graph import HEAD_SHAPES, trace_heads, trace_model
 from llmc.compiler.kernels import build
 from llmc.compiler.kernels.generated.build import build_generated
 from llmc.compiler.kernels.signatures import OPTIONAL
@@ -20,24 +22,27 @@ from llmc.config import ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import parse, replacing
 from llmc.heads import HeadsConfig
-from llmc.metadata import SECTION, Metadata, fingerprint
+from llmc.metadata import KV_CACHE_DTYPE, SECTION, Metadata, fingerprint
 from llmc.targets import Target
 
 
 def plan_library(
     config: ModelConfig | HeadsConfig,
     target: Target,
-    overrides: Mapping[str, int] | None = None,
+    overrides: Mapping[str, Any] | None = None,
     capture: str = "",
     dump: Path | None = None,
 ) -> tuple[tvm.IRModule, Metadata]:
     """Go as far as memory planning, which needs no C++ compiler."""
     overrides = dict(overrides or {})
+    fp8_cache = overrides.pop(KV_CACHE_DTYPE, None) == "fp8"
     fields = config.model_dump() | overrides
     if isinstance(config, HeadsConfig):
+        if fp8_cache:
+            raise LlmcError(f"Medusa heads have no KV cache. Give {KV_CACHE_DTYPE} when you compile their model.")
         graph = trace_heads(parse(HeadsConfig, fields, "--overrides"), target)
     else:
-        graph = trace_model(parse(ModelConfig, fields, "--overrides"), target, capture)
+        graph = trace_model(parse(ModelConfig, fields, "--overrides"), target, capture, fp8_cache)
     if dump:
         pipeline.write_dump(graph.module, dump, "00-traced")
     module = pipeline.run(pipeline.PLANNING, graph.module, dump)
@@ -62,7 +67,7 @@ def compile_library(
     config: ModelConfig | HeadsConfig,
     target: Target,
     output: Path,
-    overrides: Mapping[str, int] | None = None,
+    overrides: Mapping[str, Any] | None = None,
     capture: str = "",
     dump: Path | None = None,
 ) -> Metadata:
@@ -84,7 +89,7 @@ def compile_library(
         if isinstance(config, ModelConfig):  # heads run on their model's kernels
             dtype, store = config.quantization.dtype, build.ObjectStore(target, folder)
             unused = _unused_operations(module)
-            kernels = build.build_objects(target, dtype, _head_shapes(config), store, unused, _formats(metadata))
+            kernels = build.build_objects(target, dtype, _head_shapes(module), store, unused, _formats(metadata))
             objects = [*kernels, build_generated(target, dtype, store), *objects]
         if dump:
             (dump / "metadata.json").write_text(metadata.model_dump_json(indent=1), encoding="utf-8")
@@ -112,6 +117,5 @@ def _formats(metadata: Metadata) -> Formats:
     return Formats(*(tuple(m.format for m in matrices if bool(m.experts) == routed) for routed in (False, True)))
 
 
-def _head_shapes(config: ModelConfig) -> set[HeadShape]:
-    shapes = {HeadShape(attention.head_dim) for attention in config.architecture.attentions}
-    return shapes | {HeadShape(config.vision.encoder.head_dim, causal=False)} if config.vision else shapes
+def _head_shapes(module: tvm.IRModule) -> list[HeadShape]:
+    return [HeadShape(*fields) for fields in json.loads(str(module.attrs[HEAD_SHAPES]))]

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,9 +24,10 @@ from llmc.compiler.passes.quantize import quantize
 from llmc.compiler.passes.shard import shard
 from llmc.config import ModelConfig
 from llmc.heads import HeadsConfig
-from llmc.metadata import ALIGNMENT, CacheGroup, EncoderSizes, Parameter, page_tables, round_up
+from llmc.metadata import ALIGNMENT, FP8, CacheGroup, EncoderSizes, Parameter, page_tables, round_up
 from llmc.targets import Target
 
+HEAD_SHAPES = "llmc.head_shapes"  # a module's attribute: those that its functions attend with, as JSON
 SAMPLE_ROWS = 64  # bounds the logits' memory; more rows go through in blocks
 
 
@@ -34,12 +36,13 @@ class Graph(NamedTuple):
     facts: dict[str, Any]  # the fields of Metadata that tracing settles
 
 
-def trace_model(config: ModelConfig, target: Target, capture: str = "") -> Graph:
+def trace_model(config: ModelConfig, target: Target, capture: str = "", fp8_cache: bool = False) -> Graph:
     arch, dtype, ranks = config.architecture, config.quantization.dtype, config.tensor_parallel_shards
     model = Decoder(arch)
     encoder = Encoder(config.vision.encoder, arch.hidden_size) if config.vision else None
     layers = _fit([model, encoder] if encoder else [model], config)
-    groups, stride = model.cache_groups(dtype, config.context_window_size), model.head.packed_rows * ranks
+    groups = model.cache_groups(FP8 if fp8_cache else dtype, config.context_window_size)
+    stride = model.head.packed_rows * ranks
 
     chunk = config.prefill_chunk_size
     bounds = {"tokens": chunk, "wanted": chunk, "rows": min(SAMPLE_ROWS, chunk)}
@@ -190,4 +193,5 @@ def _export(
     for name in methods:
         attributes = {"tir_var_upper_bound": trace.bounds, "relax.memory_plan_dynamic_func_output": True}
         module[name] = module[name].with_attrs(attributes)
+    module = module.with_attr(HEAD_SHAPES, json.dumps(sorted(trace.head_shapes)))
     return module, [described[id(parameter)] for _, parameter in parameters]

@@ -20,8 +20,11 @@ from llmc.weight_format import FLOAT, MatrixFormat
 SECTION = ".llmc_metadata"
 INTERFACE_VERSION = 2  # of the library's functions and this record; the runtime takes only its own
 ALIGNMENT = 256  # bytes, of everything placed in an arena
-ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
+FP8 = "float8_e4m3fn"
+ITEM_BYTES = {"uint8": 1, FP8: 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 SIZE_FIELDS = ("context_window_size", "prefill_chunk_size", "max_batch_size", "tensor_parallel_shards")
+KV_CACHE_DTYPE = "kv_cache_dtype"  # an override that no config has: `auto` or `fp8`
+COMPILE_KEYS = (*SIZE_FIELDS, KV_CACHE_DTYPE)
 PADDING = -1
 
 
@@ -125,7 +128,7 @@ class Metadata(Frozen):
     tvm_version: str
     target: Target
     fingerprint: dict[str, Any]  # of the config before `overrides`
-    overrides: dict[str, int]
+    overrides: dict[str, int]  # of SIZE_FIELDS; the cache's dtype is in its groups
 
     parameters: tuple[Parameter, ...]
     dtype: str  # of scales and unquantized matrices

@@ -29,12 +29,12 @@ _ALIASES = {"max_total_sequence_length": "max_total_seq_length"}
 
 
 def parse_overrides(given: str | Mapping[str, Any] | None, keys: Collection[str]) -> dict[str, Any]:
-    """The values of `keys` that were given: whole numbers from 1, but for gpu_memory_utilization, a share."""
-    values = {}
+    """The values of `keys` that were given: whole numbers from 1, but for a share and a dtype."""
+    values, readers = {}, {"gpu_memory_utilization": _share, "kv_cache_dtype": _cache_dtype}
     for key, text in _pairs(given or {}):
         key = _ALIASES.get(key, key)
         if key in keys and (key, text) != ("spec_draft_length", "0"):  # which is the default
-            values[key] = _share(key, text) if key == "gpu_memory_utilization" else _count(key, text)
+            values[key] = readers.get(key, _count)(key, text)
         elif key in _MEANINGLESS:
             print(f"Ignoring the override {key}: {_MEANINGLESS[key]}.", file=sys.stderr)
         elif key in _UNSUPPORTED:
@@ -72,3 +72,9 @@ def _share(key: str, text: str) -> float:
     if not 0 < value <= 1:
         raise LlmcError(f"the override {key} must be above 0 and at most 1, such as 0.85, not {text!r}.")
     return value
+
+
+def _cache_dtype(key: str, text: str) -> str:
+    if text not in ("auto", "fp8", "fp8_e4m3"):  # the last is vLLM's other name for fp8
+        raise LlmcError(f"the override {key} must be fp8, or auto for the model's own float type, not {text!r}.")
+    return text.removesuffix("_e4m3")

@@ -79,7 +79,7 @@ class Builder:
         """The library for any configured folder. `overrides` are those of `llmc compile`."""
         config = HeadsConfig.find(folder) or ModelConfig.load(folder)
         target = choose_target(device, arch or (self.compile_for if device == "cuda" else None))
-        overrides = {key: value for key, value in overrides.items() if value != getattr(config, key)}
+        overrides = {key: value for key, value in overrides.items() if value != getattr(config, key, None)}
         flags = os.environ.get("NVCC_APPEND_FLAGS")
         path = self.libraries / f"{_key(fingerprint(config), target.model_dump(), overrides, flags)}.so"
         if not path.exists():

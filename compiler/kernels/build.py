@@ -93,7 +93,7 @@ def _jobs(target: Target, dtype: str, shapes: Iterable[HeadShape], formats: Form
     # The common sources get no instruction-set flags and are linked first, so the library opens on any processor.
     host, compiler = [*host_command(), "-O2"], compile_command(target, dtype)
     typed, shapes = f"-DLLMC_DTYPE={DTYPE_CODES[dtype]}", sorted(shapes)
-    listed = " ".join(f"X({shape.namespace}, {shape.head_dim}, {int(shape.causal)})" for shape in shapes)
+    listed = " ".join(f"X({shape.namespace}, {', '.join(str(int(field)) for field in shape)})" for shape in shapes)
     jobs = [
         ([*host, *(f"-isystem{path}" for path in ffi_includes())], FOLDER / "common/exports.cc"),
         ([*host, typed, f"-DLLMC_HEAD_SHAPES(X)={listed}"], FOLDER / "common/dispatch.cc"),
@@ -101,8 +101,8 @@ def _jobs(target: Target, dtype: str, shapes: Iterable[HeadShape], formats: Form
     for source in sorted((FOLDER / target.device).rglob("*.c[cu]")):
         if source.stem.startswith("attention"):
             for shape in shapes:
-                macros = [f"-DLLMC_STACK={shape.namespace}", f"-DLLMC_HEAD_DIM={shape.head_dim}"]
-                jobs.append(([*compiler, typed, *macros, f"-DLLMC_CAUSAL={int(shape.causal)}"], source))
+                macros = [f"-DLLMC_{name.upper()}={int(value)}" for name, value in shape._asdict().items()]
+                jobs.append(([*compiler, typed, f"-DLLMC_STACK={shape.namespace}", *macros], source))
         elif source.stem in backend(target).WITHOUT_DTYPE:
             jobs.append((compiler, source))
         else:

@@ -3,7 +3,7 @@
 header.py turns each of HAND_WRITTEN into a C++ struct and an export, and generated/build.py turns each of GENERATED
 into a kernel's parameters. Python calls both kinds by keyword. Besides plain numbers, there are two element types:
 
-    stored  the library's dtype: scales, zeros, unquantized matrices and the KV cache
+    stored  the library's dtype: scales, zeros, unquantized matrices and the KV cache, unless that is FP8
     act     activations between two kernels: float32 on the CPU, and `stored` on CUDA
 
 The residual stream, logits, norm weights and biases are always float32.
@@ -153,25 +153,34 @@ GATHER_ROWS = Op("gather_rows", x=In("u32"), words=int, rows=In("i32", "count"),
 # window, those at or below its position - window.
 ATTENTION = Op(
     "attention",
-    qkv=In("act"),  # [tokens, heads + 2 * kv_heads, head_dim]
+    qkv=In("act"),  # [tokens, the heads of the queries and then those that kv_source names, head_dim]
+    # projected  kv_heads keys, and then as many values
+    # keys       only the keys: a value is its key before that is normed and rotated
+    # cached     none: an earlier call has cached them, so nothing is written and `batch.slots` is not read
+    kv_source=Choice("KvSource", "projected", "keys", "cached"),
     heads=int,  # a multiple of kv_heads; neighbours share a KV head
-    head_dim=int,  # a multiple of 8, at most 256. The kernels are compiled once for each (head_dim, causal).
+    head_dim=int,  # this and the next three are a HeadShape (sizes.py), for each of which the kernels are compiled
+    # If not 0, this is latent attention: only keys are cached, and so many of their first dims serve as the values.
+    # key_norm covers just those dims, and RoPE starts after them. Queries have no norm.
+    latent_dim=0,
+    fp8=False,  # the cache holds E4M3 floats, with no scale. Values beyond 448 are clamped.
     causal=True,  # otherwise every token sees its whole sequence, and there are neither trees nor windows
     query_norm=NORM,  # RMS, over one head
     key_norm=NORM,
+    value_norm=False,  # RMS too, with no weight, and with key_norm's eps
     rope=In("f32", "_, _, rope_pairs", optional=True),  # from ROPE_TABLE; rotates (i, i + rope_pairs)
     batch=BATCH,
     # The last axis is 16 tokens of a head that is padded to a multiple of 32, in an order of the back end's choosing.
     # Pages are reused without clearing, so what lies beyond a sequence's length, or behind its window, must not reach
     # its result. Page numbers behind a window stay in range, but name other sequences' pages.
-    cache=InOut("stored", "_, cache_pages, kv_heads, _, page_values"),  # the kernel gets only the slice `layer`
+    cache=InOut("any", "_, cache_pages, kv_heads, page_halves, page_values"),  # the kernel gets only the slice `layer`
     layer=int,
     scale=float,
     softcap=0.0,  # 0 is off
     window=0,  # 0 is off
     sinks=In("f32", optional=True),  # [heads]: one more score in each head's softmax, not scaled, and with no value
     scratch=Scratch(),
-    out=Out("act"),  # [tokens, heads, head_dim]
+    out=Out("act"),  # [tokens, heads, latent_dim or head_dim]
 )
 
 # A cache group of recurrent states. A slot holds one sequence's, or a snapshot. Each head has a matrix [key_dim,

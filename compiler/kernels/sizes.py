@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from llmc.abi import PAGE_TOKENS
+from llmc.errors import LlmcError
+from llmc.metadata import round_up
 from llmc.weight_format import MatrixFormat
 
 
@@ -10,10 +13,30 @@ class HeadShape(NamedTuple):
 
     head_dim: int
     causal: bool = True
+    latent_dim: int = 0
+    fp8: bool = False
 
     @property
     def namespace(self) -> str:
-        return f"{'causal' if self.causal else 'bidirectional'}_{self.head_dim}"
+        latent = f"_latent_{self.latent_dim}" if self.latent_dim else ""
+        return f"{'causal' if self.causal else 'bidirectional'}_{self.head_dim}{latent}{'_fp8' * self.fp8}"
+
+    @property
+    def cached_dim(self) -> int:
+        return round_up(self.head_dim, 32)
+
+    def page_shape(self, kv_heads: int) -> tuple[int, ...]:
+        """A head has keys and values, or latent keys alone."""
+        return kv_heads, 1 if self.latent_dim else 2, PAGE_TOKENS * self.cached_dim
+
+    def check(self) -> None:
+        value_dim = self.latent_dim or self.head_dim
+        wide = value_dim == 512 and self.head_dim <= 576
+        if self.head_dim % 8 or value_dim % 8 or not (self.head_dim <= 256 or wide):
+            raise LlmcError(
+                f"llmc has no attention for keys of {self.head_dim} dimensions and values of {value_dim}. It takes "
+                "multiples of 8 up to 256, heads of 512, and latents of 512 with up to 64 rotated dimensions."
+            )
 
 
 class Formats(NamedTuple):

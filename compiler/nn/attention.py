@@ -1,19 +1,18 @@
 """Attention over a paged KV cache."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvm.relax.frontend import nn
 
 from llmc import architecture
-from llmc.abi import PAGE_TOKENS
 from llmc.compiler.kernels.signatures import ATTENTION, SCALE_QUERIES, SIGMOID_GATE, SUM_SQUARES, WIDE_NORM
-from llmc.compiler.kernels.sizes import AttentionSize
+from llmc.compiler.kernels.sizes import AttentionSize, HeadShape
 from llmc.compiler.nn import ops, splits
 from llmc.compiler.nn.block import Block
 from llmc.compiler.nn.layers import Norm
 from llmc.compiler.nn.ops import Trace
-from llmc.metadata import PADDING, CacheGroup, Split, round_up
+from llmc.metadata import FP8, PADDING, CacheGroup, Split
 from llmc.rope import Rope
 from llmc.weight_specs import WeightSpec
 
@@ -33,13 +32,18 @@ class MixerInputs(NamedTuple):
         own_names = {name: self.step[name] for name in ("positions", "slots", "tree_masks")}
         return own_names | {"sequence": self.step["sequences"], "pages": self.step["tail"]}
 
+    @property
+    def cache_arguments(self) -> dict[str, Any]:
+        """Those of ATTENTION that say where the layer's keys and values are."""
+        return {"batch": self.batch, "cache": self.cache, "layer": self.cache_layer, "fp8": self.cache.dtype == FP8}
+
 
 def cached_dim(head_dim: int) -> int:
-    return round_up(head_dim, 32)
+    return HeadShape(head_dim).cached_dim
 
 
-def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
-    return kv_heads, 2, PAGE_TOKENS * cached_dim(head_dim)
+def page_shape(kv_heads: int, head_dim: int, latent: bool = False) -> tuple[int, ...]:
+    return HeadShape(head_dim, latent_dim=head_dim * latent).page_shape(kv_heads)
 
 
 def norm_all_heads(trace: Trace, qkv: nn.Tensor, query_norm: Norm, key_norm: Norm, clip: float = 0.0) -> nn.Tensor:
@@ -104,9 +108,7 @@ class Attention(Block):
             head_dim=spec.head_dim,
             **{kind: self.norms[kind].arguments for kind in ("query_norm", "key_norm") if spec.qk_norm},
             rope=spec.rope and inputs.ropes[spec.rope],
-            batch=inputs.batch,
-            cache=inputs.cache,
-            layer=inputs.cache_layer,
+            **inputs.cache_arguments,
             scale=spec.scale or spec.head_dim**-0.5,
             softcap=spec.softcap,
             window=spec.window,

@@ -10,6 +10,7 @@ from tvm.relax.frontend.nn.core import wrap_nested
 
 from llmc.compiler.kernels import signatures
 from llmc.compiler.kernels.arguments import InOut, Op, Scratch
+from llmc.compiler.kernels.sizes import HeadShape
 from llmc.metadata import ITEM_BYTES
 
 AFTER = "llmc_after"  # gives its first argument once the others exist. passes/ordering.py removes it.
@@ -24,6 +25,7 @@ class Trace:
     bounds: dict[str, int]  # the largest value of each symbolic size
     captured: dict[str, nn.Tensor] | None = None  # if wanted, activations by name, which `step` then returns too
     scratch_bytes: int = 0  # kernels run one after another, so they share one buffer of the largest size asked for
+    head_shapes: set[HeadShape] = field(default_factory=set)  # those that attention was called with
     _scratch: nn.Tensor = field(init=False)
     _last_writes: dict[int, nn.Tensor] = field(init=False)  # by the id of a buffer, the result of its last writer
 
@@ -48,6 +50,10 @@ class Trace:
         Relax takes every call to be pure, and may drop or reorder it. So a buffer that a kernel writes in place is made
         to depend on the result of its last writer.
         """
+        if op is signatures.ATTENTION:
+            head = HeadShape(**{name: values[name] for name in HeadShape._fields if name in values})
+            head.check()
+            self.head_shapes.add(head)
         arguments, written = [], []
         for kind, value in op.bind(values):
             if isinstance(kind, Scratch):

@@ -30,7 +30,8 @@ def _config_path(model: str) -> Path:
 @click.option("--arch", help="sm_75 or newer; x86-64-v4-vnni, -v4, -v3 or generic.  [default: this host's]")
 @click.option(
     "--overrides",
-    help='"key=value;..." over context_window_size, prefill_chunk_size, max_batch_size and tensor_parallel_shards.',
+    help='"key=value;..." over context_window_size, prefill_chunk_size, max_batch_size and tensor_parallel_shards; '
+    "or kv_cache_dtype=fp8.",
 )
 @click.option("--debug-dump", type=click.Path(path_type=Path), help="A folder for the module after each pass.")
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The library to write.")
@@ -54,7 +55,7 @@ def command(
     """
     from llmc.config import ModelConfig
     from llmc.heads import HeadsConfig
-    from llmc.metadata import SIZE_FIELDS
+    from llmc.metadata import COMPILE_KEYS
     from llmc.overrides import parse_overrides
     from llmc.quantization.schemes import describes
     from llmc.targets import choose_target
@@ -68,7 +69,7 @@ def command(
             f"{model} is configured for {config.quantization.name}, not {quantization}. "
             "Leave out --quantization, or give it to `llmc gen_config`."
         )
-    sizes = parse_overrides(overrides, SIZE_FIELDS)
+    sizes = parse_overrides(overrides, COMPILE_KEYS)
     what = "Medusa heads" if isinstance(config, HeadsConfig) else config.model_type
     click.echo(f"Compiling {what} in {config.quantization.name} for {target.arch}", err=True)
 

@@ -75,7 +75,7 @@ def _default_for(source: Path | None) -> str | None:
     return None if stated or beside or source.name == MLC_CONFIG else DEFAULT_QUANTIZATION
 
 
-def library(folder: Path, config: ModelConfig | HeadsConfig, target: Target, overrides: Mapping[str, int]) -> Path:
+def library(folder: Path, config: ModelConfig | HeadsConfig, target: Target, overrides: Mapping[str, Any]) -> Path:
     package = Path(llmc.__file__).parent
     sources = [path for path in (package / "compiler").resolve().rglob("*.*") if "__pycache__" not in path.parts]
     code = [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted([*sources, *package.glob("*.py")])]

@@ -11,7 +11,7 @@ from llmc.config import CONFIG_FILE, ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import Frozen, parse
 from llmc.heads import HeadsConfig
-from llmc.metadata import SIZE_FIELDS, Metadata, OlderLibraryError, read_metadata
+from llmc.metadata import COMPILE_KEYS, KV_CACHE_DTYPE, SIZE_FIELDS, Metadata, OlderLibraryError, read_metadata
 from llmc.overrides import parse_overrides
 from llmc.runtime.deploy import build_cache, drafts, older_libraries
 from llmc.runtime.deploy.buffers import DRAFT_CHUNK
@@ -23,7 +23,7 @@ from llmc.targets import choose_target, parse_device
 from llmc.weights import StoredWeights
 
 _ENGINE_KEYS = ("gpu_memory_utilization", "max_num_sequence", "max_total_seq_length", "spec_draft_length")
-OVERRIDE_KEYS = (*_ENGINE_KEYS, *SIZE_FIELDS)
+OVERRIDE_KEYS = (*_ENGINE_KEYS, *COMPILE_KEYS)
 DRAFT_SIZES = {"tensor_parallel_shards": 1, "prefill_chunk_size": DRAFT_CHUNK}
 
 
@@ -71,12 +71,13 @@ def read_engine_config(
     )
 
 
-def compile_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> dict[str, int]:
+def compile_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """What a library must be built with to honour these run-time overrides."""
     sizes = {key: overrides[key] for key in SIZE_FIELDS if key in overrides}
     if overrides.get("max_num_sequence", 0) > sizes.get("max_batch_size", config.max_batch_size):
         sizes["max_batch_size"] = overrides["max_num_sequence"]
-    return {key: value for key, value in sizes.items() if value != getattr(config, key)}
+    cache = {KV_CACHE_DTYPE: "fp8"} if overrides.get(KV_CACHE_DTYPE) == "fp8" else {}
+    return {key: value for key, value in sizes.items() if value != getattr(config, key)} | cache
 
 
 def check_quantization(folder: Path, config: ModelConfig, quantization: str | None) -> None:

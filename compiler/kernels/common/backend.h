@@ -4,8 +4,8 @@
 // arguments and contracts. Here is what the worker calls directly. Faults are thrown as std::runtime_error.
 //
 // A build fixes LLMC_DTYPE (0 float32, 1 float16, 2 bfloat16), which C++ calls Stored. The files named attention* are
-// compiled for each head shape, with LLMC_HEAD_DIM and LLMC_CAUSAL, into the namespace LLMC_STACK. Every other size is
-// an argument.
+// compiled for each HeadShape (../sizes.py), whose fields are macros, into the namespace LLMC_STACK. Every other size
+// is an argument.
 #pragma once
 
 #include <cstddef>
@@ -94,7 +94,19 @@ void with_format(const Matrix& matrix, Use use) {
 namespace LLMC_STACK {
 constexpr int kHeadDim = LLMC_HEAD_DIM;
 constexpr int kCachedDim = (kHeadDim + 31) / 32 * 32;  // a head's width in the cache
-constexpr bool kCausal = LLMC_CAUSAL;
+constexpr bool kCausal = LLMC_CAUSAL, kLatent = LLMC_LATENT_DIM > 0, kFp8 = LLMC_FP8;
+constexpr int kValueDim = kLatent ? LLMC_LATENT_DIM : kHeadDim;  // also how many dims a norm covers
+constexpr int kCachedValueDim = (kValueDim + 31) / 32 * 32;
+constexpr int kFirstRotated = LLMC_LATENT_DIM;
+constexpr int kPageHalves = kLatent ? 1 : 2;  // keys, and values
+
+// Where a head starts in qkv. Heads are numbered as if it had all queries, keys and values, whatever its kv_source.
+LLMC_INLINE int64_t head_start(const Attention& op, int token, int head) {
+  const int present = op.heads + (kCached - op.kv_source) * op.kv_heads;
+  return (int64_t(token) * present + (head < present ? head : head - op.kv_heads)) * kHeadDim;
+}
+static_assert(kCached - kProjected == 2 && kCached - kKeys == 1);
+
 void attention(const Attention& op, Scratch scratch);
 }  // namespace LLMC_STACK
 #endif
@@ -108,10 +120,10 @@ void check_strip_bytes(const Matrix& matrix, int64_t planned);  // in dispatch.c
 
 // ---- Speculation. The lists are on the host, and their entries take effect one after another.
 
-// A whole cache group: Stored [layers, pages, kv_heads, 2, 16 * cached_dim].
+// A whole cache group: [layers, pages, kv_heads, halves, 16 * cached_dim]. A latent cache has only the keys' half.
 struct Cache {
   void* data;
-  int layers, pages, kv_heads, cached_dim;
+  int layers, pages, kv_heads, halves, cached_dim, element_bytes;
 };
 void move_tokens(const Cache& cache, const Move* moves, int count);
 void recount(uint32_t* counts, int stride, const Recount* recounts, int count);  // `counts` is as in Sample

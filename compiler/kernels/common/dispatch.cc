@@ -1,5 +1,6 @@
 // What is done to an operation's arguments on either device, before its kernel sees them.
 #include <algorithm>
+#include <tuple>
 
 #include "backend.h"
 
@@ -23,8 +24,8 @@ void complete(Embed& op) {
 }
 
 void complete(Attention& op) {
-  const int64_t layer_values = int64_t(op.cache_pages) * op.kv_heads * 2 * op.page_values;
-  op.cache = static_cast<char*>(op.cache) + op.layer * layer_values * kStoredBytes;
+  const int64_t layer_values = int64_t(op.cache_pages) * op.kv_heads * op.page_halves * op.page_values;
+  op.cache = static_cast<char*>(op.cache) + op.layer * layer_values * (op.fp8 ? 1 : kStoredBytes);
 }
 
 void complete(GroupNorm& op) { op.first_sharer = this_rank / op.sharers * op.sharers; }
@@ -33,16 +34,17 @@ void check_strip_bytes(const Matrix& matrix, int64_t planned) {
   if (matrix.strip_bytes() != planned) throw std::runtime_error("a packed matrix has the wrong size");
 }
 
-// LLMC_HEAD_SHAPES(X) is X(namespace, head_dim, causal) for each attention that the library has.
-#define LLMC_DECLARE(stack, dim, is_causal)  \
+// LLMC_HEAD_SHAPES(X) is X(namespace, head_dim, causal, latent_dim, fp8) for each attention that the library has.
+#define LLMC_DECLARE(stack, ...)             \
   namespace stack {                          \
   void attention(const Attention&, Scratch); \
   }
 LLMC_HEAD_SHAPES(LLMC_DECLARE)
 
 void attention(const Attention& op, Scratch scratch) {
-#define LLMC_TRY(stack, dim, is_causal) \
-  if (op.head_dim == dim && op.causal == is_causal) return stack::attention(op, scratch);
+  const std::tuple<int, int, int, int> shape{op.head_dim, op.causal, op.latent_dim, op.fp8};
+#define LLMC_TRY(stack, ...) \
+  if (shape == std::tuple(__VA_ARGS__)) return stack::attention(op, scratch);
   LLMC_HEAD_SHAPES(LLMC_TRY)
   throw std::runtime_error("the library has no attention for this head size");
 }

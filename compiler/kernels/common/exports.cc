@@ -35,7 +35,8 @@ void Pack(Tensor values, Maybe scales, Maybe zeros, int columns, int bits, int c
 
 // The lists are int32 arrays on the host.
 void MoveTokens(Tensor cache, Tensor moves) {
-  const Cache whole{data(cache), size(cache, 0), size(cache, 1), size(cache, 2), size(cache, 4) / kPageTokens};
+  Cache whole{data(cache), size(cache, 0), size(cache, 1), size(cache, 2), size(cache, 3)};
+  whole.cached_dim = size(cache, 4) / kPageTokens, whole.element_bytes = cache.dtype().bits / 8;
   move_tokens(whole, data<Move>(moves), int(bytes(moves) / sizeof(Move)));
 }
 

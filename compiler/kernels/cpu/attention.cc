@@ -28,7 +28,8 @@ uint64_t hidden_before(const Attention& op, const Sequence& sequence, int index)
 // Hidden tokens are not counted: see Pages.
 KeyRange keys_seen(const Attention& op, const Sequence& sequence, int index) {
   if (!kCausal) return {0, sequence.length};
-  const int end = sequence.length - sequence.count + index + 1 - __builtin_popcountll(hidden_before(op, sequence, index));
+  const int end =
+      sequence.length - sequence.count + index + 1 - __builtin_popcountll(hidden_before(op, sequence, index));
   const int begin = op.window ? op.batch.positions[sequence.first_token + index] - op.window + 1 : 0;
   return {smaller(larger(begin, 0), end - 1), end};
 }
@@ -54,18 +55,18 @@ class Pages {
     }
   }
 
-  const Stored* operator[](int page) const {
+  const Cached* operator[](int page) const {
     page = smaller(page, last_);
     return page < first_copied_ ? shared(page) : copies_[smaller(page - first_copied_, kPathPages - 1)];
   }
 
  private:
-  const Stored* shared(int page) const { return page_of(op_, table_[page], kv_head_); }
+  const Cached* shared(int page) const { return page_of(op_, table_[page], kv_head_); }
 
   const Attention& op_;
   const int32_t* table_;
   int kv_head_, last_, first_copied_ = INT32_MAX;
-  alignas(kCacheLine) Stored copies_[kPathPages][2 * kPageValues];
+  alignas(kCacheLine) Cached copies_[kPathPages][kPageHalves * kPageValues];
 };
 
 class Attender {
@@ -102,7 +103,8 @@ class Attender {
   void cut_runs() {
     const int most = larger(1, kRunRows / group_);
     int covered = 0;
-    for (const Sequence* sequence = op_.batch.sequence; sequence < op_.batch.sequence + op_.batch.sequences; ++sequence) {
+    for (const Sequence* sequence = op_.batch.sequence; sequence < op_.batch.sequence + op_.batch.sequences;
+         ++sequence) {
       if (sequence->count <= 0) continue;
       covered += sequence->count;
       if (covered > op_.batch.tokens || sequence->first_token + sequence->count > op_.batch.tokens ||
@@ -116,7 +118,8 @@ class Attender {
           const KeyRange more = keys_seen(op_, *sequence, end);
           keys = {smaller(keys.begin, more.begin), more.end};
         }
-        const int first_segment = keys.begin / kSegmentKeys, segments = ceil_div(keys.end, kSegmentKeys) - first_segment;
+        const int first_segment = keys.begin / kSegmentKeys,
+                  segments = ceil_div(keys.end, kSegmentKeys) - first_segment;
         runs_[run_count_++] = {sequence, first, end - first, first_segment, segments, 0, nullptr};
       }
     }
@@ -167,11 +170,19 @@ class Attender {
     const float* queries = queries_ + (first_token * group_ + first_row) * kCachedDim;
     for (int row = 0; row < rows; ++row) totals[row].sum = 0;
     Partial partials[kTileRows];
+    alignas(kCacheLine) Cached latent_values[kLatent ? kSegmentPages : 1][kPageValues];
     Segment segment;
     segment.softcap = op_.softcap;
     segment.out = partials;
     for (int index = first_segment; index < end_segment; ++index) {
       for (int i = 0; i < 2 * kSegmentPages; ++i) segment.pages[i] = pages[index * kSegmentPages + i];
+      for (int i = 0; i < kSegmentPages; ++i) {
+        const bool repeats = i && segment.pages[i] == segment.pages[i - 1];  // as they do beyond the last key
+        if (kLatent && !repeats) transpose_values(segment.pages[i], latent_values[i]);
+        segment.values[i] = !kLatent  ? segment.pages[i] + kPageValues
+                            : repeats ? segment.values[i - 1]
+                                      : latent_values[i];
+      }
       const auto within = [&](int key) { return smaller(larger(key - index * kSegmentKeys, 0), kSegmentKeys); };
       for (int first = 0; first < rows; first += kTileRows) {
         const int count = smaller(kTileRows, rows - first);
@@ -193,13 +204,14 @@ class Attender {
   void write_row(const Run& run, int kv_head, int row, const Partial& total) const {
     const int64_t token = run.sequence->first_token + run.first + row / group_;
     const int head = kv_head * group_ + row % group_;
-    float* out = static_cast<float*>(op_.out) + (token * op_.heads + head) * kHeadDim;
+    float* out = static_cast<float*>(op_.out) + (token * op_.heads + head) * kValueDim;
     float factor = total.sum == 0 ? __builtin_nanf("") : 1 / total.sum;  // 0 if every score was -inf
     if (op_.sinks && total.sum != 0) {
       const float lead = op_.sinks[head] - total.largest, shrink = exp_of_negative(minus_size(splat(lead)))[0];
       factor = lead > 0 ? shrink / (total.sum * shrink + 1) : 1 / (total.sum + shrink);
     }
-    for (int i = 0; i < kHeadDim; i += kLanes) store_first(out + i, load(total.values + i) * factor, kHeadDim - i);
+    factor *= kCachedUnit;
+    for (int i = 0; i < kValueDim; i += kLanes) store_first(out + i, load(total.values + i) * factor, kValueDim - i);
   }
 
   const Attention& op_;

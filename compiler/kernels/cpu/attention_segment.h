@@ -17,7 +17,7 @@ constexpr int kTileRows = kLanes == 4 ? 4 : 6;  // queries that share each load 
 
 // A softmax over some of the keys, not yet divided by its sum.
 struct alignas(kCacheLine) Partial {
-  float values[kCachedDim];
+  float values[kCachedValueDim];
   float largest, sum;  // of the scores, and of exp(score - largest); the sum is 0 if no key was seen
 };
 
@@ -30,7 +30,7 @@ static inline void merge(Partial& into, const Partial& next) {
   const Floats shrink = exp_of_negative(minus_size(splat(into.largest - next.largest))), one = splat(1.f);
   const bool rises = next.largest > into.largest;
   const Floats old_share = rises ? shrink : one, new_share = rises ? one : shrink;
-  for (int i = 0; i < kCachedDim; i += kLanes) {
+  for (int i = 0; i < kCachedValueDim; i += kLanes) {
     store(into.values + i, fma(load(next.values + i), new_share, load(into.values + i) * old_share));
   }
   into.sum = into.sum * old_share[0] + next.sum * new_share[0];
@@ -44,10 +44,11 @@ struct KeyRange {
 
 struct Segment {
   // Its pages and then the next segment's, which are only prefetched. All can be read, also beyond the last key.
-  const Stored* pages[2 * kSegmentPages];
-  const float* queries;      // [rows][kCachedDim]
-  KeyRange seen[kTileRows];  // by each row, counted from the segment's start; may be empty
-  KeyRange keys;             // seen by any row; not empty
+  const Cached* pages[2 * kSegmentPages];
+  const Cached* values[kSegmentPages];  // of its own pages
+  const float* queries;                 // [rows][kCachedDim]
+  KeyRange seen[kTileRows];             // by each row, counted from the segment's start; may be empty
+  KeyRange keys;                        // seen by any row; not empty
   float softcap;
   Partial* out;  // [rows]
 };
@@ -57,21 +58,21 @@ using Scores = float[kSegmentKeys];
 // Scores kVectors * kLanes keys from `first` on, and fetches their values.
 template <int kRows, int kVectors>
 LLMC_ALWAYS void score_keys(const Segment& segment, int first, Scores* scores) {
-  const Stored* keys[kVectors];
+  const Cached* keys[kVectors];
   LLMC_UNROLL for (int v = 0; v < kVectors; ++v) {
     const unsigned key = first + v * kLanes;
     keys[v] = segment.pages[key / kPageTokens] + key % kPageTokens;
   }
   Floats sums[kRows][kVectors] = {};
   const float* queries = segment.queries;
-  constexpr int kLineDims = kCacheLine / (kPageTokens * sizeof(Stored));
+  constexpr int kLineDims = kCacheLine / (kPageTokens * sizeof(Cached));
   for (int line = 0; line < kHeadDim; line += kLineDims) {
     LLMC_UNROLL for (int v = 0; v < kVectors; v += kPageTokens / kLanes) {
-      __builtin_prefetch(keys[v] + kPageValues + line * kPageTokens, 0, 2);
+      if (!kLatent) __builtin_prefetch(keys[v] + kPageValues + line * kPageTokens, 0, 2);
     }
     LLMC_UNROLL for (int i = 0; i < kLineDims; ++i) {
       Floats key[kVectors];
-      LLMC_UNROLL for (int v = 0; v < kVectors; ++v) key[v] = load_stored(keys[v] + (line + i) * kPageTokens);
+      LLMC_UNROLL for (int v = 0; v < kVectors; ++v) key[v] = load_cached(keys[v] + (line + i) * kPageTokens);
       LLMC_UNROLL for (int r = 0; r < kRows; ++r) {
         const Floats query = splat(queries[r * kCachedDim + line + i]);
         LLMC_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(key[v], query, sums[r][v]);
@@ -115,13 +116,13 @@ LLMC_ALWAYS void sum_values(const Segment& segment, int first, const Scores* wei
   for (int key = segment.keys.begin; key < segment.keys.end;) {
     const int page = key / kPageTokens, end = smaller(segment.keys.end, (page + 1) * kPageTokens);
     const int offset = key % kPageTokens * kCachedDim + first;
-    const Stored *values = segment.pages[page] + kPageValues + offset, *ahead = segment.pages[kSegmentPages + page] + offset;
+    const Cached *values = segment.values[page] + offset, *ahead = segment.pages[kSegmentPages + page] + offset;
     for (; key < end; ++key, values += kCachedDim, ahead += kCachedDim) {
-      LLMC_UNROLL for (int i = 0; i < kVectors * kLanes; i += kCacheLine / sizeof(Stored)) {
+      LLMC_UNROLL for (int i = 0; i < kVectors * kLanes; i += kCacheLine / sizeof(Cached)) {
         __builtin_prefetch(ahead + i, 0, 2);
       }
       Floats value[kVectors];
-      LLMC_UNROLL for (int v = 0; v < kVectors; ++v) value[v] = load_stored(values + v * kLanes);
+      LLMC_UNROLL for (int v = 0; v < kVectors; ++v) value[v] = load_cached(values + v * kLanes);
       LLMC_UNROLL for (int r = 0; r < kRows; ++r) {
         const Floats weight = splat(weights[r][key]);
         LLMC_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(value[v], weight, sums[r][v]);
@@ -145,8 +146,9 @@ static void attend_rows(const Segment& segment) {
     }
   }
   for (int r = 0; r < kRows; ++r) weigh_keys(segment, segment.seen[r], scores[r], segment.out[r]);
-  for (int first = 0; first + kStep <= kCachedDim; first += kStep) sum_values<kRows, kVectors>(segment, first, scores);
-  if constexpr (kCachedDim % kStep) sum_values<kRows, kVectors / 2>(segment, kCachedDim - kStep / 2, scores);
+  for (int first = 0; first + kStep <= kCachedValueDim; first += kStep)
+    sum_values<kRows, kVectors>(segment, first, scores);
+  if constexpr (kCachedValueDim % kStep) sum_values<kRows, kVectors / 2>(segment, kCachedValueDim - kStep / 2, scores);
 }
 
 template <int... kIndex>

@@ -7,21 +7,22 @@ namespace llmc {
 
 // attention_cache.h gives the order within a page.
 void move_tokens(const Cache& cache, const Move* moves, int count) {
-  struct Element {
-    char bytes[kStoredBytes];
-  };
-  const int dim = cache.cached_dim, values = kPageTokens * dim;
+  const int size = cache.element_bytes, row = cache.cached_dim * size, values = kPageTokens * row;
   for (int64_t layer = 0; layer < cache.layers; ++layer) {
     for (int head = 0; head < cache.kv_heads; ++head) {
       const auto page = [&](int slot) {
         const int64_t index = (layer * cache.pages + slot / kPageTokens) * cache.kv_heads + head;
-        return static_cast<Element*>(cache.data) + index * 2 * values;
+        return static_cast<char*>(cache.data) + index * cache.halves * values;
       };
       for (const Move* move = moves; move < moves + count; ++move) {
-        Element *from = page(move->source), *to = page(move->target);
+        char *from = page(move->source), *to = page(move->target);
         const int from_place = move->source % kPageTokens, to_place = move->target % kPageTokens;
-        for (int i = 0; i < dim; ++i) to[i * kPageTokens + to_place] = from[i * kPageTokens + from_place];
-        memmove(to + values + to_place * dim, from + values + from_place * dim, dim * sizeof(Element));
+        for (int at = 0; at < values; at += kPageTokens * size) {
+          char* const target = to + at + to_place * size;
+          const char* const source = from + at + from_place * size;
+          size == 1 ? memmove(target, source, 1) : memmove(target, source, kStoredBytes);
+        }
+        if (cache.halves == 2) memmove(to + values + to_place * row, from + values + from_place * row, row);
       }
     }
   }

@@ -3,65 +3,89 @@
 // A row is one (new token, query head) of a KV head, so with GQA the heads that share keys share each MMA.
 #pragma once
 
+#include "attention_fp8.cuh"
 #include "kv_page.cuh"
-#include "numbers.cuh"
 
 namespace llmc::LLMC_STACK {
 
 constexpr int kChunks = kCachedDim / 32;
 constexpr int kParts = kCachedDim / 8;                 // a part is 8 dims of a head
-constexpr int kPageEights = 2 * kPageTokens * kParts;  // one KV head's share of a page
-constexpr int kDecodeRows = 64;                        // a sequence with more rows goes to prefill attention
+constexpr int kPageValues = kPageTokens * kCachedDim;  // elements of one KV head's keys in a page, or of its values
+constexpr int kPageBytes = kPageHalves * kPageValues * sizeof(Cached);
+constexpr int kDecodeRows = kLatent ? 128 : 64;  // a sequence with more rows goes to prefill attention
+constexpr bool kWide = kCachedDim > 256;  // a row's results do not fit one warp's registers, so several share its dims
 
 void attention_decode(const Attention& op, bool append_kv, Scratch scratch);
 void attention_prefill(const Attention& op);
 
-__device__ __forceinline__ Eight* cached_page(const Attention& op, int page, int kv_head) {
-  return static_cast<Eight*>(op.cache) + (int64_t(page) * op.kv_heads + kv_head) * kPageEights;
+__device__ __forceinline__ Cached* cached_page(const Attention& op, int page, int kv_head) {
+  return static_cast<Cached*>(op.cache) + (int64_t(page) * op.kv_heads + kv_head) * (kPageHalves * kPageValues);
 }
 
-// Dims 8 * part onwards of one of qkv's heads, normed and rotated if it is a query or a key.
-static __device__ __noinline__ Floats any_head_part(const Attention& op, int token, int head, int part) {
-  const int dim = 8 * part, pairs = op.rope ? op.rope_pairs : 0;
-  if (dim >= kHeadDim) return {};
-  const Real* x = static_cast<const Real*>(op.qkv) + (int64_t(token) * (op.heads + 2 * op.kv_heads) + head) * kHeadDim;
-  Floats out = load_floats(x + dim);
-  if (head >= op.heads + op.kv_heads) return out;
+__device__ __forceinline__ const Real* head_of(const Attention& op, int token, int head) {
+  return static_cast<const Real*>(op.qkv) + head_start(op, token, head);
+}
 
-  const Norm& norm = head < op.heads ? op.query_norm : op.key_norm;
+__device__ __forceinline__ bool is_normed(const Attention& op, int head) {
+  return head < op.heads                 ? bool(op.query_norm.weight)
+         : head < op.heads + op.kv_heads ? bool(op.key_norm.weight)
+                                         : op.value_norm;
+}
+
+// What its norm multiplies a head by, before the weights. Each aligned group of `Lanes` lanes has one head.
+template <int Lanes>
+__device__ __forceinline__ float inverse_rms(const Attention& op, int token, int head) {
+  const Real* x = head_of(op, token, head);
+  const int end = is_normed(op, head) ? kValueDim : 0;
+  float squares = 0;
+#pragma unroll 4
+  for (int first = threadIdx.x % Lanes * 8; first < end; first += 8 * Lanes) {
+    const Floats values = load_floats(x + first);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) squares += values.at[i] * values.at[i];
+  }
+  return rsqrtf(warp_sum<Lanes>(squares) / kValueDim + (head < op.heads ? op.query_norm : op.key_norm).eps);
+}
+
+// Dims 8 * part onwards of one of qkv's heads, normed, and rotated if it is a query or a key. `scale` is the head's
+// inverse_rms(), or 0 to have this thread work that out alone.
+static __device__ __noinline__ Floats any_head_part(const Attention& op, int token, int head, int part,
+                                                    float scale = 0) {
+  if (8 * part >= kHeadDim) return {};
+  const Real* x = head_of(op, token, head) + kFirstRotated;
+  const bool value = head >= op.heads + op.kv_heads;
+  const int dim = 8 * part - kFirstRotated, pairs = op.rope && !value && dim >= 0 ? op.rope_pairs : 0;
+  Floats out = load_floats(x + dim);
+
   const float* table = op.rope + int64_t(token) * 2 * pairs;
-  const bool whole = pairs % 8 == 0 && dim < 2 * pairs;  // all eight are rotated, and their partners lie together
+  const bool turns = dim >= 0 && dim < 2 * pairs;
+  const bool whole = turns && pairs % 8 == 0;  // all eight are rotated, and their partners lie together
   const int partner = dim < pairs ? dim + pairs : dim - pairs, angle = min(dim, partner);
   Floats other{}, cosine{}, sine{};
   if (whole)
     other = load_floats(x + partner), cosine = load<Floats>(table + angle), sine = load<Floats>(table + pairs + angle);
 
-  float scale = 1;
-  if (norm.weight) {
-    float squares = 0;
-    for (int first = 0; first < kHeadDim; first += 8) {
-      const Floats values = load_floats(x + first);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) squares += values.at[i] * values.at[i];
-    }
-    scale = rsqrtf(squares / kHeadDim + norm.eps);
+  const bool normed = is_normed(op, head) && 8 * part < kValueDim;  // a latent's rotated dims are not
+  const float* weight = (head < op.heads ? op.query_norm : op.key_norm).weight;
+  if (normed) {
+    if (scale == 0) scale = inverse_rms<1>(op, token, head);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      out.at[i] *= scale * norm.weight[dim + i];
-      if (whole) other.at[i] *= scale * norm.weight[partner + i];
+      out.at[i] *= value ? scale : scale * weight[8 * part + i];
+      if (whole) other.at[i] *= scale * weight[partner + i];
     }
   }
   if (whole) {
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       out.at[i] = out.at[i] * cosine.at[i] + (dim < pairs ? -1 : 1) * other.at[i] * sine.at[i];
-  } else if (dim < 2 * pairs) {
+  } else if (turns) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int own = dim + i, mate = own < pairs ? own + pairs : own - pairs;
       if (own >= 2 * pairs) break;
-      const float value = float(x[mate]) * (norm.weight ? scale * norm.weight[mate] : 1.f);
-      out.at[i] = out.at[i] * table[min(own, mate)] + (own < pairs ? -value : value) * table[pairs + min(own, mate)];
+      const float mates = float(x[mate]) * (normed ? scale * weight[mate] : 1.f);
+      out.at[i] = out.at[i] * table[min(own, mate)] + (own < pairs ? -mates : mates) * table[pairs + min(own, mate)];
     }
   }
   return out;
@@ -69,14 +93,14 @@ static __device__ __noinline__ Floats any_head_part(const Attention& op, int tok
 
 // Most models have full RoPE and no QK norm. That case has no branch, so its loads are issued together.
 __device__ __forceinline__ bool rope_only(const Attention& op) {
-  return kHeadDim == kCachedDim && op.rope && 2 * op.rope_pairs == kHeadDim && !op.query_norm.weight &&
-         !op.key_norm.weight;
+  return !kLatent && kHeadDim == kCachedDim && op.rope && 2 * op.rope_pairs == kHeadDim && !op.query_norm.weight &&
+         !op.key_norm.weight && !op.value_norm;
 }
 
 __device__ __forceinline__ Floats rotated_head_part(const Attention& op, int token, int head, int part) {
   constexpr int kPairs = kCachedDim / 2;
   const int dim = 8 * part;
-  const Real* x = static_cast<const Real*>(op.qkv) + (int64_t(token) * (op.heads + 2 * op.kv_heads) + head) * kHeadDim;
+  const Real* x = head_of(op, token, head);
   const float* table = op.rope + int64_t(token) * kHeadDim + dim % kPairs;
   Floats out = load_floats(x + dim);
   const Floats other = load_floats(x + (dim + kPairs) % kHeadDim), cosine = load<Floats>(table),
@@ -90,39 +114,48 @@ __device__ __forceinline__ Floats rotated_head_part(const Attention& op, int tok
   return out;
 }
 
-// With a QK norm, a head's parts can add up their squares by shuffles if neighbouring lanes hold them, in order.
+// With a QK norm, a head's parts can add up their squares by shuffles if neighbouring lanes hold them, in order. A wide
+// head takes two warps, and each gets the other's half along with RoPE's partners.
 __device__ __forceinline__ bool norms_by_shuffle(const Attention& op) {
-  return kHeadDim == kCachedDim && 32 % kParts == 0 && op.rope && op.rope_pairs % 8 == 0 && op.query_norm.weight &&
-         op.key_norm.weight;
+  const bool fits = kWide ? 2 * op.rope_pairs == kHeadDim : 32 % kParts == 0 && op.rope_pairs % 8 == 0;
+  return !kLatent && kHeadDim == kCachedDim && op.rope && fits && op.query_norm.weight &&
+         (op.key_norm.weight || op.kv_source == kCached);
 }
 
 __device__ __forceinline__ Floats shuffled_head_part(const Attention& op, int token, int head, int part) {
   const int dim = 8 * part, pairs = op.rope_pairs;
   const bool value = head >= op.heads + op.kv_heads, turns = dim < 2 * pairs;
   const int partner = dim < pairs ? dim + pairs : dim - pairs, angle = turns ? min(dim, partner) : 0;
-  const Real* x = static_cast<const Real*>(op.qkv) + (int64_t(token) * (op.heads + 2 * op.kv_heads) + head) * kHeadDim;
+  const Real* x = head_of(op, token, head);
   const float* table = op.rope + int64_t(token) * 2 * pairs + angle;
   const Norm& norm = head < op.heads ? op.query_norm : op.key_norm;
   Floats out = load_floats(x + dim);
   const Floats gamma = load<Floats>(norm.weight + dim), cosine = load<Floats>(table),
                sine = load<Floats>(table + pairs);
-  const unsigned first_lane = threadIdx.x % 32 / kParts * kParts, lanes = ~0u >> (32 - kParts) % 32 << first_lane;
+  Floats far{}, far_gamma{};
+  if (kWide) far = load_floats(x + partner), far_gamma = load<Floats>(norm.weight + partner);
+  constexpr int kLanes = std::min(kParts, 32);
+  const unsigned first_lane = threadIdx.x % 32 / kLanes * kLanes, lanes = ~0u >> (32 - kLanes) << first_lane;
   float squares = 0;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) squares += out.at[i] * out.at[i];
+  for (int i = 0; i < 8; ++i) {
+    squares += out.at[i] * out.at[i];
+    if (kWide) squares += far.at[i] * far.at[i];
+  }
 #pragma unroll
-  for (int distance = kParts / 2; distance; distance /= 2) squares += __shfl_xor_sync(lanes, squares, distance);
-  const float scale = rsqrtf(squares / kHeadDim + norm.eps);
+  for (int distance = kLanes / 2; distance; distance /= 2) squares += __shfl_xor_sync(lanes, squares, distance);
+  const float scale = value && !op.value_norm ? 1 : rsqrtf(squares / kHeadDim + norm.eps);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float own = out.at[i] * scale * gamma.at[i], other = __shfl_sync(lanes, own, first_lane + partner / 8);
-    if (!value) out.at[i] = turns ? own * cosine.at[i] + (dim < pairs ? -other : other) * sine.at[i] : own;
+    const float scaled = out.at[i] * scale, own = scaled * gamma.at[i];
+    const float other = kWide ? far.at[i] * scale * far_gamma.at[i] : __shfl_sync(lanes, own, first_lane + partner / 8);
+    out.at[i] = value ? scaled : turns ? own * cosine.at[i] + (dim < pairs ? -other : other) * sine.at[i] : own;
   }
   return out;
 }
 
-__device__ __forceinline__ Floats head_part(const Attention& op, int token, int head, int part) {
-  return rope_only(op) ? rotated_head_part(op, token, head, part) : any_head_part(op, token, head, part);
+__device__ __forceinline__ Floats head_part(const Attention& op, int token, int head, int part, float scale = 0) {
+  return rope_only(op) ? rotated_head_part(op, token, head, part) : any_head_part(op, token, head, part, scale);
 }
 
 // The index in qkv of a KV head's key, or of its value.
@@ -134,13 +167,18 @@ __device__ __forceinline__ int cached_head(const Attention& op, int kv_head, boo
 __device__ __forceinline__ void write_cache(const Attention& op, int slot, int kv_head, bool key, int part,
                                             Floats values) {
   const int place = slot % kPageTokens;
-  // Masked values are multiplied by 0, so one that is not finite would spoil the page for its next owner.
+  const CachedEight rounded = rounded_for_cache(values);
+  Cached* page = cached_page(op, slot / kPageTokens, kv_head);
+  if (key) {
+    Cached* to = page + key_offset(kCachedDim, place, 8 * part);
+    return store_cached_eight(to, rounded);
+  }
+  struct Elements {
+    Cached at[8];
+  };
+  const Elements elements = bits_as<Elements>(rounded);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) values.at[i] = fmaxf(-kLargest, fminf(values.at[i], kLargest));
-  Real* page = reinterpret_cast<Real*>(cached_page(op, slot / kPageTokens, kv_head));
-  if (key) return store(page + key_offset(kCachedDim, place, 8 * part), narrowed(values));
-#pragma unroll
-  for (int i = 0; i < 8; ++i) page[value_offset(kCachedDim, place, i) + 8 * part * kPageTokens] = Real(values.at[i]);
+  for (int i = 0; i < 8; ++i) page[value_offset(kCachedDim, place, i) + 8 * part * kPageTokens] = elements.at[i];
 }
 
 // A query row's token and head. Rows beyond the sequence's last are clamped to it.
@@ -154,7 +192,7 @@ struct Row {
     head = kv_head * group + row % group;
   }
   __device__ __forceinline__ Real* output(const Attention& op) const {
-    return static_cast<Real*>(op.out) + (int64_t(token) * op.heads + head) * kHeadDim;
+    return static_cast<Real*>(op.out) + (int64_t(token) * op.heads + head) * kValueDim;
   }
 };
 

@@ -1,24 +1,27 @@
 // Attention for sequences with many new tokens, which is bound by the tensor cores. As in FlashAttention-2, a block has
 // 128 rows, 16 to a warp, and the pages come through a double buffer in shared memory. Hopper has its own kernel.
+//
+// A wide head has 32 rows, 16 to a team of four warps. Its pages are too large for that buffer, and come through L1.
 #include "attention_prefill.cuh"
+#include "attention_warp.cuh"
 
 #if !LLMC_WGMMA
 
 namespace llmc::LLMC_STACK {
 namespace {
 
-constexpr int kWarps = kTileRows / 16;
+constexpr int kSlices = kWide ? 4 : 1, kWarps = kTileRows / 16 * kSlices;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kPageBytes = kPageEights * sizeof(Eight);
-constexpr int kPages = std::clamp((32 << 10) / kPageBytes, 1, 4);
+constexpr int kPages = std::clamp<int>((32 << 10) / (2 * kPageValues * sizeof(Real)), 1, 4);
+static_assert(!kWide || kPages == 1);
+using Own = Slice<kSlices>;
 
-// blockIdx is (KV head, tile).
 __global__ void __launch_bounds__(kThreads) prefill_kernel(const __grid_constant__ Attention op) {
   extern __shared__ uint4 shared[];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, kv_head = blockIdx.x;
+  const int team = Own::team(), lane = threadIdx.x % 32, kv_head = blockIdx.x % op.kv_heads;
   pdl_launch_dependents();
 
-  const PrefillTile tile(op, blockIdx.y);
+  const PrefillTile tile(op, blockIdx.x / op.kv_heads);
   pdl_wait();
   if (tile.first_row < 0) return;
 
@@ -40,47 +43,62 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const __grid_constant
     }
     cp_async_commit();
   };
-  stage_pages(0, begin);
+  if (!kWide) stage_pages(0, begin);
 
-  const int own_row = 16 * warp + lane / 4;
+  const int own_row = 16 * team + lane / 4;
   const Row rows[2] = {Row(op, sequence, kv_head, tile.first_row + own_row),
                        Row(op, sequence, kv_head, tile.first_row + own_row + 8)};
   const Mask masks[2] = {Mask(op, sequence, rows[0].token), Mask(op, sequence, rows[1].token)};
-  const int warp_end = tile.end_page_of(op, 16 * warp + 15);
-  Eight queries[2 * kChunks];
+  const int team_end = tile.end_page_of(op, 16 * team + 15);
+  WarpAttention<kSlices, kWarps> softmax;
+  Eight queries[2 * Own::kKeyChunks];
   const auto read_queries = [&](auto part_of) {
 #pragma unroll
-    for (int i = 0; i < 2 * kChunks; ++i) {
-      queries[i] = narrowed(part_of(op, rows[i % 2].token, rows[i % 2].head, i / 2 * 4 + lane % 4));
-    }
+    for (int i = 0; i < 2 * Own::kKeyChunks; ++i) queries[i] = narrowed(part_of(i % 2, softmax.query_part(i / 2)));
   };
   if (rope_only(op)) {
-    read_queries([](auto&&... at) { return rotated_head_part(at...); });
+    read_queries([&](int row, int part) { return rotated_head_part(op, rows[row].token, rows[row].head, part); });
   } else {
-    read_queries([](auto&&... at) { return any_head_part(at...); });
+    const float scales[2] = {inverse_rms<4>(op, rows[0].token, rows[0].head),
+                             inverse_rms<4>(op, rows[1].token, rows[1].head)};
+    read_queries(
+        [&](int row, int part) { return any_head_part(op, rows[row].token, rows[row].head, part, scales[row]); });
   }
-  WarpAttention softmax;
 #pragma unroll
-  for (int i = 0; i < 2 * kChunks; ++i) softmax.set_queries(i % 2, i / 2, queries[i]);
+  for (int i = 0; i < 2 * Own::kKeyChunks; ++i) softmax.set_queries(i % 2, i / 2, queries[i]);
 
-  for (int first = begin, buffer = 0; first < end; first += kPages, buffer ^= 1) {
-    cp_async_wait<0>();
-    __syncthreads();  // these pages have arrived, and every warp is done with the other buffer
-    stage_pages(buffer ^ 1, first + kPages);
-    if (first >= warp_end) continue;
-    const PageFragments pages{reinterpret_cast<const Eight*>(shared) + buffer * kPages * kPageEights};
-    softmax.attend<kPages>(op, masks, first * kPageTokens, pages);
+  if constexpr (kWide) {
+    const Cached* next = cached_page(op, tile.page_id(op, begin), kv_head);
+    for (int at = begin; at < team_end; ++at) {
+      using Fragments = std::conditional_t<sizeof(Real) == 2, LoadedFragments<kSlices>, PageFragments<kSlices>>;
+      const Fragments page{PageFragments<kSlices>{next}};
+      next = cached_page(op, tile.page_id(op, at + 1), kv_head);
+      for (int i = threadIdx.x * 128; i < kPageBytes; i += kThreads * 128)
+        prefetch_l1(reinterpret_cast<const char*>(next) + i);
+      softmax.attend<kPages>(op, masks, at * kPageTokens, page);
+    }
+  } else {
+    for (int first = begin, buffer = 0; first < end; first += kPages, buffer ^= 1) {
+      cp_async_wait<0>();
+      __syncthreads();  // these pages have arrived, and every warp is done with the other buffer
+      stage_pages(buffer ^ 1, first + kPages);
+      if (first >= team_end) continue;
+      const PageFragments<kSlices> pages{reinterpret_cast<const Cached*>(shared + buffer * kPages * kPageBytes / 16)};
+      softmax.attend<kPages>(op, masks, first * kPageTokens, pages);
+    }
   }
 
   softmax.reduce_row_sums();
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     if (!tile.has_row(op, own_row + 8 * lower)) break;
-    Pair* out = reinterpret_cast<Pair*>(rows[lower].output(op)) + lane % 4;
+    Real* out = rows[lower].output(op);
     const float inverse_sum = 1 / denominator(op, rows[lower].head, softmax.row_max[lower], softmax.row_sum[lower]);
 #pragma unroll
-    for (int part = 0; part < kHeadDim / 8; ++part) {
-      out[4 * part] =
+    for (int part = 0; part < Own::kValueParts; ++part) {
+      const int dim = softmax.out_dim(part);
+      if (kValueDim < kCachedValueDim && dim >= kValueDim) continue;
+      *reinterpret_cast<Pair*>(out + dim) =
           pair_of(softmax.out[part][2 * lower] * inverse_sum, softmax.out[part][2 * lower + 1] * inverse_sum);
     }
   }
@@ -89,8 +107,8 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const __grid_constant
 }  // namespace
 
 void attention_prefill(const Attention& op) {
-  constexpr int kShared = 2 * kPages * kPageBytes;
-  launch<prefill_kernel, kShared>(dim3(op.kv_heads, max_prefill_tiles(op)), kThreads, kShared, op);
+  constexpr int kShared = kWide ? 0 : 2 * kPages * kPageBytes;
+  launch<prefill_kernel, kShared + kTeamBytes<kSlices, kWarps>>(prefill_blocks(op), kThreads, kShared, op);
 }
 
 }  // namespace llmc::LLMC_STACK

@@ -1,4 +1,4 @@
-// How both prefill kernels divide a step into tiles of 128 rows, one for each block and KV head.
+// How both prefill kernels divide a step into tiles of rows, one for each block and KV head.
 #pragma once
 
 #include <algorithm>
@@ -7,12 +7,12 @@
 
 namespace llmc::LLMC_STACK {
 
-constexpr int kTileRows = 128;
+constexpr int kTileRows = !kWide ? 128 : kWgmma ? 64 : 32;
 
-// At least as many as the step has. Only the device knows the sequences' sizes.
-inline int max_prefill_tiles(const Attention& op) {
+// At least as many as the step needs. Only the device knows the sequences' sizes. KV heads change fastest.
+inline int prefill_blocks(const Attention& op) {
   const int rows = op.batch.tokens * (op.heads / op.kv_heads);
-  return rows / kTileRows + std::min(op.batch.sequences, rows / kDecodeRows);
+  return op.kv_heads * (rows / kTileRows + std::min(op.batch.sequences, rows / kDecodeRows));
 }
 
 struct PrefillTile {

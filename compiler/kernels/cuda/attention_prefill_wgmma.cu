@@ -3,6 +3,9 @@
 // A block is warp-specialized. A producer warpgroup brings tiles of keys and of values by TMA, a copy for each page.
 // Two consumer warpgroups have 64 rows each. The softmax is hidden behind WGMMAs twice over: a consumer computes one
 // tile's softmax while the previous tile's P * V runs, and the two take turns to issue (ping-pong).
+//
+// With a wide head, both consumers have the same 64 rows and compute the same scores, and each has half of the values'
+// dims. With a latent one, a stage of keys stays until it has served as the values too.
 #include "attention_prefill.cuh"
 
 #if LLMC_WGMMA
@@ -12,31 +15,72 @@
 namespace llmc::LLMC_STACK {
 namespace {
 
-constexpr int kConsumerRows = kTileRows / kConsumers;
-constexpr int kTileKeys = kCachedDim <= 128 ? 128 : 64;  // as the registers allow
+constexpr int kConsumerRows = 64, kStagedRows = kTileRows / kConsumers;  // those that it attends with, and prepares
+constexpr int kOutDim = kWide ? kCachedValueDim / kConsumers : kCachedValueDim;  // of a consumer
+constexpr int kTileKeys = kCachedDim <= 128 ? 128 : kWide ? 32 : 64;  // as the registers and shared memory allow
 constexpr int kTilePages = kTileKeys / kPageTokens;
 constexpr int kHeadBytes = kCachedDim * sizeof(Real);
 constexpr int kHalfPageBytes = kPageTokens * kHeadBytes;  // a page's keys, or its values
 constexpr int kStageBytes = kTileKeys * kHeadBytes;
 constexpr int kQueryBytes = kTileRows * kHeadBytes;
 constexpr int kRoom = kMaxSharedPerBlock - 2 * kSwizzleAlignment - kQueryBytes;  // after alignment and mbarriers
-constexpr int kStages = std::min(4, kRoom / (2 * kStageBytes));
+constexpr int kStages = std::min(4, kRoom / (kPageHalves * kStageBytes));
 
 // Shared memory, in bytes from a 1024-byte boundary. The queries come first, laid out like keys.
 using KvPipeline = Pipeline<kStages>;
-constexpr int kKeysAt = kQueryBytes, kValuesAt = kKeysAt + kStages * kStageBytes;
+constexpr int kKeysAt = kQueryBytes, kValuesAt = kKeysAt + (kLatent ? 0 : kStages * kStageBytes);
 constexpr int kBarriersAt = kValuesAt + kStages * kStageBytes;
 constexpr int kSharedBytes = kSwizzleAlignment + kBarriersAt + 2 * KvPipeline::kBytes;
 
 // Named barriers, one of each for each consumer. 0 is __syncthreads().
 constexpr int kTurnBarrier = 1, kOwnBarrier = kTurnBarrier + kConsumers;
 
+#if LLMC_FP8
+constexpr int kProducers = 4 / kPageHalves;  // warps that fill a stage, each an equal share
+
+// An FP8 cache is widened on its way. A warp copies its codes into the upper half of its share of the stage, and widens
+// them from the front, so that it overwrites only those that it has read.
+__device__ __forceinline__ void produce_widened(const Attention& op, const PrefillTile& tile, int kv_head, int half,
+                                                int share, unsigned stages, KvPipeline pipeline) {
+  constexpr int kCodes = kTileKeys * kCachedDim / kProducers, kBatch = kCodes % 1024 ? 2 : 4;
+  static_assert(kCodes % 512 == 0 && kPageValues % 512 == 0);
+  const int lane = threadIdx.x % 32;
+  for (int page = tile.first_page; page < tile.end_page; page += kTilePages, pipeline.advance()) {
+    const int page_id = tile.page_id(op, page + lane % kTilePages);
+    const unsigned own = stages + pipeline.stage * kStageBytes + share * 2 * kCodes;
+    pipeline.producer_acquire();
+#pragma unroll 2
+    for (unsigned at = 0; at < kCodes; at += 512) {
+      const unsigned code = share * kCodes + at;
+      const Cached* from = cached_page(op, __shfl_sync(~0u, page_id, code / kPageValues), kv_head);
+      cp_async(own + kCodes + at + 16 * lane, from + (half * kPageValues + code % kPageValues + 16 * lane));
+    }
+    cp_async_commit();
+    cp_async_wait<0>();
+    __syncwarp();
+#pragma unroll 1
+    for (int at = 8 * lane; at < kCodes; at += kBatch * 256) {
+      uint2 codes[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) codes[i] = in_shared<uint2>(own + kCodes + at + 256 * i);
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) store(&in_shared<Eight>(own + 2 * (at + 256 * i)), widened_eight(codes[i]));
+    }
+    fence_proxy_async();
+    __syncwarp();
+    if (lane == 0) mbarrier_arrive(pipeline.full());
+  }
+}
+#else
+constexpr int kProducers = 1;
+
 // One warp loads all keys (`half` 0) or all values (1). Its first lanes have a page each.
 __device__ __forceinline__ void produce(const Attention& op, const PrefillTile& tile, int kv_head, int half,
                                         unsigned stages, KvPipeline pipeline) {
   const int lane = threadIdx.x % 32;
   for (int page = tile.first_page; page < tile.end_page; page += kTilePages, pipeline.advance()) {
-    const Eight* from = cached_page(op, tile.page_id(op, page + lane % kTilePages), kv_head) + half * kPageEights / 2;
+    const Cached* from = cached_page(op, tile.page_id(op, page + lane % kTilePages), kv_head) + half * kPageValues;
     pipeline.producer_acquire();
     if (lane == 0) mbarrier_expect_tx(pipeline.full(), kStageBytes);
     __syncwarp();
@@ -45,6 +89,7 @@ __device__ __forceinline__ void produce(const Attention& op, const PrefillTile& 
     }
   }
 }
+#endif
 
 // Where dims from `dim` on lie, in rows that are laid out like keys.
 __device__ __forceinline__ unsigned row_address(unsigned rows, int row, int dim) {
@@ -56,7 +101,7 @@ __device__ __forceinline__ void stage_queries(const Attention& op, const Sequenc
                                               unsigned queries) {
   const auto stage = [&](auto count, auto part_of) {  // a thread loads `count` parts at once
 #pragma unroll 1
-    for (int first = threadIdx.x % kWarpgroupThreads; first < kConsumerRows * kParts;
+    for (int first = threadIdx.x % kWarpgroupThreads; first < kStagedRows * kParts;
          first += count * kWarpgroupThreads) {
       Eight parts[count];
 #pragma unroll
@@ -95,19 +140,30 @@ __device__ __forceinline__ void issue_scores(float (&scores)[kTileKeys / 8][4], 
 }
 
 // out += P * V, a WGMMA step for each page.
-__device__ __forceinline__ void issue_values(float (&out)[kParts][4], Pair (&probabilities)[kTilePages][4],
-                                             unsigned values) {
-  const Descriptor b = Descriptor::of<32>(values, 8 * kPageTokens * sizeof(Real));
+__device__ __forceinline__ void issue_values(float (&out)[kOutDim / 8][4], Pair (&probabilities)[kTilePages][4],
+                                             unsigned values, int first_dim) {
+  constexpr int kChunkBytes = key_offset(kCachedDim, 0, 32) * sizeof(Real);
+  const Descriptor b =
+      kLatent ? Descriptor::of<64>(values + first_dim / 32 * kChunkBytes, 8 * kHeadBytes)
+              : Descriptor::of<32>(values + first_dim * kPageTokens * sizeof(Real), 8 * kPageTokens * sizeof(Real));
   fence_operands(out), fence_operands(probabilities);
   wgmma_fence();
 #pragma unroll
-  for (int page = 0; page < kTilePages; ++page) wgmma<kCachedDim>(out, probabilities[page], b + page * kHalfPageBytes);
+  for (int page = 0; page < kTilePages; ++page) {
+    if constexpr (kLatent) {
+      wgmma_transposed<kOutDim, kChunkBytes>(out, probabilities[page], b + page * kHalfPageBytes);
+    } else {
+      wgmma<kOutDim>(out, probabilities[page], b + page * kHalfPageBytes);
+    }
+  }
   wgmma_commit();
 }
 
 // A warp writes its 16 rows through their queries' shared memory, so that each store fills whole sectors.
 __device__ __forceinline__ void write_rows(const Attention& op, const PrefillTile& tile, int kv_head, int first_row,
-                                           unsigned rows, OnlineSoftmax& softmax) {
+                                           int first_dim, unsigned shared, OnlineSoftmax<kOutDim / 8>& softmax) {
+  constexpr int kDims = std::min(kOutDim, kValueDim);
+  const unsigned rows = row_address(shared, first_row, first_dim);
   const int lane = threadIdx.x % 32;
   softmax.reduce_row_sums();
 #pragma unroll
@@ -115,7 +171,7 @@ __device__ __forceinline__ void write_rows(const Attention& op, const PrefillTil
     const int head = Row(op, tile.sequence, kv_head, tile.first_row + first_row + lane / 4 + 8 * lower).head;
     const float inverse_sum = __fdividef(1, denominator(op, head, softmax.row_max[lower], softmax.row_sum[lower]));
 #pragma unroll
-    for (int part = 0; part < kHeadDim / 8; ++part) {
+    for (int part = 0; part < kDims / 8; ++part) {
       const float* two = softmax.out[part] + 2 * lower;
       in_shared<unsigned>(row_address(rows, lane / 4 + 8 * lower, 8 * part + lane % 4 * 2)) =
           bits_as<unsigned>(pair_of(two[0] * inverse_sum, two[1] * inverse_sum));
@@ -126,53 +182,66 @@ __device__ __forceinline__ void write_rows(const Attention& op, const PrefillTil
   for (int lower = 0; lower < 2; ++lower) {
     const int row = lane / 4 + 8 * lower;
     if (!tile.has_row(op, first_row + row)) break;
-    Real* out = Row(op, tile.sequence, kv_head, tile.first_row + first_row + row).output(op);
+    Real* out = Row(op, tile.sequence, kv_head, tile.first_row + first_row + row).output(op) + first_dim;
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
+    for (int chunk = 0; chunk < kOutDim / 32; ++chunk) {
       const int dim = 32 * chunk + lane % 4 * 8;
-      if (dim < kHeadDim) store(out + dim, load<Eight>(&in_shared<Eight>(row_address(rows, row, dim))));
+      if (dim < kDims) store(out + dim, load<Eight>(&in_shared<Eight>(row_address(rows, row, dim))));
     }
   }
 }
 
-// blockIdx is (KV head, tile). Warpgroup 0 is the producer.
+// Warpgroup 0 is the producer.
 __global__ void __launch_bounds__(kSpecializedThreads, 1) prefill_wgmma_kernel(const __grid_constant__ Attention op) {
   extern __shared__ uint4 unaligned[];
   const unsigned shared = swizzle_aligned(unaligned);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // tells the compiler it is uniform
-  const int kv_head = blockIdx.x;
+  const int kv_head = blockIdx.x % op.kv_heads;
   pdl_launch_dependents();
-  const PrefillTile tile(op, blockIdx.y);
-  KvPipeline keys{shared + kBarriersAt}, values{shared + kBarriersAt + KvPipeline::kBytes};
-  if (threadIdx.x == 0) keys.init(), values.init();
+  const PrefillTile tile(op, blockIdx.x / op.kv_heads);
+  KvPipeline keys{shared + kBarriersAt}, values{shared + kBarriersAt + (kLatent ? 0 : KvPipeline::kBytes)};
+  if (threadIdx.x == 0) keys.init(kProducers);
+  if (threadIdx.x == 0 && !kLatent) values.init(kProducers);
   __syncthreads();
   pdl_wait();
   if (tile.first_row < 0) return;
 
   if (warp < 4) {
     become_producer();
-    if (warp < 2) produce(op, tile, kv_head, warp, shared + (warp ? kValuesAt : kKeysAt), warp ? values : keys);
+    const int half = warp % kPageHalves;
+    const unsigned stages = shared + (half ? kValuesAt : kKeysAt);
+#if LLMC_FP8
+    produce_widened(op, tile, kv_head, half, warp / kPageHalves, stages, half ? values : keys);
+#else
+    if (warp < kPageHalves) produce(op, tile, kv_head, half, stages, half ? values : keys);
+#endif
     return;
   }
-  const int consumer = warp / 4 - 1, first_row = tile.first_row + consumer * kConsumerRows;
-  const unsigned queries = shared + consumer * kConsumerRows * kHeadBytes;
+  const int consumer = warp / 4 - 1, first_dim = kWide ? consumer * kOutDim : 0;
+  const int rows_before = kWide ? 0 : consumer * kConsumerRows, first_row = tile.first_row + rows_before;
+  const unsigned queries = shared + rows_before * kHeadBytes;
+  const auto sync_readers = [&] {  // of the same queries
+    named_barrier_sync(kOwnBarrier + (kWide ? 0 : consumer), (kWide ? kConsumers : 1) * kWarpgroupThreads);
+  };
   const int own_row = warp % 4 * 16 + lane / 4;
   const Mask masks[2] = {Mask(op, tile.sequence, Row(op, tile.sequence, kv_head, first_row + own_row).token),
                          Mask(op, tile.sequence, Row(op, tile.sequence, kv_head, first_row + own_row + 8).token)};
-  stage_queries(op, tile.sequence, kv_head, first_row, queries);
+  stage_queries(op, tile.sequence, kv_head, tile.first_row + consumer * kStagedRows,
+                shared + consumer * kStagedRows * kHeadBytes);
   fence_proxy_async();
-  named_barrier_sync(kOwnBarrier + consumer, kWarpgroupThreads);
+  sync_readers();
   become_consumer();
 
   const auto take_turn = [&] { named_barrier_sync(kTurnBarrier + consumer, kConsumers * kWarpgroupThreads); };
   const auto pass_turn = [&] { named_barrier_arrive(kTurnBarrier + 1 - consumer, kConsumers * kWarpgroupThreads); };
-  OnlineSoftmax softmax;
+  OnlineSoftmax<kOutDim / 8> softmax;
   float scores[kTileKeys / 8][4];
   Pair probabilities[kTilePages][4];
   const auto start_scores = [&] { issue_scores(scores, queries, shared + kKeysAt + keys.stage * kStageBytes); };
   const auto finish_scores = [&](int page) {
     fence_operands(scores);
-    keys.consumer_release(), keys.advance();
+    if (!kLatent) keys.consumer_release();
+    keys.advance();
     softmax.weigh(op, masks, page * kPageTokens, scores,
                   [&](int n, int second) { return lane % 4 * 2 + (8 * n + second); });
   };
@@ -182,7 +251,7 @@ __global__ void __launch_bounds__(kSpecializedThreads, 1) prefill_wgmma_kernel(c
   };
   const auto start_values = [&] {
     values.consumer_wait();
-    issue_values(softmax.out, probabilities, shared + kValuesAt + values.stage * kStageBytes);
+    issue_values(softmax.out, probabilities, shared + kValuesAt + values.stage * kStageBytes, first_dim);
   };
   const auto finish_values = [&] {
     wgmma_wait<0>();
@@ -216,15 +285,14 @@ __global__ void __launch_bounds__(kSpecializedThreads, 1) prefill_wgmma_kernel(c
   start_values();
   finish_values();
 
-  named_barrier_sync(kOwnBarrier + consumer, kWarpgroupThreads);  // no WGMMA still reads the queries
-  write_rows(op, tile, kv_head, (warp - 4) * 16, shared + (warp - 4) * 16 * kHeadBytes, softmax);
+  sync_readers();  // no WGMMA still reads the queries
+  write_rows(op, tile, kv_head, rows_before + warp % 4 * 16, first_dim, shared, softmax);
 }
 
 }  // namespace
 
 void attention_prefill(const Attention& op) {
-  const dim3 grid(op.kv_heads, max_prefill_tiles(op));
-  launch<prefill_wgmma_kernel, kSharedBytes>(grid, kSpecializedThreads, kSharedBytes, op);
+  launch<prefill_wgmma_kernel, kSharedBytes>(prefill_blocks(op), kSpecializedThreads, kSharedBytes, op);
 }
 
 }  // namespace llmc::LLMC_STACK

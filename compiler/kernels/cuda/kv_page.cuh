@@ -4,6 +4,9 @@
 //   keys    [2 halves of the page][dim / 32][8 tokens][32 dims], with the 64-byte swizzle
 //   values  [dims][16 tokens], with the 32-byte swizzle
 // mma()'s B fragments can also be loaded from it directly, in whole lines and without bank conflicts.
+//
+// A latent cache has only the keys, and the kernels read them transposed for values. An FP8 cache has the same order
+// of elements, so widening each in turn gives the operands.
 #pragma once
 
 #include "backend.h"

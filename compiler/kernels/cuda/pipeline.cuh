@@ -31,11 +31,11 @@ struct Pipeline {
   unsigned barriers;  // the address of kBytes of shared memory
   int stage = 0, parity = 0;
 
-  // By one thread, before a __syncthreads().
-  __device__ __forceinline__ void init() const {
+  // By one thread, before a __syncthreads(). A stage is full after so many arrivals.
+  __device__ __forceinline__ void init(int producers = 1) const {
 #pragma unroll
     for (int i = 0; i < Stages; ++i)
-      mbarrier_init(barriers + 16 * i), mbarrier_init(barriers + 16 * i + 8, kConsumerWarps);
+      mbarrier_init(barriers + 16 * i, producers), mbarrier_init(barriers + 16 * i + 8, kConsumerWarps);
   }
   __device__ __forceinline__ unsigned full() const { return barriers + 16 * stage; }
   __device__ __forceinline__ unsigned empty() const { return full() + 8; }

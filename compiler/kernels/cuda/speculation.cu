@@ -28,6 +28,7 @@ void in_lists(const Entry* entries, int count, Launch launch_one) {
 }
 
 // blockIdx is (layer, KV head), and a thread has one dim of the key or of the value.
+template <class Element>
 __global__ void move_elements(Cache cache, const __grid_constant__ List<Move> list) {
   pdl_launch_dependents();
   pdl_wait();
@@ -36,7 +37,7 @@ __global__ void move_elements(Cache cache, const __grid_constant__ List<Move> li
     const int token = slot % kPageTokens, dim = threadIdx.x % cache.cached_dim;
     const int place = threadIdx.x < cache.cached_dim ? key_offset(cache.cached_dim, token, dim)
                                                      : value_offset(cache.cached_dim, token, dim);
-    return static_cast<Real*>(cache.data) + page * 2 * kPageTokens * cache.cached_dim + place;
+    return static_cast<Element*>(cache.data) + page * cache.halves * kPageTokens * cache.cached_dim + place;
   };
   for (int i = 0; i < list.count; ++i) *element(list.entries[i].target) = *element(list.entries[i].source);
 }
@@ -56,7 +57,10 @@ __global__ void recount_tokens(uint32_t* counts, int stride, const __grid_consta
 
 void move_tokens(const Cache& cache, const Move* moves, int count) {
   in_lists(moves, count, [&](const List<Move>& list) {
-    launch<move_elements>(dim3(cache.layers, cache.kv_heads), 2 * cache.cached_dim, 0, cache, list);
+    const dim3 grid(cache.layers, cache.kv_heads);
+    const int threads = cache.halves * cache.cached_dim;
+    cache.element_bytes == 1 ? launch<move_elements<uint8_t>>(grid, threads, 0, cache, list)
+                             : launch<move_elements<Real>>(grid, threads, 0, cache, list);
   });
 }
 

@@ -1,5 +1,5 @@
 // Hopper's WGMMA: an asynchronous MMA of 64 rows by a warpgroup (four warps). Each warp has 16 rows of the
-// accumulators, and of A if that is in registers, in mma()'s fragments. B is K-major in shared memory.
+// accumulators, and of A if that is in registers, in mma()'s fragments. B is in shared memory, usually K-major.
 #pragma once
 
 #include "numbers.cuh"
@@ -84,12 +84,25 @@ __device__ __forceinline__ void wgmma(float (*c)[4], const Pair (&a)[4], Descrip
   if constexpr (N > kFirst) wgmma<N - kFirst>(c + kFirst / 8, a, b + kFirst / 8 * b.stride(), accumulate);
 }
 
-// The same, with A in shared memory too.
+// c[64, N] += a[64, 16] * b[16, N], where b has the 64-byte swizzle and each 32 of its columns lie `Leading` bytes on.
+template <int N, int Leading>
+__device__ __forceinline__ void wgmma_transposed(float (*c)[4], const Pair (&a)[4], Descriptor rows) {
+  constexpr int kFirst = N >= 128 ? 128 : N >= 64 ? 64 : 32;
+  constexpr bool accumulate = true;
+  const Descriptor b{rows.low | Leading >> 4 << 16, rows.high};
+  if constexpr (kFirst == 128) LLMC_WGMMA_ASM(128, "{%64,%65,%66,%67}, %68", "%69", "1, 1, 1", LLMC_A);
+  if constexpr (kFirst == 64) LLMC_WGMMA_ASM(64, "{%32,%33,%34,%35}, %36", "%37", "1, 1, 1", LLMC_A);
+  if constexpr (kFirst == 32) LLMC_WGMMA_ASM(32, "{%16,%17,%18,%19}, %20", "%21", "1, 1, 1", LLMC_A);
+  if constexpr (N > kFirst) wgmma_transposed<N - kFirst, Leading>(c + kFirst / 8, a, rows + kFirst / 32 * Leading);
+}
+
+// As wgmma() above, with A in shared memory too.
 template <int N>
 __device__ __forceinline__ void wgmma(float (*c)[4], Descriptor a, Descriptor b, bool accumulate = true) {
-  static_assert(N == 64 || N == 128);
+  static_assert(N == 32 || N == 64 || N == 128);
   if constexpr (N == 128) LLMC_WGMMA_ASM(128, "%64, %65", "%66", "1, 1, 0, 0", "l"(a.bits()));
   if constexpr (N == 64) LLMC_WGMMA_ASM(64, "%32, %33", "%34", "1, 1, 0, 0", "l"(a.bits()));
+  if constexpr (N == 32) LLMC_WGMMA_ASM(32, "%16, %17", "%18", "1, 1, 0, 0", "l"(a.bits()));
 }
 
 }  // namespace llmc

@@ -32,10 +32,21 @@ class Build(NamedTuple):
     dtype: str
     head_dim: int = 64
     formats: tuple[MatrixFormat, ...] = ()  # in place of the usual ones
+    latent_dim: int = 0
+    fp8: bool = False
+
+    @property
+    def head_shape(self) -> HeadShape:
+        return HeadShape(self.head_dim, latent_dim=self.latent_dim, fp8=self.fp8)
 
     @property
     def name(self) -> str:
-        return f"{self.arch}-{self.dtype}-{self.head_dim}" + f"-{len(self.formats)}formats" * bool(self.formats)
+        options = [
+            "-latent" * bool(self.latent_dim),
+            "-fp8" * self.fp8,
+            f"-{len(self.formats)}formats" * bool(self.formats),
+        ]
+        return f"{self.arch}-{self.dtype}-{self.head_dim}{''.join(options)}"
 
     def parameter(self) -> Any:
         """`make test` has every build for this host's best instruction set. Each of the others would take as long to
@@ -55,7 +66,7 @@ def library_path(build: Build) -> Path:
     target = choose_target("cuda") if build.arch == "cuda" else choose_target("cpu", build.arch)
     path = Path(_FOLDER.name) / f"{build.name}.so"
     store, formats = ObjectStore(target, path.parent), Formats(build.formats, build.formats)
-    objects = build_objects(target, build.dtype, [HeadShape(build.head_dim)], store, formats=formats)
+    objects = build_objects(target, build.dtype, [build.head_shape], store, formats=formats)
     link(target, objects, path)
     return path
 
