@@ -94,7 +94,7 @@ void with_format(const Matrix& matrix, Use use) {
 namespace LLMC_STACK {
 constexpr int kHeadDim = LLMC_HEAD_DIM;
 constexpr int kCachedDim = (kHeadDim + 31) / 32 * 32;  // a head's width in the cache
-constexpr bool kCausal = LLMC_CAUSAL, kLatent = LLMC_LATENT_DIM > 0, kFp8 = LLMC_FP8;
+constexpr bool kCausal = LLMC_CAUSAL, kLatent = LLMC_LATENT_DIM > 0, kFp8Cache = LLMC_FP8;
 constexpr int kValueDim = kLatent ? LLMC_LATENT_DIM : kHeadDim;  // also how many dims a norm covers
 constexpr int kCachedValueDim = (kValueDim + 31) / 32 * 32;
 constexpr int kFirstRotated = LLMC_LATENT_DIM;

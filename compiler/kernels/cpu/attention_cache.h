@@ -12,14 +12,14 @@ namespace llmc::LLMC_STACK {
 
 constexpr int kPageValues = kPageTokens * kCachedDim;  // where a page's values start
 
-using Cached = std::conditional_t<kFp8, uint8_t, Stored>;
-constexpr float kCachedUnit = kFp8 ? kFp8Unit : 1;  // what load_cached() gives must still be multiplied by this
+using Cached = std::conditional_t<kFp8Cache, uint8_t, Stored>;
+constexpr float kCachedUnit = kFp8Cache ? kSmallFp8Unit : 1;  // what load_cached() gives must still be multiplied by this
 
-LLMC_ALWAYS Floats load_cached(const Cached* from) { return kFp8 ? load_fp8(from) : load_stored(from); }
+LLMC_ALWAYS Floats load_cached(const Cached* from) { return kFp8Cache ? load_small_fp8(from) : load_stored(from); }
 
 static inline void store_head(Cached* to, const float* head) {
   for (int i = 0; i < kCachedDim; i += kLanes) {
-    kFp8 ? store_fp8(to + i, load(head + i)) : store_stored(reinterpret_cast<Stored*>(to + i), load(head + i));
+    kFp8Cache ? store_fp8(to + i, load(head + i)) : store_stored(reinterpret_cast<Stored*>(to + i), load(head + i));
   }
 }
 

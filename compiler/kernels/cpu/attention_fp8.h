@@ -7,11 +7,11 @@ namespace llmc {
 
 typedef int8_t Fp8s __attribute__((vector_size(kLanes)));
 
-// load_fp8() gives values that are too small by this factor, which its caller can apply once to a whole sum.
-constexpr float kFp8Unit = 256;
+// load_small_fp8() gives values that are too small by this factor, which its caller can apply once to a whole sum.
+constexpr float kSmallFp8Unit = 256;
 
 // A code's bits, moved into the places that they have in a float16.
-LLMC_ALWAYS Floats load_fp8(const void* from) {
+LLMC_ALWAYS Floats load_small_fp8(const void* from) {
 #if defined(LLMC_AVX512)
   return _mm512_cvtph_ps(__m256i(Halves(_mm256_cvtepi8_epi16(load<__m128i>(from))) << 7 & 0xbf80));
 #elif defined(LLMC_AVX2)

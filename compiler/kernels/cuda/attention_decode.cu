@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kSmall
       prefetch(reinterpret_cast<const char*>(page) + i);
   };
   // FP8 pages are half the size, so small blocks prefetch twice as many to keep the memory as busy.
-  constexpr bool kTwoAhead = kFp8 && !kReadsAhead;
+  constexpr bool kTwoAhead = kFp8Cache && !kReadsAhead;
   const auto fetch_page = [&](int at) {
     const Cached* page = cached_page(op, kReadsAhead ? next_id : table[min(at, end - 1)], kv_head);
     if (kReadsAhead) next_id = table[min(at + kTeams, end - 1)];

@@ -13,10 +13,10 @@ struct Four {
   Pair pair[2];
 };
 
-using Cached = std::conditional_t<kFp8, uint8_t, Real>;
+using Cached = std::conditional_t<kFp8Cache, uint8_t, Real>;
 // Neighbouring elements of the cache, as one load gives them.
-using CachedEight = std::conditional_t<kFp8, uint2, Eight>;
-using CachedFour = std::conditional_t<kFp8, unsigned, std::conditional_t<sizeof(Four) == 8, uint2, uint4>>;
+using CachedEight = std::conditional_t<kFp8Cache, uint2, Eight>;
+using CachedFour = std::conditional_t<kFp8Cache, unsigned, std::conditional_t<sizeof(Four) == 8, uint2, uint4>>;
 
 // The lower two of four codes, or the upper two.
 template <bool Upper>
@@ -71,7 +71,7 @@ __device__ __forceinline__ void store_cached_eight(Cached* address, const Cached
 // Rounds to nearest. Masked values are multiplied by 0, so one that is not finite would spoil the page for its next
 // owner: those are clamped.
 __device__ __forceinline__ CachedEight rounded_for_cache(Floats x) {
-  constexpr float kLimit = kFp8 ? 448 : kLargest;
+  constexpr float kLimit = kFp8Cache ? 448 : kLargest;
 #pragma unroll
   for (int i = 0; i < 8; ++i) x.at[i] = fmaxf(-kLimit, fminf(x.at[i], kLimit));
 #if LLMC_FP8
