@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import pydantic
 
-from llmc.conv_templates.named import Template
+from llmc.conv_templates.named import MLC_OPENING, Template
 
 _BODY = """\
 {%- set has_system = messages[0].role == 'system' %}
@@ -53,6 +53,4 @@ class Conversation(pydantic.BaseModel):
         form["prefix"] = "".join(spell(token) or "" for token in self.system_prefix_token_ids or ())
         form["examples"] = [{"role": role, "content": content} for role, content in self.messages]
         literal = json.dumps(form, ensure_ascii=False, indent=4).replace("{function_string}", "")
-        return Template(
-            self.name or "mlc", f"{{%- set form = {literal} %}}\n{_BODY}", tuple(filter(None, self.stop_str))
-        )
+        return Template(self.name or "mlc", f"{MLC_OPENING}{literal} %}}\n{_BODY}", tuple(filter(None, self.stop_str)))

@@ -49,6 +49,7 @@ ALIASES = {
     "tinyllama_v1_0": "tinyllama",
     "vicuna_v1.1": "vicuna",
 }
+MLC_OPENING = "{%- set form = "  # of a template that is made from an MLC-LLM config
 
 
 class Template(NamedTuple):
@@ -72,6 +73,13 @@ def with_tool_use(default: str, for_tools: str) -> str:
     """One template that is `for_tools` if there are tools. Jinja drops a last newline, and one after a tag."""
     default, for_tools = (text.removesuffix("\n").removesuffix("\r") for text in (default, for_tools))
     return f"{{% if tools %}}\n{for_tools}{{%+ else %}}\n{default}{{%+ endif %}}"
+
+
+def could_have_written(name: str, text: str) -> bool:
+    """Whether `text` can be what `gen_config` wrote for the template of that name. It adds to some, for images."""
+    if MLC_OPENING in text or Path(name).suffix in (".jinja", ".j2", ".json", ".txt"):
+        return True  # there is nothing to compare it with
+    return ALIASES.get(name, name) in STOPS and choose_template(name).text.strip() in text
 
 
 def choose_template(choice: str) -> Template:

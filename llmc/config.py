@@ -49,7 +49,7 @@ class ModelConfig(Frozen):
     tokenizer_size: PositiveInt  # ids from here to vocab_size are padding, and never sampled
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
     stop_strings: tuple[str, ...] = ()  # the chat template's stops that are not single tokens
-    conv_template: str | None = None  # the named template that was chosen over the checkpoint's own
+    conv_template: str | None = None  # only a record of the named template that was written to TEMPLATE_FILE
     template_tokens: dict[str, str] = Field(default_factory=dict)  # bos_token and the like, for the chat template
     sampling: SamplingDefaults = SamplingDefaults()
     vision_left_out: bool = False  # the checkpoint has a vision tower, and only its text model was converted
@@ -63,6 +63,10 @@ class ModelConfig(Frozen):
     def _check(self) -> Self:
         if 0 < (positions := self.architecture.learned_positions) < self.context_window_size:
             raise ValueError(f"context_window_size is {self.context_window_size}; the model has {positions} positions")
+        if (stop := max(self.stop_token_ids, default=0)) >= (size := self.architecture.vocab_size):
+            raise ValueError(f"stop_token_ids has {stop}, and the vocabulary's ids are 0 to {size - 1}")
+        if self.tokenizer_size > size:
+            raise ValueError(f"tokenizer_size is {self.tokenizer_size}, more than the vocabulary's {size}")
         for rope in (attention.rope for attention in self.architecture.attentions):
             if rope and 0 < rope.longest_context < self.context_window_size:
                 raise ValueError(

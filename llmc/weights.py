@@ -26,9 +26,12 @@ import hashlib
 import json
 import math
 import mmap
+import operator
+import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import ml_dtypes
 import numpy as np
@@ -50,56 +53,86 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
-def header_metadata(format: WeightFormat, has_experts: bool = False) -> dict[str, str]:
-    """What a weights file says of itself."""
+def header_metadata(format: WeightFormat, has_experts: bool, checksums: Mapping[str, int]) -> dict[str, str]:
+    """What a weights file says of itself. Its length does not depend on the checksums' values."""
     old = None if has_experts else format_1.header_for(format)
     version, text = (1, old) if old else (WEIGHTS_VERSION, format.model_dump_json())
-    return {"llmc_format_version": str(version), "llmc_weight_format": text}
+    sums = " ".join(f"{checksums[name]:08x}" for name in sorted(checksums))
+    return {"llmc_format_version": str(version), "llmc_weight_format": text, "llmc_crc32": sums}
+
+
+class Entry(NamedTuple):
+    dtype: str  # a key of DTYPES
+    shape: tuple[int, ...]
+    extent: range  # of its bytes in the file
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any], data_start: int) -> Self:
+        """Raises ValueError, KeyError or TypeError if the fields do not describe a tensor."""
+        shape, (start, end) = tuple(map(operator.index, fields["shape"])), fields["data_offsets"]
+        if min((start, *shape)) < 0 or end - start != DTYPES[fields["dtype"]].itemsize * math.prod(shape):
+            raise ValueError("its shape and its offsets disagree")
+        return cls(fields["dtype"], shape, range(data_start + start, data_start + end))
 
 
 class StoredWeights:
-    """A mapped weights file. Its safetensors metadata holds `llmc_format_version` and `llmc_weight_format`."""
+    """A mapped weights file.
 
-    def __init__(self, folder: Path) -> None:
+    Its safetensors metadata holds `llmc_format_version`, `llmc_weight_format` and, unless llmc 0.1 wrote it,
+    `llmc_crc32`: the CRC-32 of each tensor's bytes, in the order of their names.
+    """
+
+    def __init__(self, folder: Path, handle: Path | None = None) -> None:
+        """`handle` is another way to the file, which outlasts its name."""
         self.path = folder / WEIGHTS_FILE
+        self.handle = handle or self.path
         again = "Run `llmc convert_weight` again."
         try:
-            with self.path.open("rb") as file:
+            with self.handle.open("rb") as file:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._modified = os.fstat(file.fileno()).st_mtime_ns
             self._start = 8 + int.from_bytes(self._map[:8], "little")
-            self._entries = json.loads(self._map[8 : min(self._start, 100 << 20)])
-            metadata = self._entries.pop("__metadata__")
+            header = json.loads(self._map[8 : min(self._start, 100 << 20)])
+            metadata = header.pop("__metadata__")
             version = int(metadata["llmc_format_version"])
             if version > WEIGHTS_VERSION:
                 raise LlmcError(f"{self.path} has format {version}; this llmc reads {WEIGHTS_VERSION}. Upgrade llmc.")
             fields = {"quantization": json.loads(metadata["llmc_weight_format"])}
             fields = format_1.upgrade(fields, self.path) if version == 1 else fields
             self.format = parse(WeightFormat, fields["quantization"], self.path)
-            size = self._start + max(entry["data_offsets"][1] for entry in self._entries.values())
+            self.entries = {name: Entry.read(entry, self._start) for name, entry in header.items()}
+            sums = [int(one, 16) for one in metadata.get("llmc_crc32", "").split()]
+            self.checksums = dict(zip(sorted(self.entries), sums, strict=bool(sums)))
+            size = max(entry.extent.stop for entry in self.entries.values())
         except FileNotFoundError as error:
             raise LlmcError(f"{self.path} is missing. Run `llmc convert_weight MODEL -o {folder}` first.") from error
         except OSError as error:
             raise LlmcError(f"cannot read {self.path}: {error.strerror}.") from error
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise LlmcError(f"{self.path} is not a weights file that llmc wrote. {again}") from error
         if len(self._map) < size:
             raise LlmcError(f"{self.path} is cut short: {len(self._map):,} of {size:,} bytes. {again}")
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self.entries
 
     def __getitem__(self, name: str) -> np.ndarray:
         """A read-only view of the file; only the parts that are indexed get read."""
-        if name not in self._entries:
+        if name not in self.entries:
             raise LlmcError(f"{self.path} has no tensor {name}. Convert the checkpoint that the config came from.")
-        entry = self._entries[name]
-        offset = self._start + entry["data_offsets"][0]
-        flat = np.frombuffer(self._map, DTYPES[entry["dtype"]], math.prod(entry["shape"]), offset)
-        return flat.reshape(entry["shape"])
+        dtype, shape, extent = self.entries[name]
+        return np.frombuffer(self._map, DTYPES[dtype], math.prod(shape), extent.start).reshape(shape)
+
+    @property
+    def stamp(self) -> str:
+        """Changes if other weights are written over these. It reads only the header."""
+        return self.digest() if self.checksums else f"{len(self._map)} {self._modified}"
 
     def digest(self) -> str:
-        """Of every byte of every tensor. It reads the whole file, on several threads."""
+        """Of every byte of every tensor. Without checksums to go by, it reads the whole file, on several threads."""
         view = memoryview(self._map)
+        if self.checksums:
+            return hashlib.sha256(view[: self._start]).hexdigest()
 
         def of_block(start: int) -> bytes:
             return hashlib.sha256(view[start : start + _DIGEST_BLOCK]).digest()

@@ -8,6 +8,7 @@ import numpy as np
 
 from llmc.architecture import Architecture, Attention
 from llmc.compiler.checkpoint.encoder_modules import EncoderModules
+from llmc.compiler.checkpoint.extra_tensors import without_extras
 from llmc.compiler.checkpoint.tensor_index import TensorIndex
 from llmc.compiler.families.family import MTP_LAYERS, Family, Layout
 from llmc.errors import LlmcError
@@ -257,7 +258,7 @@ class Modules:
         return " or ".join(dict.fromkeys(self._family.key(key) for keys in by_axis for key in keys))
 
     def _check_unused(self, names: set[str]) -> None:
-        """A tensor that nothing reads is maths that would be left out."""
+        """A tensor that nothing reads is maths that would be left out, unless it is known to be harmless."""
         head = f"{self._locate(self._map.model['head'])}.weight"
         if head in names:
             names.remove(head)
@@ -279,7 +280,8 @@ class Modules:
             "sin_cached",
             "medusa_head.",
         )
-        if left := sorted(name for name in names if not any(mark in name for mark in harmless)):
+        unknown = [name for name in names if not any(mark in name for mark in harmless)]
+        if left := without_extras(unknown):
             others = f" and {len(left) - 1} more tensors" if len(left) > 1 else ""
             raise LlmcError(
                 f"{self.name} has {left[0]}{others}, for which its config has no place. Check "

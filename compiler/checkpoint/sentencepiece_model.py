@@ -49,8 +49,7 @@ def read_sentencepiece(path: Path, renamed: Mapping[int, str], settings: Mapping
     elif spaced:
         steps.append(normalizers.Prepend(SPACE))
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
-    stages = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*stages, *[decoders.Strip(" ", 1, 0)] * spaced])
+    tokenizer.decoder = spaces_decoder(spaced)
 
     for text, piece in zip(texts, proto.pieces, strict=True):
         if piece.type in (kinds.CONTROL, kinds.UNKNOWN):
@@ -58,6 +57,12 @@ def read_sentencepiece(path: Path, renamed: Mapping[int, str], settings: Mapping
     whole = [text for text, piece in zip(texts, proto.pieces, strict=True) if piece.type == kinds.USER_DEFINED]
     tokenizer.add_tokens([AddedToken(text, normalized=SPACE in text) for text in whole])
     return tokenizer
+
+
+def spaces_decoder(spaced: bool) -> decoders.Sequence:
+    """`spaced` says that encoding put a space before the text."""
+    stages = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*stages, *[decoders.Strip(" ", 1, 0)] * spaced])
 
 
 def _parse(path: Path) -> Any:

@@ -21,9 +21,19 @@ _NOT_MODELS = ("weights.safetensors", "medusa_lm_head.safetensors")
 
 def open_tensors(source: Source) -> dict[str, Tensor]:
     """Every file is checked here, so that a bad shard shows before any work is done."""
+    paths, index = _weight_files(source)
     tensors: dict[str, Tensor] = {}
-    for path in _weight_files(source):
-        tensors.update(file_tensors(path))
+    holders: dict[str, Path] = {}
+    for path in paths:
+        for name, tensor in file_tensors(path).items():
+            if index.get(name, path) != path:
+                continue  # a stale copy, which saving over an older checkpoint can leave behind
+            if holders.setdefault(name, path) != path:
+                raise LlmcError(
+                    f"both {holders[name]} and {path.name} hold {name}, and no index says which is right. "
+                    "Remove the shards of the older save, or download the checkpoint again."
+                )
+            tensors[name] = tensor
     return tensors
 
 
@@ -31,26 +41,28 @@ def file_tensors(path: Path) -> dict[str, Tensor]:
     return dict(_safetensors(path) if path.suffix == ".safetensors" else _pickled(path))
 
 
-def _weight_files(source: Source) -> list[Path]:
+def _weight_files(source: Source) -> tuple[list[Path], dict[str, Path]]:
+    """The files and, if there is an index, the one that it gives for each tensor."""
     for single in ("model.safetensors", "pytorch_model.bin"):
         if path := source.find(single):
-            return [path]
+            return [path], {}
         if index := source.find(f"{single}.index.json"):
             return _shards(source, index)
     source.fetch("*.safetensors")  # GPTQ checkpoints often name the file after their settings
     names = sorted(path.name for path in source.folder.glob("*.safetensors") if path.name not in _NOT_MODELS)
     if len(names) == 1 or (names and all("-of-" in name for name in names)):
-        return [path for name in names if (path := source.find(name))]
+        return [path for name in names if (path := source.find(name))], {}
     raise LlmcError(
         f"{source.name} has no model.safetensors, pytorch_model.bin or index of their shards. Download its weights."
     )
 
 
-def _shards(source: Source, index: Path) -> list[Path]:
+def _shards(source: Source, index: Path) -> tuple[list[Path], dict[str, Path]]:
     listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not all(isinstance(name, str) for name in listed.values()):
         raise LlmcError(f"{index} has no weight_map of tensors to files. Download it again.")
-    return listed_files(source, index, sorted(set(listed.values())))
+    paths = listed_files(source, index, sorted(set(listed.values())))
+    return paths, {name: source.folder / file for name, file in listed.items()}
 
 
 def listed_files(source: Source, index: Path, names: list[str]) -> list[Path]:

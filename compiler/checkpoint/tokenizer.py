@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
-from tokenizers import AddedToken, Tokenizer, processors
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
 
 from llmc.compiler.checkpoint import byte_level
-from llmc.compiler.checkpoint.sentencepiece_model import read_sentencepiece
+from llmc.compiler.checkpoint.sentencepiece_model import SPACE, read_sentencepiece, spaces_decoder
 from llmc.compiler.checkpoint.source import Source
 from llmc.errors import LlmcError
 from llmc.files import parse, read_json, read_text
@@ -46,6 +46,8 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     for section in ("extra_special_tokens", "model_specific_special_tokens"):
         if isinstance(more := settings.get(section), dict):
             settings = settings | more
+    if _is_llama_class(settings):
+        settings = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} | settings
     texts = {key: _text(value) for key, value in settings.items() if key.endswith("_token")}
     return {key: text for key, text in texts.items() if text}
 
@@ -74,6 +76,8 @@ def read_tokenizer(source: Source, settings: dict[str, Any], model_type: str) ->
     else:
         return None
 
+    if model_type == "llama" and _is_llama_class(settings):
+        tokenizer = _spaced_as_llama_class(tokenizer, settings)
     for index, added in listed.items():
         if glm and added.content in ("sop", "eop"):
             listed[index] = _Added(content=f"<{added.content}>")
@@ -87,6 +91,25 @@ def read_tokenizer(source: Source, settings: dict[str, Any], model_type: str) ->
     tokenizer.no_truncation()  # left on by some training scripts
     tokenizer.no_padding()
     return tokenizer
+
+
+def _is_llama_class(settings: dict[str, Any]) -> bool:
+    return settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+
+
+def _spaced_as_llama_class(tokenizer: Tokenizer, settings: dict[str, Any]) -> Tokenizer:
+    """transformers takes Llama 2's spacing from its settings, and not from its file.
+
+    Older files put a space before each text in a normalizer. Special tokens that are marked `normalized` get that
+    space too, and are then missed wherever no space comes before them.
+    """
+    if not getattr(tokenizer.model, "byte_fallback", False):  # Llama 3's kind, under the wrong name
+        return tokenizer
+    spaced = settings.get("add_prefix_space") is not False
+    scheme = "never" if not spaced else "always" if settings.get("legacy") else "first"
+    tokenizer.normalizer, tokenizer.pre_tokenizer = None, pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+    tokenizer.decoder = spaces_decoder(spaced)
+    return Tokenizer.from_str(tokenizer.to_str())  # which normalizes the added tokens anew
 
 
 def _text(token: object) -> str | None:

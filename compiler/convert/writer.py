@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -22,16 +23,21 @@ def writing_weights(folder: Path, tensors: Layout, format: WeightFormat) -> Iter
     """
     codes = {dtype: code for code, dtype in DTYPES.items()}
     has_experts = any(len(shape) == 3 for _, shape in tensors.values())
-    entries: dict[str, object] = {"__metadata__": header_metadata(format, has_experts)}
-    pending, end = {}, 0
+    entries: dict[str, object] = {}
+    pending, checksums, end = {}, dict.fromkeys(tensors, 0), 0
     # safetensors allows no gaps, so the widest types go first to keep every tensor aligned.
     for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):
         start, end = end, end + dtype.itemsize * math.prod(shape)
         pending[name] = start, end  # the bytes that are still to be written
         entries[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": pending[name]}
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-(8 + len(header)) % 64)
 
+    def header() -> bytes:
+        fields = {"__metadata__": header_metadata(format, has_experts, checksums)} | entries
+        text = json.dumps(fields, separators=(",", ":")).encode()
+        text += b" " * (-(8 + len(text)) % 64)
+        return len(text).to_bytes(8, "little") + text
+
+    data_start = len(header())
     with replacing(folder / WEIGHTS_FILE) as partial, partial.open("wb") as file:
 
         def write(name: str, array: np.ndarray) -> None:
@@ -39,9 +45,12 @@ def writing_weights(folder: Path, tensors: Layout, format: WeightFormat) -> Iter
             assert array.dtype == dtype and array.shape in (shape, shape[1:]), f"{name} is {array.dtype} {array.shape}"
             if start + array.nbytes != end:
                 pending[name] = start + array.nbytes, end
-            file.seek(8 + len(header) + start)
-            file.write(np.ascontiguousarray(array).view(np.uint8).data)
+            data = np.ascontiguousarray(array).view(np.uint8).data
+            checksums[name] = zlib.crc32(data, checksums[name])
+            file.seek(data_start + start)
+            file.write(data)
 
-        file.write(len(header).to_bytes(8, "little") + header)
         yield write
         assert not pending, f"never written: {list(pending)}"
+        file.seek(0)
+        file.write(header())

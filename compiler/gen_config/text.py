@@ -69,7 +69,11 @@ def read_text_files(checkpoint: Checkpoint, conv_template: str | None, generatio
     tokens, opening = named_tokens(settings), _opening(tokenizer)
     if template and opening and ALIASES.get(conv_template or "", conv_template) == "LM":
         template = template._replace(text=f"{{{{- {json.dumps(opening, ensure_ascii=False)} }}}}\n{template.text}")
+    # In transformers, a checkpoint's own template gets no token that its settings make null, or that its class lacks.
+    generic = settings.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
     for key in ("bos_token", "eos_token"):
+        if (generic or key in settings) and not (template or checkpoint.is_mlc):
+            continue
         numbers = _usable([token for config in configs for token in _ids(config, f"{key}_id")[:1]], vocab_size)
         if key not in tokens and numbers and (text := spell(numbers[0])):
             tokens[key] = text
@@ -180,7 +184,9 @@ def _prove_template(template: Template, tokenizer: Tokenizer, tokens: Mapping[st
     except LlmcError as error:
         raise LlmcError(f"{error}\n{remedy}") from error
     if _QUESTION.lower() not in prompt.lower():
-        raise LlmcError(f"the chat template leaves the user's message out of the prompt. {remedy}")
+        if _QUESTION.lower() not in render(template.text, _SAMPLE[-1:], **tokens).lower():
+            raise LlmcError(f"the chat template leaves the user's message out of the prompt. {remedy}")
+        log.warning("Note: the chat template writes only a conversation's start, so later messages will be left out.")
     if (largest := max(tokenizer.encode(prompt, add_special_tokens=False).ids)) >= vocab_size:
         raise LlmcError(
             f"the chat template uses {tokenizer.id_to_token(largest)}, token {largest}, and the model's vocab_size is "

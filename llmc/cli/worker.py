@@ -25,8 +25,9 @@ def command(**model: Any) -> None:
         raise click.UsageError("give --hosts and --controller, as `llmc serve` has them.")
 
     from llmc.runtime.deploy.deployment import prepare
+    from llmc.runtime.deploy.pins import pinned
     from llmc.runtime.executor.other_hosts import work
 
     deployment = prepare(**model)
-    with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C or SIGTERM is how a worker ends
-        work(deployment)
+    with contextlib.ExitStack() as files, contextlib.suppress(KeyboardInterrupt):  # Ctrl-C or SIGTERM ends a worker
+        work(pinned(deployment, files))

@@ -1,6 +1,7 @@
 """The one way to the engine, for the HTTP server and `llmc.LLM` alike: prompts in, generations out."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import time
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from llmc.runtime.client.engine_process import EngineHandle
 from llmc.runtime.client.stats import EngineStats
 from llmc.runtime.client.supervisor import Supervisor
+from llmc.runtime.deploy.pins import pinned
 from llmc.runtime.messages.request import RequestError, longest_sequence
 from llmc.runtime.messages.step import EngineLimits
 
@@ -47,10 +49,11 @@ class EngineClient:
         self.model_name, self.takes_images = deployment.name, deployment.config.vision is not None
         self.on_submit: list[Observer] = []
         self.on_end: list[Observer] = []
-        self._deployment, self._settings = deployment, settings
+        self._files = contextlib.ExitStack()
+        self._deployment, self._settings = pinned(deployment, self._files), settings
         self._supervisor = Supervisor(
             engine,
-            deployment.model_dump_json(),
+            self._deployment.model_dump_json(),
             prefix_cache=settings.prefix_cache,
             step_timeout=settings.step_timeout,
             hosts=deployment.hosts,
@@ -64,16 +67,17 @@ class EngineClient:
         from llmc.runtime.frontend.processor import InputProcessor
 
         self._processor = InputProcessor(self._deployment.folder, self._deployment.config, self._settings.chat)
-        log.info("%s", self._processor.describe_chat())
         meanwhile()
         await self._supervisor.wait_ready()
+        log.info("%s", self._processor.describe_chat())
         engine = self._supervisor.process
         log.debug("The engine is process %d, with workers %s.", engine.pid, engine.worker_pids)
         return self._supervisor.plan
 
     async def close(self, grace: float = 2) -> None:
         """Fail the requests in flight, and end the engine. It has `grace` seconds to exit by itself."""
-        await self._supervisor.close(grace)
+        with self._files:
+            await self._supervisor.close(grace)
 
     # ---- State
 

@@ -26,7 +26,7 @@ class RequestState:
     started: bool = False  # in any engine
     sent: bool = False  # to the present engine
     reached_model: bool = False  # in the present engine
-    suspect: bool = False  # it was running when an engine failed, and has not been cleared since
+    suspicion: int = 0  # for the engines that failed while it was running, since it was last cleared
 
     def remainder(self) -> EngineRequest:
         """The request, with its progress so far."""

@@ -1,8 +1,8 @@
 """Keeps an engine process running, and restarts it with its requests if it fails. For one event loop's thread only.
 
 A request may itself be what crashes the engine. So after a failure, those that had reached the model are suspects, and
-resume one at a time, in isolation, until each has generated a few tokens. If the engine fails again meanwhile, the
-isolated request gets an error, and all the others resume.
+resume one at a time, in isolation, until each has generated a few tokens. If the engine fails again meanwhile,
+blame.py decides whether the isolated request gets an error.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from llmc.errors import LlmcError
+from llmc.runtime.client.blame import assign_blame
 from llmc.runtime.client.connection import Connection
 from llmc.runtime.client.engine_process import EngineHandle
 from llmc.runtime.client.internal_error import internal_error
@@ -246,9 +247,8 @@ class Supervisor:
     async def _supervise(self) -> str:
         while True:
             await asyncio.wait([self._connection.lost])
-            self.ready = False
-            self._assign_blame()
             cause, now = (await self._reap()).rstrip("."), time.monotonic()
+            self._assign_blame(cause)
             self._failures = [*(then for then in self._failures if now - then < FAILURE_WINDOW), now]
             if len(self._failures) >= MAX_FAILURES:
                 return self._give_up(f"The engine failed {MAX_FAILURES} times in a row. The last time: {cause}.")
@@ -268,21 +268,18 @@ class Supervisor:
         self._refuse_all(RequestError(reason, status=500))
         return reason
 
-    def _assign_blame(self) -> None:
-        """After a failure: drop the isolated request if it had run, or else suspect all that had."""
-        culprit = self._isolated[0] if self._isolated and self._isolated[0].reached_model else None
-        self._isolated = None
+    def _assign_blame(self, cause: str) -> None:
+        isolated, self._isolated = self._isolated[0] if self._isolated else None, None
+        verdict = assign_blame(self._states.values(), isolated, cause)
         for state in self._states.values():
-            state.suspect |= state.reached_model and not culprit
             state.sent = state.reached_model = False
-        if culprit and self._remove(culprit.request.id):
-            error = RequestError("This request brought the engine down twice, so it was dropped.", status=500)
-            self._notify(culprit, culprit.listener.on_failure, error)
+        if isolated and verdict and self._remove(isolated.request.id):
+            self._notify(isolated, isolated.listener.on_failure, verdict)
 
     def _resume(self) -> None:
         """Run the next suspect in isolation or, if there is none, send all the requests that were held back."""
         self._isolated = None
-        if suspect := next((state for state in self._states.values() if state.suspect), None):
+        if suspect := next((state for state in self._states.values() if state.suspicion), None):
             self._isolated = suspect, len(suspect.output) + ISOLATED_TOKENS
             self._send([suspect])
         else:
@@ -292,7 +289,7 @@ class Supervisor:
         if self._isolated:
             state, enough = self._isolated
             if len(state.output) >= enough or state.request.id not in self._states:
-                state.suspect = False
+                state.suspicion = 0
                 self._resume()
 
     def _refuse_all(self, error: RequestError) -> None:

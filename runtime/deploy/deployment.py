@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from llmc.config import CONFIG_FILE, ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import Frozen, parse
@@ -20,7 +22,7 @@ from llmc.runtime.deploy.library_checks import check_format, check_library, choo
 from llmc.runtime.deploy.weight_sources import check_weights
 from llmc.runtime.system.resources import parse_size
 from llmc.targets import choose_target, parse_device
-from llmc.weights import StoredWeights
+from llmc.weights import WEIGHTS_FILE, StoredWeights
 
 _ENGINE_KEYS = ("gpu_memory_utilization", "max_num_sequence", "max_total_seq_length", "spec_draft_length")
 OVERRIDE_KEYS = (*_ENGINE_KEYS, *COMPILE_KEYS)
@@ -32,10 +34,21 @@ class Compiled(Frozen):
 
     folder: Path
     library: Path
+    pins: dict[Path, Path] = Field(default_factory=dict)  # where to read a file as it was at the start; see pins.py
+    weights_stamp: str = ""  # likewise from the start
 
     @functools.cached_property
     def metadata(self) -> Metadata:
-        return read_metadata(self.library)
+        return read_metadata(self.pinned(self.library))
+
+    def pinned(self, path: Path) -> Path:
+        return self.pins.get(path, path)
+
+    def stored_weights(self) -> StoredWeights:
+        weights = StoredWeights(self.folder, self.pinned(self.folder / WEIGHTS_FILE))
+        if self.weights_stamp not in ("", weights.stamp):
+            raise LlmcError(f"{weights.path} has been overwritten since the start. Start llmc again to use it.")
+        return weights
 
 
 class Deployment(Compiled):

@@ -19,6 +19,7 @@ from llmc.runtime.messages.step import (
 from llmc.runtime.system.resources import MIB, DeviceMemory
 
 LOCAL_SEQUENCES, LOCAL_TOKENS = 4, 8192
+LEAST_TOKENS = 1024  # a short conversation. A smaller cache must be asked for.
 
 # What the driver takes on top of our allocations, rounded up from Hopper GPUs under CUDA 13.0.
 CONTEXT_BYTES = 640 * MIB  # with cuBLAS's handle
@@ -130,6 +131,9 @@ def make_plan(
         tokens = {"local": min(context, LOCAL_TOKENS), "interactive": context, "server": sequences * context}
         for_snapshots = cache.snapshots_within(left * SNAPSHOT_SHARE) * cache.state_bytes
         limits = cache.within(pages_for(tokens[engine_config.mode]), left - for_snapshots)
+        if limits.pages < (least := pages_for(min(context, LEAST_TOKENS))):
+            limits = cache.holding(least)
+        limits = limits._replace(memory_bound=limits.pages < pages_for(tokens[engine_config.mode]))
     limits = limits._replace(snapshots=cache.snapshots_within(left - cache.nbytes(limits)))
     plan = Plan(metadata, engine_config, memory, limits, fixed, cache)
     if cache.nbytes(limits) > left:
@@ -142,7 +146,7 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
     if fit > 0:
         remedies.append(f"max_total_seq_length={fit * PAGE_TOKENS} or less")
     # With no cache size asked for, fitting means room for a short conversation, not for one page.
-    pages = plan.limits.pages if plan.engine_config.max_total_seq_length else 1 + pages_for(1024)
+    pages = plan.limits.pages if plan.engine_config.max_total_seq_length else 1 + pages_for(LEAST_TOKENS)
 
     def needs(sequences: int) -> tuple[int, int]:
         """The bytes of all but the cache, and of the cache, for a batch of this size."""

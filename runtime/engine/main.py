@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from llmc.config import TOKENIZER_FILE
 from llmc.errors import LlmcError
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.engine.speculation.speculator import Speculator
@@ -152,7 +153,8 @@ def real_loader() -> Callable[[str], Loaded]:
     def load(description: str) -> Loaded:
         deployment = Deployment.model_validate_json(description)
         executor = Executor(deployment)
-        grammars = Grammars(deployment.folder, deployment.config)
+        executor.check_finite()
+        grammars = Grammars(deployment.pinned(deployment.folder / TOKENIZER_FILE), deployment.config)
         plan, pids = executor.plan.table(), executor.worker_pids
         return Loaded(executor, executor.alarm, grammars, plan, pids, executor.close, make_speculator(executor))
 

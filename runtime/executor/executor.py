@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from llmc.errors import LlmcError
 from llmc.runtime.deploy.buffers import draft_limits
 from llmc.runtime.deploy.deployment import Deployment
 from llmc.runtime.deploy.planner import make_plan
@@ -120,6 +121,15 @@ class Executor:
     def bandwidth(self) -> float:
         """Bytes a second that rank 0 gets from its memory. On a GPU this keeps a gigabyte outside the plan."""
         return self._ranks.call("bandwidth")
+
+    def check_finite(self) -> None:
+        """Sample one token, so that a model that can answer no request does not start."""
+        pages = array("i", [0])
+        self.submit([Span(0, [0], 0, pages, SamplingParams(), self.limits.window_pages_for(pages), sample=True)])
+        if self.collect()[0].token < 0:
+            overflows = self._metadata.dtype == "float16"
+            remedy = "Its values overflow float16: use a scheme in bf16 or f32" if overflows else "Check its checkpoint"
+            raise LlmcError(f"{self.deployment.name} gives logits that are not finite, so it cannot answer. {remedy}.")
 
     def close(self) -> None:
         self._ranks.close()

@@ -1,13 +1,15 @@
 """Checks a `Prompt` against the model and turns it into engine requests. Thread-safe: it never touches the engine."""
 
 import itertools
+import logging
 import secrets
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llmc.config import ModelConfig
+from llmc.config import CONFIG_FILE, TEMPLATE_FILE, ModelConfig
+from llmc.conv_templates.named import could_have_written
 from llmc.runtime.frontend.answer_plan import AnswerPlan, budget_tokens, reasoning_variables
 from llmc.runtime.frontend.chat_prompt import ChatPrompts
 from llmc.runtime.frontend.chat_settings import INLINE_REASONING_FAMILIES, ChatSettings
@@ -18,6 +20,8 @@ from llmc.runtime.frontend.stops import Stops, detokenizer_factory, split_stops
 from llmc.runtime.frontend.tokenizer import load_tokenizer
 from llmc.runtime.messages.request import EngineRequest, ReasoningBudget, RequestError, check_fits, longest_sequence
 from llmc.runtime.messages.step import EngineLimits, SamplingParams, Tile
+
+log = logging.getLogger("llmc")
 
 MAX_CHOICES = 2048  # texts times n
 MAX_TOKENIZED_CHARACTERS = 4 << 20  # of a prompt that is only counted, and so need not fit the context
@@ -35,6 +39,12 @@ class InputProcessor:
         self.tokenizer = load_tokenizer(folder)
         self._config = config
         self._chat = chat = ChatPrompts(folder, config, self.tokenizer, settings)
+        named = None if settings and settings.chat_template else config.conv_template
+        if named and not could_have_written(named, chat.template or ""):
+            log.warning(
+                f"Note: conv_template in {CONFIG_FILE} is {named!r}, but chats follow {folder / TEMPLATE_FILE}, which "
+                "differs. To change the template, use --chat-template, or `llmc gen_config --conv-template`."
+            )
         self._inline = config.model_type in INLINE_REASONING_FAMILIES and not (settings and settings.reasoning_parser)
         handovers = [stop for stop in chat.tool_format.stops if stop in self.tokenizer.added]
         self._end_of_turn = split_stops([*config.stop_strings, *chat.stops, *handovers], self.tokenizer.controls)

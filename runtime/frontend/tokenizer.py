@@ -1,5 +1,6 @@
 """Text to token ids, and each token's bytes."""
 
+import copy
 import functools
 import re
 import secrets
@@ -81,8 +82,7 @@ class FileTokenizer(Tokenizer):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._path = path
-        self._inner = self._read()
+        self._inner = self._read(path)
         self._added_tokens = self._inner.get_added_tokens_decoder()
         self.added = {token.content: index for index, token in self._added_tokens.items()}
         self.controls = {token.content: index for index, token in self._added_tokens.items() if token.special}
@@ -117,7 +117,7 @@ class FileTokenizer(Tokenizer):
     @functools.cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int | None, int]]:
         """A copy that reads control strings as text, and has the control tokens under random aliases."""
-        inner, secret = self._read(), secrets.token_hex(16)
+        inner, secret = copy.deepcopy(self._inner), secrets.token_hex(16)
         inner.encode_special_tokens = True
         alias_of = {content: f"<{secret}{index}>" for content, index in self.controls.items()}
         inner.add_tokens(
@@ -132,12 +132,13 @@ class FileTokenizer(Tokenizer):
         token_of = {inner.token_to_id(alias): self.controls[content] for content, alias in alias_of.items()}
         return inner, alias_of, token_of
 
-    def _read(self) -> tokenizers.Tokenizer:
-        text = read_text(self._path)
+    @staticmethod
+    def _read(path: Path) -> tokenizers.Tokenizer:
+        text = read_text(path)
         try:
             inner = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
-            raise LlmcError(f"cannot load {self._path}: {error}. Run `llmc gen_config` again.") from error
+            raise LlmcError(f"cannot load {path}: {error}. Run `llmc gen_config` again.") from error
         inner.no_truncation()
         inner.no_padding()
         return inner

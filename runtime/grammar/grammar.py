@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from llmc.config import TOKENIZER_FILE, ModelConfig
+from llmc.config import ModelConfig
 from llmc.files import read_text
 from llmc.runtime.grammar.schema_limits import find_problem
 from llmc.runtime.grammar.token_rules import AnyToken, BadWordsMatcher, BudgetMatcher, Narrowing
@@ -122,8 +122,8 @@ def _check(matcher: "LLMatcher") -> None:
 class Grammars:
     """Makes grammar matchers for one model's vocabulary."""
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self._folder, self._config = folder, config
+    def __init__(self, tokenizer_file: Path, config: ModelConfig) -> None:
+        self._tokenizer_file, self._config = tokenizer_file, config
         self._any_token = AnyToken(config.tokenizer_size)
         self._compile = functools.lru_cache(maxsize=32)(self._compile_uncached)
 
@@ -150,7 +150,7 @@ class Grammars:
         size = self._config.tokenizer_size
         ends = [token for token in self._config.stop_token_ids if token < size]
         try:
-            return LLTokenizer(read_text(self._folder / TOKENIZER_FILE), size, ends or None)
+            return LLTokenizer(read_text(self._tokenizer_file), size, ends or None)
         except (OSError, ValueError) as error:
             raise RequestError(f"{CANNOT_FOLLOW}this tokenizer will not do: {_first_line(str(error))}") from error
 

@@ -104,12 +104,12 @@ def check_fits(
     if prompt_tokens + min(max_tokens, 1) <= longest:
         return
     if longest == limits.context_window_size:
-        holder, setting = "context window", "context_window_size"
+        holder, remedy = "context window", "raise context_window_size"
     else:
-        holder, setting = "KV cache", "max_total_seq_length"
+        holder, remedy = "KV cache", "give llmc more memory" if limits.memory_bound else "raise max_total_seq_length"
     error = PromptTooLong(
         f"The prompt has {'at least ' * at_least}{prompt_tokens} tokens, and the {holder} holds {longest}, "
-        f"answer included. Shorten the prompt, or raise {setting}.",
+        f"answer included. Shorten the prompt, or {remedy}.",
         param,
         code="context_length_exceeded",
     )

@@ -138,6 +138,7 @@ class EngineLimits(NamedTuple):
     has_full_layers: bool = True  # if not, `pages` take no memory of the model's, and only count tokens
     has_state: bool = False  # there are recurrent layers. Then a draft tree must be a chain.
     snapshots: int = 0  # their slots follow those of the sequences
+    memory_bound: bool = False  # `pages` is all that fitted, and no setting chose it
 
     @property
     def tables(self) -> int:

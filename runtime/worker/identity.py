@@ -6,7 +6,6 @@ from pathlib import Path
 from llmc import __version__
 from llmc.runtime.deploy.deployment import Deployment
 from llmc.targets import cuda_gpus
-from llmc.weights import StoredWeights
 
 
 def library_digest(deployment: Deployment) -> str:
@@ -20,7 +19,7 @@ def weights_digest(deployment: Deployment) -> str:
     """Tells two fine-tunes of one shape apart. With one host, all ranks read the same files, and nothing is hashed."""
     if deployment.hosts == 1 or deployment.random_weights:
         return ""
-    return " ".join(StoredWeights(part.folder).digest() for part in (deployment, deployment.heads) if part)
+    return " ".join(part.stored_weights().digest() for part in (deployment, deployment.heads) if part)
 
 
 def device_name(gpu: int | None) -> str:

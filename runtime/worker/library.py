@@ -3,13 +3,13 @@
 import ctypes
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from llmc.errors import LlmcError
-from llmc.metadata import ALIGNMENT, ITEM_BYTES, read_metadata, round_up
+from llmc.metadata import ALIGNMENT, ITEM_BYTES, round_up
+from llmc.runtime.deploy.deployment import Compiled
 from llmc.runtime.system.native import preload_nvidia
 from llmc.runtime.worker.tvm_runtime import ffi
 
@@ -32,12 +32,12 @@ class Functions(NamedTuple):
 class Library:
     """Each of the library's `llmc_<name>` exports is the attribute `<name>`; see kernels/common/exports.cc."""
 
-    def __init__(self, path: Path, device_index: int, threads: int) -> None:
-        self.metadata = read_metadata(path)
+    def __init__(self, compiled: Compiled, device_index: int, threads: int) -> None:
+        self.metadata = compiled.metadata
         device = self.metadata.target.device
         if device == "cuda":
             preload_nvidia("cublas")
-        self._module = _load(path)
+        self._module = _load(compiled)
         try:
             self.open(device_index, threads)
         except RuntimeError as error:
@@ -57,9 +57,9 @@ class Library:
         encode = vm["encode"] if self.metadata.encoder else None
         return Functions(vm["step"], vm["features"], vm["logits"], vm["sample"], encode, vm)
 
-    def lend_kernels(self, path: Path) -> Any:
+    def lend_kernels(self, compiled: Compiled) -> Any:
         """The VM of a library that has no kernels. With this one's, it also has its stream, threads and ranks."""
-        module = _load(path)
+        module = _load(compiled)
         module.import_module(self._module)
         return self._start_vm(module)
 
@@ -87,11 +87,15 @@ class Library:
         return vm
 
 
-def _load(path: Path) -> Any:
+def _load(compiled: Compiled) -> Any:
+    """As `ffi.load_module`, which goes by the path's suffix. A pinned path has none."""
+    path = compiled.library
     try:
-        return ffi.load_module(str(path))
+        module = ffi.get_global_func("ffi.Module.load_from_file.so")(str(compiled.pinned(path)), "so")
     except RuntimeError as error:
         raise LlmcError(f"cannot load {path}: {error}. Run `llmc compile` again on this host.") from error
+    ffi.get_global_func("ffi.ModuleGlobalsAdd")(module)  # never unloaded: its threads and tensors outlive it
+    return module
 
 
 def host_bytes(tensor: Tensor) -> memoryview:

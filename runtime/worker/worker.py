@@ -13,7 +13,6 @@ from llmc.errors import LlmcError
 from llmc.runtime.deploy.buffers import buffer_sizes
 from llmc.runtime.deploy.deployment import Deployment
 from llmc.runtime.deploy.planner import estimated_overhead
-from llmc.runtime.deploy.weight_sources import RandomWeights
 from llmc.runtime.messages import packing
 from llmc.runtime.messages.packing import Shape
 from llmc.runtime.messages.step import EngineLimits
@@ -21,12 +20,12 @@ from llmc.runtime.system.native import preload_nvidia
 from llmc.runtime.system.resources import usable_cores
 from llmc.runtime.worker import identity, memory, profiling
 from llmc.runtime.worker.caches import Caches
+from llmc.runtime.worker.checked_weights import open_weights
 from llmc.runtime.worker.heads import Heads
 from llmc.runtime.worker.library import Arena, Library, Tensor, host_bytes
 from llmc.runtime.worker.loader import load_parameters
 from llmc.runtime.worker.tvm_runtime import disco, ffi
 from llmc.targets import cuda_gpus
-from llmc.weights import StoredWeights
 
 
 class StagingBuffers(NamedTuple):
@@ -88,7 +87,7 @@ class Worker:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
                 os.environ.setdefault("NCCL_IB_DISABLE", "1")
         self._threads = max(1, usable_cores() // self._sharers)
-        self.library = Library(self._deployment.library, self._gpu or 0, self._threads)
+        self.library = Library(self._deployment, self._gpu or 0, self._threads)
 
     def new_address(self) -> str:
         return str(self.library.new_address()) if self.rank == 0 else ""
@@ -126,11 +125,14 @@ class Worker:
             inputs, samples = library.allocate(buffers.inputs, True), library.allocate(buffers.samples, True)
             self._stagings.append(StagingBuffers(event, inputs, samples, host_bytes(inputs), host_bytes(samples)))
 
-        source = RandomWeights(metadata) if self._deployment.random_weights else StoredWeights(self._deployment.folder)
-        self._parameters = ffi.Array(load_parameters(library, metadata, source, self.rank, self._scratch))
+        deployment = self._deployment
+        share = deployment.random_weights, self.rank % deployment.local_ranks, deployment.local_ranks
+        with open_weights(deployment, *share) as source:
+            self._parameters = ffi.Array(load_parameters(library, metadata, source, self.rank, self._scratch))
         self._functions = library.functions()
-        if heads := self._deployment.heads:
-            self._heads = Heads(library, heads, self._deployment.random_weights, self.rank)
+        if heads := deployment.heads:
+            with open_weights(heads, *share) as source:
+                self._heads = Heads(library, heads, source, self.rank)
         library.finish()
 
     def capture(self, *sizes: int) -> None:

@@ -44,7 +44,15 @@ def text_model(folder, conv_template=None):
 
 def deployment(folder):
     config, library = ModelConfig.load(folder), folder / "never-opened.so"
-    return Deployment(name="tiny", folder=folder, library=library, config=config, gpus=(), engine_config=EngineConfig())
+    return Deployment(
+        name="tiny",
+        folder=folder,
+        library=library,
+        config=config,
+        gpus=(),
+        engine_config=EngineConfig(),
+        random_weights=True,
+    )
 
 
 class ScriptedModel:
@@ -120,6 +128,7 @@ class ScriptedEngine:
         with contextlib.suppress(EOFError), link._socket:
             ((_, description, prefix_cache),) = link.receive(None)
             loaded = Deployment.model_validate_json(description)
-            model, grammars = ScriptedModel(self._limits, self.rigs), Grammars(loaded.folder, loaded.config)
+            model = ScriptedModel(self._limits, self.rigs)
+            grammars = Grammars(loaded.folder / "tokenizer.json", loaded.config)
             link.send("ready", self._limits, [], "")
             Loop(link, Loaded(model, -1, grammars, "", [], lambda: None), prefix_cache).run()

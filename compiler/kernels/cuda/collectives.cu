@@ -8,7 +8,7 @@ namespace llmc {
 namespace {
 
 // From nccl.h.
-constexpr int kBytes = 1, kFloats = 7, kSum = 0;
+constexpr int kBytes = 1, kFloats = 7, kSum = 0, kInProgress = 7;
 struct UniqueId {
   unsigned char bytes[128];
 };
@@ -16,15 +16,22 @@ struct UniqueId {
 void* communicator;
 int rank_count;
 
-template <class... Arguments>
-void nccl(const char* name, Arguments... arguments) {
+void* nccl_library() {
   static void* library = open_library({"libnccl.so.2"});
   const char* package = CUDART_VERSION >= 13000 ? "nvidia-nccl-cu13" : "nvidia-nccl-cu12";
   if (!library) throw std::runtime_error("shards need NCCL: " + why_not_opened(package));
-  if (const int status = call(library, name, arguments...)) {
-    throw std::runtime_error(std::string(name) + ": " + call<const char*>(library, "ncclGetErrorString", status) + " " +
-                             call<const char*>(library, "ncclGetLastError", communicator));
-  }
+  return library;
+}
+
+void check_nccl(const char* name, int status) {
+  if (!status) return;
+  throw std::runtime_error(std::string(name) + ": " + call<const char*>(nccl_library(), "ncclGetErrorString", status) +
+                           " " + call<const char*>(nccl_library(), "ncclGetLastError", communicator));
+}
+
+template <class... Arguments>
+void nccl(const char* name, Arguments... arguments) {
+  check_nccl(name, call(nccl_library(), name, arguments...));
 }
 
 // [ranks, rows, width] to [rows, ranks, width]
@@ -61,6 +68,20 @@ void connect(const char* address, int rank, int ranks) {
   }
   check(cudaStreamSynchronize(stream), "connecting the ranks");
   check(cudaFree(buffer), "connecting the ranks");
+}
+
+// A collective whose peer or link is lost never ends, and NCCL says so only when it is asked.
+void wait_for_event(cudaEvent_t event) {
+  if (!communicator) return check(cudaEventSynchronize(event), "running a step");
+  constexpr int kPollsPerCheck = 4096;  // a few milliseconds
+  cudaError_t status;
+  for (int64_t polls = 1; (status = cudaEventQuery(event)) == cudaErrorNotReady; ++polls) {
+    if (polls % kPollsPerCheck) continue;
+    int state = 0;
+    nccl("ncclCommGetAsyncError", communicator, &state);
+    if (state != kInProgress) check_nccl("ncclCommGetAsyncError", state);
+  }
+  check(status, "running a step");
 }
 
 void all_reduce(const AllReduce& op) {

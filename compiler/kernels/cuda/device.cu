@@ -57,7 +57,9 @@ void copy(void* to, const void* from, int64_t bytes) {
 
 void record(int event) { check(cudaEventRecord(events[event], stream), "running a step"); }
 
-void wait(int event) { check(cudaEventSynchronize(events[event]), "running a step"); }
+void wait_for_event(cudaEvent_t event);  // in collectives.cu
+
+void wait(int event) { wait_for_event(events[event]); }
 
 void begin_graph() { check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing a graph"); }
 

@@ -74,7 +74,17 @@ def old_torch_save(tensors, path):
     torch.save(tensors, path, _use_new_zipfile_serialization=False)
 
 
+def with_stale_copies(source):
+    shards = resave(source, save_file, "model.safetensors", 3)
+    stale = {name: tensor * 2 for name, tensor in load_file(shards[1]).items()}
+    for shard in shards[::2]:
+        save_file(load_file(shard) | stale, shard)
+
+
+EXTRAS = ["v_head.summary.weight", "score.weight", "model.position_ids", "model.layers.0.self_attn.k_scale"]
 FORMS = {
+    "stale copies that the index places in another shard": with_stale_copies,
+    "harmless extras": lambda source: edit_tensors(source, **{name: torch.ones(1) for name in EXTRAS}),
     "sharded safetensors": lambda source: resave(source, save_file, "model.safetensors", 3),
     "bin": lambda source: resave(source, torch.save, "pytorch_model.bin"),
     "sharded bin": lambda source: resave(source, torch.save, "pytorch_model.bin", 2),
@@ -89,6 +99,20 @@ FORMS = {
 def test_every_form_converts_to_the_same_bytes(original, source, tmp_path, form):
     FORMS[form](source)
     assert converted(source, tmp_path / "a") == converted(original, tmp_path / "b")
+
+
+def test_extra_tensors_get_a_note_unless_they_may_be_part_of_the_model(source, tmp_path, caplog):
+    FORMS["harmless extras"](source)
+    converted(source, tmp_path / "fine")
+    assert "leaving aside model.layers.0.self_attn.k_scale and 3 more" in caplog.text
+    edit_tensors(source, **{"model.embed_norm.weight": torch.ones(128)})
+    conversion_fails(source, "model.embed_norm.weight")
+
+
+def test_two_copies_of_a_tensor_need_an_index(source):
+    with_stale_copies(source)
+    (source / "model.safetensors.index.json").unlink()
+    conversion_fails(source, "00001-of-00003", "00002-of-00003", "no index says which")
 
 
 def test_a_checkpoints_own_code_is_never_run(source, tmp_path):

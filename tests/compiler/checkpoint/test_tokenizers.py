@@ -51,8 +51,8 @@ def configured(folder, files, config=None, **options):
     return gen_config(str(folder), folder / "out", "q0f32", **options), load_tokenizer(folder / "out")
 
 
-def chat_ids(folder, config, tokenizer):
-    prompt = render((folder / "out/chat_template.jinja").read_text(), CHAT, **config.template_tokens)
+def chat_ids(folder, config, tokenizer, chat=CHAT):
+    prompt = render((folder / "out/chat_template.jinja").read_text(), chat, **config.template_tokens)
     return tokenizer.encode(prompt, add_special_tokens=False)
 
 
@@ -114,6 +114,43 @@ def test_sentencepiece_with_added_tokens_equals_transformers(tmp_path):
     expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
     assert chat_ids(tmp_path, config, tokenizer) == expected
     assert (config.stop_token_ids, config.tokenizer_size) == ((2, 481), 483)
+
+
+def llama_2_json(folder, normalized):
+    """As Llama 2's and Vicuna's tokenizer.json is, with its spacing in a normalizer."""
+    configured(folder, {"tokenizer.model": sentencepiece_bytes()})
+    fields = json.loads((folder / "out/tokenizer.json").read_text())
+    assert "Prepend" in str(fields["normalizer"])
+    return fields | {"added_tokens": [added | {"normalized": normalized} for added in fields["added_tokens"]]}
+
+
+@pytest.mark.parametrize("kind", ["llama 2", "byte level"])
+def test_prompts_equal_transformers_whatever_the_settings_hold_or_leave_null(tmp_path, kind):
+    template = (
+        "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{{ pad_token }}{{ bos_token }} So{{ unk_token }}"
+    )
+    if kind == "llama 2":
+        files, names = [llama_2_json(tmp_path / str(one), one) for one in (True, False)], ["<s>", "</s>", "<unk>"]
+        classes = ["LlamaTokenizer", "LlamaTokenizerFast", "PreTrainedTokenizerFast"]
+    else:
+        files, names = [byte_level_json(tmp_path / "made")], ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
+        classes = ["PreTrainedTokenizerFast", "TokenizersBackend"]
+    draw, chat = random.Random(1), [*CHAT, {"role": "assistant", "content": " the sea"}, *CHAT]
+    for number in range(24):
+        file, settings = draw.choice(files), {"tokenizer_class": draw.choice(classes), "chat_template": template}
+        flags = {"normalized": file["added_tokens"][0]["normalized"], "lstrip": False, "rstrip": False}
+        for key, text in zip(("bos_token", "eos_token", "unk_token", "pad_token"), [*names, names[2]], strict=True):
+            settings[key] = draw.choice([..., None, text, text, {"__type": "AddedToken", "content": text} | flags])
+        for key in ("legacy", "add_prefix_space", "add_bos_token", "add_eos_token"):
+            settings[key] = draw.choice([..., None, True, False])
+        settings, folder = {key: value for key, value in settings.items() if value is not ...}, tmp_path / f"{number}"
+        config, tokenizer = configured(folder, {"tokenizer.json": file, "tokenizer_config.json": settings})
+        theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        expected = theirs.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        assert chat_ids(folder, config, tokenizer, chat) == expected, settings
+        for text in ("The people", " the sea", f"a{names[1]}the {names[0]} sea"):
+            assert tokenizer.encode(text, add_special_tokens=True) == theirs.encode(text), (text, settings)
 
 
 def test_the_plain_template_opens_as_a_completion_does(tmp_path):

@@ -176,3 +176,9 @@ def test_a_faulty_template_shows_at_gen_config(source, out, template, words):
     tiny.edit_json(source / "tokenizer_config.json", chat_template=template)
     refused(f"gen_config {source} --quantization q0f16 -o {out}", *words)
     assert not out.exists()
+
+
+def test_a_template_that_writes_only_the_first_message_gets_a_note(source, out, caplog):
+    tiny.edit_json(source / "tokenizer_config.json", chat_template="Q: {{ messages[0].content }}\nA:")
+    llmc(f"gen_config {source} --quantization q0f16 -o {out}")
+    assert "later messages will be left out" in caplog.text and (out / "chat_template.jinja").exists()

@@ -15,6 +15,7 @@ from llmc.compiler.gen_config.config import read_config
 from llmc.errors import LlmcError
 from llmc.runtime.deploy.engine_config import EngineConfig
 from llmc.runtime.deploy.planner import make_plan
+from llmc.runtime.messages.request import check_fits
 from llmc.runtime.messages.step import window_span
 from llmc.runtime.system import resources
 from llmc.runtime.system.resources import MIB, DeviceMemory, parse_size
@@ -179,6 +180,24 @@ def test_a_batch_that_leaves_no_room_for_a_cache_is_named(metadata):
     with pytest.raises(LlmcError, match="Try max_num_sequence=64"):
         make_plan(metadata, EngineConfig(**engine_config), memory)
     assert make_plan(metadata, EngineConfig(**engine_config, max_num_sequence=64), memory).limits.pages * 16 >= 1024
+
+
+def test_room_for_only_a_useless_cache_is_refused_unless_that_size_is_asked_for(metadata):
+    def planned(tokens, **settings):
+        size = sum(line.nbytes for line in roomy.fixed) + tokens * roomy.as_json()["kv_bytes_per_token"]
+        engine_config = EngineConfig(gpu_memory_utilization=1, **settings)
+        return make_plan(metadata, engine_config, DeviceMemory(size, size, 0, measured=True)).limits
+
+    roomy = make_plan(metadata, EngineConfig(), DeviceMemory(80 << 30, 80 << 30, 0, measured=True))
+    with pytest.raises(LlmcError, match="Try max_total_seq_length=64 or less"):
+        planned(64)
+    for limits, remedy in [
+        (planned(64, max_total_seq_length=64), "holds 64, .* raise max_total_seq_length"),
+        (planned(2048), "holds 2048, .* give llmc more memory"),
+        (roomy.limits, "holds 8192, .* raise max_total_seq_length"),
+    ]:
+        with pytest.raises(LlmcError, match=remedy):
+            check_fits(10_000, 1, limits, "prompt")
 
 
 def test_a_cache_that_cannot_fit_is_refused_before_weights_load(build, monkeypatch):

@@ -14,7 +14,11 @@ from tests.runtime.frontend.parsers.round_trip import Model
 @pytest.mark.parametrize("fields", [{}, {"guided_regex": "[abc]{99}"}])
 def test_a_resumed_or_drafted_matcher_has_the_same_masks(text_model, tmp_path, fields):
     folder = model_with(text_model, tmp_path / "model", DIALECTS["qwen3_xml"].template)
-    model, grammars, choose = Model(folder), Grammars(folder, ModelConfig.load(folder)), random.Random(5)
+    model, grammars, choose = (
+        Model(folder),
+        Grammars(folder / "tokenizer.json", ModelConfig.load(folder)),
+        random.Random(5),
+    )
     prepared = model.prepare(thinking_token_budget=6, bad_words=["ab", "cc"], **fields)
     (request,), letters = (
         prepared.engine_requests,

@@ -221,6 +221,11 @@ class Server(Command, Http):
     def unrig(self, seed: int) -> None:
         (self._folder / f"{seed}.json").unlink()
 
+    def is_holding(self, seed: int) -> bool:
+        """Whether the present engine is in a step that waits for `unrig`."""
+        path = self._folder / f"{seed}.holder"
+        return path.exists() and path.read_text() in map(str, self.ranks)
+
     def wait_until_serving(self, seconds: float = 300) -> None:
         serving = re.compile(r"Serving .* at (http://127.0.0.1:\d+)\n")
         wait_for(lambda: serving.search(self.log) or self.process.poll() is not None, seconds)

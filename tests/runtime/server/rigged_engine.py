@@ -7,7 +7,7 @@ A request's seed names a file of instructions in the folder $LLMC_TEST_RIG:
     alone   the same, for the steps that it has to itself
     hold    its step lasts until the file is removed
     at      "prefill" or "decode": the step in which `rank` meets `fault`; `once` or every time
-    fault   a signal's number, "raise" or "exit"
+    fault   a signal's number, "raise", "exit" or "cut"
 
 An engine that starts while there are instructions with `pages` has a cache of only so many.
 """
@@ -46,6 +46,8 @@ class RiggedModel:
             with contextlib.suppress(FileNotFoundError):
                 rig = json.loads(path.read_text())
                 delay = max(delay, rig.get("delay", 0), rig.get("alone", 0) * (len(spans) == 1))
+                if rig.get("hold"):
+                    path.with_suffix(".holder").write_text(str(os.getpid()))
                 while rig.get("hold") and path.exists():
                     time.sleep(0.01)
                 self._obey(rig, span, path)

@@ -124,6 +124,32 @@ def test_streams_resume_on_cuda_ranks(build, shards: int, rank: int, fault) -> N
         assert names_the_cause(server.log, rank, fault)
 
 
+@pytest.mark.gpu
+def test_a_lost_nccl_link_is_noticed_without_the_step_timeout(build) -> None:
+    built = build(device="cuda", shards=2)
+    with Server(
+        [built.folder, "--model-lib", built.library], *FLAGS, "--step-timeout", "20", device=built.device
+    ) as server:
+        with undisturbed_streams(server, at="decode", rank=1, fault="cut"):
+            pass
+        assert "ncclCommGetAsyncError" in server.log and "a step took over" not in server.log
+
+
+@pytest.mark.parametrize(("kills", "status"), [(2, 200), soak(3, 200), soak(4, 500)])
+def test_kills_from_outside_during_one_prefill_are_not_its_fault_unless_they_go_on(sharded, kills, status) -> None:
+    server, seed = sharded(2), sharded(2).rig(hold=True)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.request, "/v1/completions", LONG | {"seed": seed})
+        for _ in range(kills):
+            restarts = server.metrics()["restarts_total"]
+            wait_for(lambda: server.is_holding(seed))
+            os.kill(server.ranks[0], signal.SIGKILL)
+            server.wait_until(restarts_total=restarts + 1)
+        server.unrig(seed)
+        assert reply.result().status == status
+    assert server.whole(**LONG)[1] == 30
+
+
 @pytest.mark.parametrize("shards", SHARDS)
 def test_a_worker_that_dies_while_idle_is_replaced(sharded, shards: int) -> None:
     server = sharded(shards)

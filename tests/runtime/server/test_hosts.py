@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from llmc.compiler.convert.weights import convert_weight
 from tests import parity, tiny
 from tests.runtime.server.harness import Command, Server, alive, wait_for
 
@@ -112,9 +113,7 @@ def test_a_worker_that_differs_is_refused(build, address: str, difference: str) 
 def test_a_worker_with_another_fine_tune_is_refused(build, address: str, tmp_path) -> None:
     ours = build(shards=2)
     theirs = ours._replace(folder=shutil.copytree(ours.folder, tmp_path / "tuned"))
-    weights = bytearray((theirs.folder / "weights.safetensors").read_bytes())
-    weights[len(weights) // 8 * 4] ^= 1
-    (theirs.folder / "weights.safetensors").write_bytes(weights)
+    convert_weight(str(tiny.save_checkpoint(tmp_path / "checkpoint", seed=1)), theirs.folder, "q0f32")
     with serve(ours, address) as server, work(theirs, address) as worker:
         assert (worker.process.wait(120), server.process.wait(120)) == (1, 1)
         assert f"the weights in {theirs.folder} on rank 1" in worker.log and "Traceback" not in server.log + worker.log

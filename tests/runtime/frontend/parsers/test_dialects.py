@@ -39,7 +39,7 @@ def model(request, text_model, tmp_path_factory):
     dialect = DIALECTS[name]
     folder = model_with(text_model, tmp_path_factory.mktemp(name) / "model", dialect.template, dialect.tokens * whole)
     model = Model(folder)
-    model.dialect, model.grammars = dialect, Grammars(folder, ModelConfig.load(folder))
+    model.dialect, model.grammars = dialect, Grammars(folder / "tokenizer.json", ModelConfig.load(folder))
     model.tool_format, model.reasoning_format = TOOL_FORMATS[name], REASONING_FORMATS.get(dialect.parsers[1])
     return model
 
