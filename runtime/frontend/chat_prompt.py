@@ -86,7 +86,7 @@ class ChatPrompts:
                 raise _cannot_continue("the last message should hold only text")
             turns[-1]["content"] += final_tag
         functions = [hide(tool.model_dump(exclude_none=True)) for tool in tools]
-        turns, functions = fit(turns, functions, self.traits, self.tool_format)
+        turns, functions = fit(turns, functions, self.traits, self.tool_format, self.reasoning_format)
         try:
             text = render(
                 self.template,

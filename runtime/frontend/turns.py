@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from llmc.runtime.frontend.parsers.reasoning import ReasoningFormat
 from llmc.runtime.frontend.parsers.tool_format import ToolFormat
 from llmc.runtime.frontend.template_traits import REASONING_KEYS, Traits, Turn
 
@@ -16,10 +17,12 @@ TOOLS_PREAMBLE = "You can call these functions:\n<tools>\n{}\n</tools>\n\nTo cal
 SYSTEM_ROLES = ("system", "developer")
 
 
-def fit(turns: list[Turn], tools: list[Turn], traits: Traits, form: ToolFormat) -> tuple[list[Turn], list[Turn]]:
+def fit(
+    turns: list[Turn], tools: list[Turn], traits: Traits, form: ToolFormat, thinking: ReasoningFormat | None
+) -> tuple[list[Turn], list[Turn]]:
     """The template's `messages` and `tools`. The arguments are changed in place."""
     turns = _place_system_messages(turns, traits)
-    turns = _fit_calls(turns, traits) if traits.calls else [_calls_as_text(turn, form) for turn in turns]
+    turns = _fit_calls(turns, traits) if traits.calls else [_calls_as_text(turn, form, thinking) for turn in turns]
     if not traits.results:
         turns = list(_results_as_user_text(turns))
     if tools and traits.tools != "variable":
@@ -87,10 +90,13 @@ def _one_call_at_a_time(turns: list[Turn]) -> Iterator[Turn]:
         yield from itertools.chain.from_iterable(waiting.values())
 
 
-def _calls_as_text(turn: Turn, form: ToolFormat) -> Turn:
+def _calls_as_text(turn: Turn, form: ToolFormat, thinking: ReasoningFormat | None) -> Turn:
+    """After the reasoning that led to them. Without it, SmolLM3 takes them for an example, and calls again."""
     if calls := turn.pop("tool_calls", None):
         written = form.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
-        turn["content"] = "\n".join(filter(None, [turn["content"], written]))
+        thought = thinking and turn.pop("reasoning_content", None)
+        before = [thinking.opening, thought, thinking.closing] if thinking and thought else []
+        turn["content"] = "\n".join(filter(None, [*before, turn["content"], written]))
     return turn
 
 

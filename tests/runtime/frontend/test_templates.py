@@ -55,6 +55,12 @@ def test_a_template_that_drops_past_calls_gets_them_as_text(model):
     assert '<tool_call>\n{"name": "look", "arguments": {"count": 1}}\n</tool_call><|im_end|>' in prompt
 
 
+def test_such_calls_follow_the_reasoning_that_led_to_them(model):
+    thinking = model(template(before=LISTED) + "{# <think> #}")
+    prompt = thinking.prompt(QUESTION, CALL | {"reasoning": "Hm."}, RESULT, tools=TOOLS)
+    assert "assistant\n<think>\nHm.\n</think>\n<tool_call>" in prompt
+
+
 def test_a_result_is_marked_where_it_would_pass_for_the_users_words(model):
     source = template().replace("{{ m.role }}", "{{ m.role | replace('tool', 'user') }}")
     prompt = model(source).prompt(QUESTION, CALL, RESULT, tools=TOOLS)

@@ -24,10 +24,11 @@ def test_smollm3_finishes_a_task_that_needs_two_calls():
         calls.append(building)
         return "KX-9021"
 
-    # Greedy, so that every run is the same. Only the tools know the two answers.
+    # Only the tools know the two answers. While it thinks, this model goes on calling unless it is told when to stop.
+    # Greedy, so that runs differ only by the date, which its template writes.
     agent = agents.Agent(
         name="concierge",
-        instructions="Use the tools. Think very briefly.",
+        instructions="Call each tool once. When you have the results, tell them to the user in one plain sentence.",
         tools=[find_room, get_door_code],
         model_settings=agents.ModelSettings(temperature=0),
     )
