@@ -145,12 +145,12 @@ __global__ void __launch_bounds__(kThreads) prepare_kernel(const __grid_constant
 }
 
 // c[16, 8] += a[16, 8] * b[8, 8], where `a` is laid out as an accumulator, and lane (g, t) gives rows 2t and 2t + 1 of
-// b's column g. A float32 build also multiplies what TF32 rounds away.
-__device__ __forceinline__ void mma_tf32(float (&c)[4], const float (&a)[4], float2 b) {
+// b's column g. With `split`, and in a float32 build, it also multiplies what TF32 rounds away (3xTF32).
+__device__ __forceinline__ void mma_tf32(float (&c)[4], const float (&a)[4], float2 b, bool split = false) {
   const auto high = [](float x) { return __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000u); };
   const auto low = [&](float x) { return x - high(x); };
 #define LLMC_PRODUCT(f, h) LLMC_MMA("m16n8k8.row.col.f32.tf32.tf32", f(a[0]), f(a[2]), f(a[1]), f(a[3]), h(b.x), h(b.y))
-  if constexpr (sizeof(Real) == 4) {
+  if (split || sizeof(Real) == 4) {
     LLMC_PRODUCT(low, high);
     LLMC_PRODUCT(high, low);
   }
@@ -186,12 +186,12 @@ __device__ __forceinline__ void scan_chunk(const Stage<KeyDim>& stage, int count
     rest[n][e] = delta_rule ? value - decay * by_key[n][e] : value;
     out[n][e] = decay * by_query[n][e] + skip * value;
   }
-  // T and M are lower triangular, so three of their four tiles count.
+  // T and M are lower triangular, so three of their four tiles count. T's terms cancel, so they need 3xTF32.
   const auto times_triangle = [&](float (&c)[2][4], const float (&a)[2][4], int first) {
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
       const int n = (i + 1) / 2, inner = i / 2;
-      mma_tf32(c[n], a[inner], pair(stage.coefficients[8 * n + g][first + 8 * inner + 2 * t]));
+      mma_tf32(c[n], a[inner], pair(stage.coefficients[8 * n + g][first + 8 * inner + 2 * t]), first == kRowOfT);
     }
   };
   times_triangle(update, rest, kRowOfT);
