@@ -2,8 +2,10 @@
 
 import datetime
 import functools
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,6 +14,8 @@ import jinja2.parser
 import jinja2.sandbox
 
 from llmc.errors import LlmcError
+
+MAX_SECONDS, MAX_CHARACTERS = 20, 1 << 26  # for one prompt; the seconds are the processor's
 
 
 class _Generation(jinja2.ext.Extension):
@@ -50,6 +54,19 @@ def _compile(template: str) -> jinja2.Template:
         raise LlmcError(f"the chat template is not valid Jinja at line {error.lineno}: {error.message}") from error
 
 
+def _within_limits(pieces: Iterator[str]) -> str:
+    """Some templates visit every pair of messages, or repeat a variable in each, and are stopped on the way."""
+    written, characters, deadline = [], 0, time.thread_time() + MAX_SECONDS
+    while batch := list(itertools.islice(pieces, 16)):
+        written += batch
+        if (characters := characters + sum(map(len, batch))) > MAX_CHARACTERS or time.thread_time() > deadline:
+            raise LlmcError(
+                f"the chat template takes over {MAX_SECONDS} s or writes over {MAX_CHARACTERS} characters for this "
+                "conversation. Send fewer messages."
+            )
+    return "".join(written)
+
+
 def check_syntax(template: str) -> None:
     _compile(template)
 
@@ -66,7 +83,7 @@ def render(
     context = {"documents": None, **variables}
     context.update(messages=messages, tools=tools, add_generation_prompt=add_generation_prompt)
     try:
-        return _compile(template).render(context)
+        return _within_limits(_compile(template).generate(context))
     except LlmcError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way that Python can

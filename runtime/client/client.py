@@ -118,8 +118,8 @@ class EngineClient:
     def tokenize(self, prompt: "Prompt") -> list[int]:
         return self._processor.tokenize(prompt, self.limits)
 
-    def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._processor.detokenize(tokens)
+    def detokenize(self, tokens: Sequence[int], most_bytes: int | None = None) -> str:
+        return self._processor.detokenize(tokens, most_bytes)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for in the middle of a text, which may be part of a character."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from llmc.runtime.client.outputs import Output, fill_outputs
 from llmc.runtime.client.supervisor import Supervisor
 from llmc.runtime.frontend.events import Logprob, TextDelta, Update
-from llmc.runtime.frontend.prepared import PreparedRequest
+from llmc.runtime.frontend.prepared import LOGPROB_BYTES, UPDATE_BYTES, PreparedRequest
 from llmc.runtime.messages.request import CANNOT_FOLLOW, EngineRequest, Finish, RequestError
 from llmc.runtime.messages.step import SampledToken
 
@@ -112,7 +112,7 @@ class Choice:
                 *(Logprob(*sampled, start) for sampled, start in zip(self._prompt_scores, starts[1:], strict=True)),
             ]
         self._echo, self._prompt_scores = None, []
-        self._generation.put(update)
+        self._generation.put(update, len(text))
 
 
 class Generation:
@@ -128,12 +128,15 @@ class Generation:
         self.error: RequestError | None = None
         self.max_unread: int | None = None  # updates; beyond this the reader is taken to have stopped reading
         self.max_logprobs: int | None = None  # unread ones, each alternative counted
+        # Hears now and then how many bytes are unread. If it raises a RequestError, that ends the generation.
+        self.on_unread: Callable[[int], None] = lambda nbytes: None
         self.reads = 0
+        self.read_bytes = 0  # that the updates of the last read take
         self.choices = [Choice(self, at, request, supervisor) for at, request in enumerate(prepared.engine_requests)]
         self._unfinished = len(self.choices)
         self._supervisor, self._on_end = supervisor, on_end
         self._unread: list[Update] = []
-        self._unread_logprobs = 0
+        self._unread_logprobs = self._unread_echo_bytes = 0
         self._waiter: asyncio.Future[None] | None = None
         self._wake_for_updates = False
         self._loop = asyncio.get_running_loop()
@@ -156,8 +159,7 @@ class Generation:
         if not self._unread and not self.ended:
             self._waiter, self._wake_for_updates = self._loop.create_future(), True
             await self._waiter
-        updates, self._unread, self._unread_logprobs = self._unread, [], 0
-        self.reads += 1
+        updates = self._take_unread()
         if self.error and not updates:
             raise copy.copy(self.error)  # a copy: its traceback refers to this object, and would make a cycle
         return updates
@@ -169,8 +171,7 @@ class Generation:
             await self._waiter
         if self.error:
             raise copy.copy(self.error)
-        updates, self._unread = self._unread, []
-        return updates
+        return self._take_unread()
 
     async def outputs(self) -> list[Output]:
         """As `read_all`, but gathered into whole choices."""
@@ -194,14 +195,16 @@ class Generation:
                 self._supervisor.cancel(choice.request.id)
             self._end()
 
-    def put(self, update: Update) -> int:
-        """Queue an update for the reader. Returns `reads`, which changes when that has taken it."""
+    def put(self, update: Update, echoed: int = 0) -> int:
+        """Queue an update for the reader. Returns `reads`, which changes when that has taken it.
+
+        `echoed` counts the characters of a prompt that it repeats.
+        """
         self._unread.append(update)
-        if update.logprobs and self.max_logprobs:
+        if update.logprobs or echoed or not len(self._unread) % 256:
             self._unread_logprobs += sum(1 + len(entry.top) for entry in update.logprobs)
-            if self._unread_logprobs > self.max_logprobs:
-                message = f"Over {self.max_logprobs} logprobs wait to be sent. Ask for fewer, or read them as a stream."
-                self.abort(RequestError(message, "logprobs"))
+            self._unread_echo_bytes += 8 * echoed
+            self._check_unread()
         if self._wake_for_updates:
             self.wake()
         elif self.max_unread and len(self._unread) > self.max_unread:
@@ -212,6 +215,24 @@ class Generation:
         self._unfinished -= 1
         if not self._unfinished and not self.ended:
             self._end()
+
+    def _unread_bytes(self) -> int:
+        return UPDATE_BYTES * len(self._unread) + LOGPROB_BYTES * self._unread_logprobs + self._unread_echo_bytes
+
+    def _check_unread(self) -> None:
+        try:
+            if self.max_logprobs and self._unread_logprobs > self.max_logprobs:
+                message = f"Over {self.max_logprobs} logprobs wait to be sent. Ask for fewer, or read them as a stream."
+                raise RequestError(message, "logprobs")
+            self.on_unread(self._unread_bytes())
+        except RequestError as error:
+            self.abort(error.with_traceback(None))
+
+    def _take_unread(self) -> list[Update]:
+        self.reads, self.read_bytes = self.reads + 1, self._unread_bytes()
+        updates, self._unread = self._unread, []
+        self._unread_logprobs = self._unread_echo_bytes = 0
+        return updates
 
     def _end(self) -> None:
         self.ended = True

@@ -82,13 +82,20 @@ class Sequence:
         """Make `span`, which reaches the last token, sample the next."""
         span.sample = True
         early = len(self.tokens) + self.pending - self.prompt_length < self.request.min_tokens
-        span.bias = self._early_bias if early else self.request.bias
+        if self.matcher:
+            span.mask = self.matcher.mask()
+        span.bias = self._early_bias if early and not self._only_stops(span.mask) else self.request.bias
         if self.owes_history:
             span.history = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
             self.owes_history = False
-        if self.matcher:
-            span.mask = self.matcher.mask()
         self.pending += 1
+
+    def _only_stops(self, mask: bytes | None) -> bool:
+        """Whether the grammar allows nothing else. Then it outranks `min_tokens`."""
+        if mask is None:
+            return False
+        stops = sum(mask[token // 8] >> token % 8 & 1 for token in self.request.stop_tokens if token < 8 * len(mask))
+        return stops > 0 and stops == int.from_bytes(mask, "little").bit_count()
 
     def draft_in(self, span: Span, draft_tokens: abc.Iterable[tuple[int, int]]) -> None:
         """Add (token, parent) to a span that decodes, but for those that the grammar forbids or ends with."""

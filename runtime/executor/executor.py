@@ -45,6 +45,7 @@ class Executor:
         self.overlap_scheduling = self._metadata.target.device == "cuda"
         self.graphs: tuple[packing.Shape, ...] = ()
         self._last_spans: Sequence[Span] = ()
+        self._biases: dict[int, Sequence[tuple[int, float]]] = {}  # by seq_index, the one that the ranks have
         self.draft: Executor | None = None
         self._in_flight: deque[list[int]] = deque()
         self._ranks = _start_ranks(deployment)
@@ -141,13 +142,17 @@ class Executor:
             spans = [self._with_embeddings(span) if span.tiles else span for span in spans]
         if all_rows:
             spans = [dataclasses.replace(s, sample=False, targets=[-1] * len(s.tokens)) for s in spans]
-        step = packing.pack_step(spans, self.limits, self.graphs)
+        step = packing.pack_step(spans, self.limits, self.graphs, self._input_words)
         if not 0 < step.shape.tokens <= self.limits.prefill_chunk_size or len(spans) > self.limits.max_num_sequence:
             raise ValueError(f"a step of {step.shape} does not fit {self.limits}")
         if self.limits.has_state and not self.deployment.engine_config.spare_indices and any(s.parents for s in spans):
             raise ValueError("recurrent layers take draft tokens only in a speculative mode, which has a journal")
         self._send_edits()  # before a new history: a seq_index may have changed hands
         for span in spans:
+            if span.bias and span.bias is not self._biases.get(span.seq_index):
+                start = packing.bias_start(self._input_words, span.seq_index)
+                self._ranks.send("set_bias", start, packing.pack_bias(span.bias))
+                self._biases[span.seq_index] = span.bias
             if span.history is not None:
                 self._ranks.send("set_history", span.seq_index, *(array("i", ids).tobytes() for ids in span.history))
         self._edits.begin(spans, step.spare_indices)
@@ -192,6 +197,8 @@ class Executor:
             )
         self.limits = limits or self.plan.limits
         self._edits = Edits(self.limits)
+        spare_indices = deployment.engine_config.spare_indices
+        self._input_words = packing.most_words(self.limits, self._metadata.logit_stride, spare_indices)
         ranks.call_all("load", json.dumps(self.limits))
         if self.overlap_scheduling:
             self._warm_up(DRAFT_LAG - 1 if limits else deployment.engine_config.draft_tokens)

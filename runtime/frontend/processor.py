@@ -76,14 +76,15 @@ class InputProcessor:
         param = "prompt" if texts else "messages"
 
         def check_length(text: str) -> None:
-            check_fits(self.tokenizer.fewest_tokens(text), 0, limits, param, at_least=True)
+            check_fits(self.tokenizer.fewest_tokens(text, longest_sequence(limits)), 0, limits, param, at_least=True)
 
         self._check_ids(sampling.logit_bias, "logit_bias")
         self._check_ids(sampling.stop_token_ids, "stop_token_ids")
         inputs = []
         for one in _inputs(prompt):
-            inputs.append(encoded := self._encode(one, prompt, limits, check_length))
+            encoded = self._encode(one, prompt, limits, check_length)
             self._check_prompt(encoded.tokens, prompt, limits, param)
+            inputs.append(encoded._replace(tokens=array("i", encoded.tokens)))
         plan = self._plan(prompt, inputs[0].ending)
         stops = self._stops(plan)
         shared = {
@@ -114,8 +115,10 @@ class InputProcessor:
 
         return list(self._encode(one, prompt, limits, check_length).tokens)
 
-    def detokenize(self, tokens: Sequence[int]) -> str:
+    def detokenize(self, tokens: Sequence[int], most_bytes: int | None = None) -> str:
         self._check_ids(tokens, "tokens")
+        if most_bytes and sum(map(len, map(self.tokenizer.piece, tokens))) > most_bytes:
+            raise RequestError(f"tokens: their text is over the limit of {most_bytes >> 20} MiB.", "tokens")
         return self.tokenizer.decode(tokens)
 
     def _encode(

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, StrictInt
 
 from llmc.runtime.frontend.conversation import Message, Tool
-from llmc.runtime.frontend.validation import Count, Fields
+from llmc.runtime.frontend.validation import Count, Fields, at_most
 
 MAX_N = 128
 MAX_STOPS = 64
@@ -42,7 +42,7 @@ class Sampling(Fields):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], at_most(MAX_BIASES)] = Field({})
     stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] = Field([])
     stop_token_ids: list[StrictInt] = Field([], max_length=MAX_STOP_TOKENS)
     ignore_eos: bool = False
@@ -108,9 +108,9 @@ class Prompt:
 
     @property
     def characters(self) -> int:
-        """Of a conversation's text, as a measure of the work to prepare it."""
+        """The work to prepare a conversation, in characters of text. A template may visit each pair of messages."""
         messages = self.content.messages if isinstance(self.content, Conversation) else ()
-        return sum(len(message.text) + MESSAGE_CHARACTERS for message in messages)
+        return sum(len(message.text) + MESSAGE_CHARACTERS for message in messages) + len(messages) ** 2
 
     @property
     def images(self) -> list[object]:

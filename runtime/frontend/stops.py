@@ -43,6 +43,8 @@ def detokenizer_factory(plan: AnswerPlan, tokenizer: Tokenizer, stops: Stops) ->
 
     markers = {marker for form in (*formats, reasoning) if form for marker in form.markers}
     markers |= set(tokenizer.control_pattern.findall("\0".join(own)))
+    if starts := tuple(stop for stop in own if stop[0] in tokenizer.control_initials):  # such as "<|"
+        markers |= {control for control in tokenizer.controls if control.startswith(starts)}
     hidden = tokenizer.control_ids if sampling.skip_special_tokens else frozenset()
     textless = hidden - {tokenizer.controls.get(marker) for marker in markers}
     if sampling.skip_special_tokens or not sampling.include_stop_str_in_output:

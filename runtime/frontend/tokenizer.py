@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+import os
 import re
 import secrets
 from collections.abc import Callable, Iterable
@@ -16,6 +18,7 @@ from llmc.runtime.frontend.text_stream import TextStream
 from llmc.runtime.messages.request import RequestError
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BLOCK_CHARACTERS = 1 << 16
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -46,6 +49,10 @@ class Tokenizer:
     def control_ids(self) -> frozenset[int]:
         return frozenset(self.controls.values())
 
+    @functools.cached_property
+    def control_initials(self) -> frozenset[str]:
+        return frozenset(control[:1] for control in self.controls)
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         raise RequestError("This model has no tokenizer, so a prompt must be a list of token ids.", "prompt")
 
@@ -57,8 +64,11 @@ class Tokenizer:
         """The character at which each token of a completion's prompt starts."""
         return []
 
-    def fewest_tokens(self, text: str) -> int:
-        """A lower bound on the text's tokens. It costs nothing, where encoding megabytes would take seconds."""
+    def fewest_tokens(self, text: str, enough: int) -> int:
+        """A lower bound on the text's tokens, which stops counting past `enough`.
+
+        Encoding a text whole takes about a hundred times its size in memory, and a second for each megabyte.
+        """
         return 0
 
     def decode(self, tokens: Iterable[int]) -> str:
@@ -107,8 +117,16 @@ class FileTokenizer(Tokenizer):
     def starts(self, text: str) -> list[int]:
         return [start for start, _ in self._inner.encode_batch([text])[0].offsets]
 
-    def fewest_tokens(self, text: str) -> int:
-        return len(text) // self._longest_piece if len(text) > 100_000 else 0
+    def fewest_tokens(self, text: str, enough: int) -> int:
+        if len(text) <= max(2 * BLOCK_CHARACTERS, 8 * enough):  # likely to fit, or else cheap
+            return 0
+        count = 0
+        for start in range(0, len(text) - BLOCK_CHARACTERS, BLOCK_CHARACTERS):
+            if (least := count + (len(text) - start) // self._longest_piece) > enough:
+                return least
+            # The cuts add a few tokens.
+            count += len(self.encode(text[start : start + BLOCK_CHARACTERS], add_special_tokens=False)) * 9 // 10
+        return count
 
     @functools.cached_property
     def _longest_piece(self) -> int:
@@ -158,8 +176,18 @@ class FileTokenizer(Tokenizer):
 
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `strings` at a place, and nothing if there are none."""
-    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
+    """Matches the longest of `strings` at a place, and nothing if there are none.
+
+    It branches as a trie does. A plain list of thousands would be tried one by one at each `<`, with the GIL held.
+    """
+
+    def branches(endings: list[str]) -> str:
+        shared = os.path.commonprefix(endings)  # noqa: RUF071
+        rests = [ending[len(shared) :] for ending in endings]
+        groups = [branches(list(group)) if first else "" for first, group in itertools.groupby(rests, lambda s: s[:1])]
+        return re.escape(shared) + (f"(?:{'|'.join(reversed(groups))})" if len(groups) > 1 else "")
+
+    return re.compile(branches(ordered) if (ordered := sorted(set(strings))) else "(?!)")
 
 
 def _encode(inner: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, StrictInt, model_validator
 from llmc.runtime.messages.request import RequestError
 
 MAX_SCHEMA_BYTES = 256 * 1024
+MAX_FIELDS = 1024  # of one object, known or not
 
 
 def _check_schema_size(schema: dict[str, Any]) -> dict[str, Any]:
@@ -25,6 +26,17 @@ Schema = Annotated[dict[str, Any], pydantic.AfterValidator(_check_schema_size)]
 Count = Annotated[StrictInt, Field(ge=0)]
 
 
+def at_most(keys: int) -> pydantic.BeforeValidator:
+    """For a dict. `max_length` is checked only after an error has been made for each bad entry."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > keys:
+            raise ValueError(f"should have at most {keys} keys, not {len(value)}")
+        return value
+
+    return pydantic.BeforeValidator(check)
+
+
 class Fields(BaseModel):
     """Unknown fields are ignored, and null means the default."""
 
@@ -33,7 +45,11 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, value: Any) -> Any:
-        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+        if not isinstance(value, dict):
+            return value
+        if len(value) > MAX_FIELDS:
+            raise ValueError(f"should have at most {MAX_FIELDS} fields, not {len(value)}")
+        return {key: item for key, item in value.items() if item is not None}
 
 
 Request = TypeVar("Request", bound=Fields)

@@ -2,8 +2,9 @@
 
 import codecs
 import copy
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from llmc.runtime.messages.request import CANNOT_FOLLOW, GrammarMatcher, ReasoningBudget, RequestError
@@ -90,13 +91,22 @@ class BudgetMatcher(Narrowing):
 class BadWordsMatcher(Narrowing):
     """Bans the last token of each run, wherever the tokens before it have just come."""
 
-    def __init__(self, inner: GrammarMatcher, runs: Iterable[Sequence[int]]) -> None:
+    def __init__(self, inner: GrammarMatcher, runs: Sequence[Sequence[int]]) -> None:
         super().__init__(inner)
-        self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for *before, last in runs:
-            self._banned_after[tuple(before)].append(last)
-        self._longest = max(map(len, self._banned_after))
+        self._runs = runs
         self._recent: tuple[int, ...] = ()
+
+    # These two are made on first use, so that the choices in a long queue share their request's runs.
+    @functools.cached_property
+    def _banned_after(self) -> dict[tuple[int, ...], list[int]]:
+        banned = defaultdict(list)
+        for *before, last in self._runs:
+            banned[tuple(before)].append(last)
+        return banned
+
+    @functools.cached_property
+    def _longest(self) -> int:
+        return max(map(len, self._banned_after))
 
     def mask(self) -> bytes:
         mask = bytearray(self.inner.mask())

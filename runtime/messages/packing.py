@@ -1,11 +1,12 @@
 """A step as the 32-bit words that the library reads, and its samples as they come back.
 
 llmc/abi.py defines the inputs and records. Where each section starts depends only on the step's Shape, so
-a captured graph finds its inputs; what varies in length (page tables, biases, masks) comes last.
+a captured graph finds its inputs; what varies in length (page tables and masks) comes last.
 """
 
 import functools
 import hashlib
+import itertools
 import math
 import struct
 from array import array
@@ -50,7 +51,7 @@ def sections(shape: Shape, tables: int) -> dict[str, tuple[int, tuple[int, ...]]
 
 
 def most_words(limits: EngineLimits, vocabulary: int, spare_indices: int) -> int:
-    """The size of the largest step."""
+    """The size of the largest step, and of the biases that lie after it."""
     chunk, sequences, tables = limits.prefill_chunk_size, limits.max_num_sequence, limits.tables
     mask = -(-vocabulary // 32)
     per_sequence = tables * max(2, pages_for(limits.context_window_size)) + 2 * MAX_SPAN_BIASES + mask
@@ -123,8 +124,11 @@ class PackedStep(NamedTuple):
     spare_indices: dict[int, int]  # by the seq_index of each span with draft tokens, that of its first one
 
 
-def pack_step(spans: Sequence[Span], limits: EngineLimits, graphs: tuple[Shape, ...] = ()) -> PackedStep:
-    """A step that fits one of `graphs` is padded to it."""
+def pack_step(spans: Sequence[Span], limits: EngineLimits, graphs: tuple[Shape, ...], words: int) -> PackedStep:
+    """A step that fits one of `graphs` is padded to it. The inputs have `words` words, and its biases are there."""
+    if any(span.bias for span in spans):
+        whole = Shape(sum(len(span.tokens) for span in spans), len(spans), sum(span.sample_count for span in spans))
+        words -= sections(padded(whole, graphs), limits.tables)["tail"][0]  # rows count from the tail's start
     spare_indices, first_spare = {}, limits.max_num_sequence
     tokens, positions, rows = array("i"), array("i"), array("i")
     masks, tail, settings, tops = array("Q"), array("i"), bytearray(), []
@@ -149,7 +153,7 @@ def pack_step(spans: Sequence[Span], limits: EngineLimits, graphs: tuple[Shape, 
             settings += _unsampled_row(target, max(top, 0))
         if span.sample:
             row = first if span.parents else first + count - 1
-            bias = _add_bias(span.bias, tail) if span.bias else (0, 0)
+            bias = (bias_start(words, span.seq_index), len(span.bias)) if span.bias else (0, 0)
             rows.append(row)
             tops.append(top)
             own = _row(span.seq_index, sampling, positions[row] + 1, top, bias, _add_mask(span.mask, tail))
@@ -236,14 +240,15 @@ def _joined(*parts: "array[int] | bytearray") -> bytes:
     return bytes(words)
 
 
-def _add_bias(bias: Sequence[tuple[int, float]], tail: "array[int]") -> tuple[int, int]:
-    """Where it starts in `tail`, and its length."""
+def bias_start(words: int, seq_index: int) -> int:
+    """A sequence's bias stays at the end of the inputs' `words`, where no step reaches, so it is sent only once."""
+    return words - (seq_index + 1) * 2 * MAX_SPAN_BIASES
+
+
+def pack_bias(bias: Sequence[tuple[int, float]]) -> bytes:
     if len(bias) > MAX_SPAN_BIASES:
         raise ValueError(f"{len(bias)} biased tokens; the limit is {MAX_SPAN_BIASES}")
-    start = len(tail)
-    for token, amount in bias:
-        tail.frombytes(_BIAS.pack(token, amount))
-    return start, len(bias)
+    return b"".join(itertools.starmap(_BIAS.pack, bias))
 
 
 def _add_mask(mask: bytes | None, tail: "array[int]") -> int:

@@ -12,7 +12,8 @@ from starlette.responses import Response
 from llmc.runtime.client.client import EngineClient
 from llmc.runtime.frontend.prompt import Prompt
 from llmc.runtime.messages.request import RequestError
-from llmc.runtime.server.body import MAX_BODY_BYTES, SMALL_BODY_BYTES, Bodies, parse_body
+from llmc.runtime.server.body import BODY_WEIGHT, MAX_BODY_BYTES, parse_body, read_body
+from llmc.runtime.server.budget import Budget, Claim
 from llmc.runtime.server.protocol import Json, Reply
 from llmc.runtime.server.responses import GenerationResponse
 from llmc.runtime.server.store import Store
@@ -22,6 +23,8 @@ Extra = TypeVar("Extra")
 Threads = ThreadPoolExecutor | None  # None: the caller's own
 
 INLINE_BYTES = 4096  # a body this small is prepared faster than it could be handed to a thread
+SMALL_BODY_BYTES = 256 << 10
+REPLY_WEIGHT = 64  # bytes of updates that take as long to write as one of a body takes to prepare
 
 
 class Api:
@@ -30,7 +33,7 @@ class Api:
         self.client, self.model_name = client, model_name or client.model_name
         self.started_at = int(time.time())
         self.draining = False
-        self.store, self.bodies = Store(), Bodies()
+        self.store, self.budget = Store(), Budget()
         self._check_name = model_name is not None
         # Each kind of work has threads of its own, so that light requests never queue behind heavy ones.
         self._light_threads = ThreadPoolExecutor(2, "prepare")
@@ -46,7 +49,11 @@ class Api:
         self.client.check_queue()
         prepared, reply = await self.process(request, read, self.client.prepare, reads_store=reads_store)
         self._check_open()  # a drain that began meanwhile is not waiting for this request
-        return GenerationResponse(self.client.submit(prepared, reply.id), reply)
+        claim: Claim = request.scope["claim"]
+        # The reply and the parsers keep parts of the body, such as tools. Images have a limit of their own.
+        kept = 0 if prepared.pixel_bytes else 2 * claim.size // BODY_WEIGHT
+        claim.resize(kept + prepared.nbytes + reply.nbytes)
+        return GenerationResponse(self.client.submit(prepared, reply.id), reply, claim, self._write)
 
     async def process(
         self,
@@ -61,23 +68,27 @@ class Api:
 
         `reads_store` says that even a small body may stand for a long conversation.
         """
-        async with self.bodies.read(request, limit) as body:
-            first = self._threads_for(max(len(body), (INLINE_BYTES + 1) * reads_store))
+        body = await read_body(request, limit)
+        first = self._threads_for(max(len(body), (INLINE_BYTES + 1) * reads_store))
 
-            def read_and_try() -> tuple[Extra, Threads, Callable[[], Result]]:
-                prompt, extra = read(parse_body(body))
-                if (threads := self._threads_for(max(len(body), prompt.characters), prompt)) not in (first, None):
-                    return extra, threads, lambda: work(prompt)
-                result = work(prompt)  # at once, so that parsed bodies do not pile up in the queue
-                return extra, None, lambda: result
+        def read_and_try() -> tuple[Extra, Threads, Callable[[], Result]]:
+            prompt, extra = read(parse_body(body))
+            if (threads := self._threads_for(max(len(body), prompt.characters), prompt)) not in (first, None):
+                return extra, threads, lambda: work(prompt)
+            result = work(prompt)  # at once, so that parsed bodies do not pile up in the queue
+            return extra, None, lambda: result
 
-            extra, second, rest = await _run(first, read_and_try)
-            return await _run(second, rest), extra
+        extra, second, rest = await _run(first, read_and_try)
+        return await _run(second, rest), extra
 
     async def parse(self, request: Request, work: Callable[[Json], Result], limit: int) -> Result:
         """As `process`, for a body that holds no prompt."""
-        async with self.bodies.read(request, limit) as body:
-            return await _run(self._threads_for(len(body)), lambda: work(parse_body(body)))
+        body = await read_body(request, limit)
+        return await _run(self._threads_for(len(body)), lambda: work(parse_body(body)))
+
+    async def _write(self, nbytes: int, work: Callable[[], Result]) -> Result:
+        """Write a reply from updates that take so many bytes, where that cannot hold up the streams."""
+        return await _run(self._threads_for(nbytes // REPLY_WEIGHT), work)
 
     def _threads_for(self, size: int, prompt: Prompt | None = None) -> Threads:
         if prompt and prompt.images:

@@ -58,7 +58,7 @@ def make_app(api: Api, api_key: str | None = None, allowed_origins: Sequence[str
         for (method, path), handler in protocol.routes.items()
     ]
     routes += [guarded("GET", "/metrics", exposition, PROTOCOLS[0]), Route("/health", health)]
-    app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+    app = api.budget.around(Starlette(routes=routes, exception_handlers={HTTPException: _no_route}))
     if not allowed_origins:
         return app
     return CORSMiddleware(app, allowed_origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["x-request-id"])

@@ -1,64 +1,47 @@
 """A request's body, read and parsed within limits."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
 from typing import Any
 
 import pydantic_core
 from starlette.requests import ClientDisconnect, Request
 
 from llmc.runtime.messages.request import RequestError
+from llmc.runtime.server.budget import Claim
 
 MAX_BODY_BYTES = 32 << 20
-MAX_HELD_BYTES = 128 << 20  # of all the bodies that are arriving, or waiting to be prepared
-SMALL_BODY_BYTES = 256 << 10
-SMALL_RESERVE_BYTES = 64 << 20  # more, for small bodies only, so that large ones cannot shut them out
+BODY_WEIGHT = 8  # bytes of the budget for each of a body, which is parsed, rendered and tokenized into copies
 BODY_TIMEOUT = 120  # seconds
 MAX_JSON_DEPTH = 64
 # A value of a few bytes takes up to 200 once it is parsed, so values are counted first.
 MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES = 250_000, 1_000_000, 2_500_000
 
 
-class Bodies:
-    """One budget for the bodies of all requests. For the event loop's thread only."""
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytearray:
+    """The body counts against the budget from its first byte."""
+    claim: Claim = request.scope["claim"]
 
-    def __init__(self) -> None:
-        self.held = 0  # bytes
-
-    @contextlib.asynccontextmanager
-    async def read(self, request: Request, limit: int = MAX_BODY_BYTES) -> AsyncIterator[bytearray]:
-        """The body counts against the budget from its first byte until the block ends."""
-        body = bytearray()
-        try:
-            await self._receive(request, limit, body)
-            yield body
-        finally:
-            self.held -= len(body)
-
-    async def _receive(self, request: Request, limit: int, body: bytearray) -> None:
-        if (encoding := request.headers.get("content-encoding", "identity").lower()) not in ("identity", ""):
-            raise RequestError(f"The body has the encoding {encoding[:32]!r}. Send it uncompressed.", status=415)
-        if (declared := request.headers.get("content-length", "")).isdecimal():
-            self._check(int(declared), int(declared), limit)
-        try:
-            async with asyncio.timeout(BODY_TIMEOUT):
-                async for chunk in request.stream():
-                    self._check(len(body) + len(chunk), len(chunk), limit)
-                    body += chunk
-                    self.held += len(chunk)
-        except TimeoutError:
-            raise RequestError(f"The body did not arrive within {BODY_TIMEOUT} s.", status=408) from None
-        except ClientDisconnect:
-            raise RequestError("The client left.", status=499) from None
-
-    def _check(self, size: int, more: int, limit: int) -> None:
-        """Whether a body of `size` bytes can take `more` of the budget."""
+    def check(size: int) -> None:
         if size > limit:
             raise RequestError(f"The body is over the limit of {limit >> 20} MiB.", status=413)
-        if self.held + more > MAX_HELD_BYTES + SMALL_RESERVE_BYTES * (size <= SMALL_BODY_BYTES):
-            message = f"The bodies of waiting requests have reached the limit, {MAX_HELD_BYTES >> 20} MiB."
-            raise RequestError(f"{message} Retry shortly.", status=429, code="queue_full")
+        claim.check(BODY_WEIGHT * size)
+
+    if (encoding := request.headers.get("content-encoding", "identity").lower()) not in ("identity", ""):
+        raise RequestError(f"The body has the encoding {encoding[:32]!r}. Send it uncompressed.", status=415)
+    if (declared := request.headers.get("content-length", "")).isdecimal():
+        check(int(declared))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT):
+            async for chunk in request.stream():
+                check(len(body) + len(chunk))
+                body += chunk
+                claim.set(BODY_WEIGHT * len(body))
+    except TimeoutError:
+        raise RequestError(f"The body did not arrive within {BODY_TIMEOUT} s.", status=408) from None
+    except ClientDisconnect:
+        raise RequestError("The client left.", status=499) from None
+    return body
 
 
 def parse_body(body: bytes | bytearray) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """What a protocol is. To add one, write a file or a package in `protocols/` and name it in `app.PROTOCOLS`."""
 
+import itertools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starlette.requests import Request
@@ -18,8 +19,30 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 Handler = Callable[["Api", Request], Awaitable[Response]]
 
-# ASCII only: some clients also break lines at U+2028 and U+0085.
-dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+# ASCII only: some clients also break lines at U+2028 and U+0085. An iterator is written as a list.
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=list).encode
+BATCH = 64  # items
+
+
+def dumps_gradually(value: Any) -> Iterator[str]:
+    """As `dumps`, which keeps the GIL until it is done. An iterator's items are never all in memory at once."""
+    if isinstance(value, dict) and value:
+        for at, (key, item) in enumerate(value.items()):
+            yield f"{',' if at else '{'}{dumps(key)}:"
+            yield from dumps_gradually(item)
+        yield "}"
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for at, item in enumerate(value):
+            yield "," if at else "["
+            yield from dumps_gradually(item)
+        yield "]"
+    elif isinstance(value, Iterator):
+        yield "["
+        for at, batch in enumerate(iter(lambda: list(itertools.islice(value, BATCH)), [])):
+            yield "," * bool(at) + dumps(batch)[1:-1]
+        yield "]"
+    else:
+        yield dumps(value)
 
 
 class Protocol(NamedTuple):
@@ -32,6 +55,7 @@ class Reply(ABC):
 
     id: str  # also names the request in the log and in the x-request-id header
     stream: bool
+    nbytes = 0  # that it keeps until the end, besides parts of the request's body
     opens_while_waiting = False  # whether `keep_alive` needs `opening` before it, which otherwise waits for a token
 
     @abstractmethod
@@ -52,7 +76,7 @@ class Reply(ABC):
 
     @abstractmethod
     def chunks(self, updates: Sequence[Update]) -> str:
-        """Runs for every token, so its speed counts."""
+        """Runs for every token, so its speed counts. May be called in another thread."""
 
     @abstractmethod
     def closing(self, usage: Usage) -> str: ...

@@ -1,6 +1,8 @@
 """HTTP responses for any protocol: JSON, errors, and a generation's reply, whole or streamed."""
 
 import asyncio
+import functools
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from starlette.responses import Response
@@ -9,11 +11,12 @@ from starlette.types import Receive, Scope, Send
 from llmc.runtime.client.generation import Generation
 from llmc.runtime.client.internal_error import internal_error
 from llmc.runtime.messages.request import RequestError
-from llmc.runtime.server.protocol import Json, Reply, dumps
+from llmc.runtime.server.budget import Claim
+from llmc.runtime.server.protocol import Json, Reply, dumps, dumps_gradually
 
 MAX_UNREAD_TOKENS = 16384  # of one stream, beyond what the sockets buffer
 MAX_UNSENT_LOGPROBS = 1 << 22  # of one request, with the alternatives; each takes over 100 bytes
-INLINE_LOGPROBS = 256  # a whole reply with more is written in a thread, so that it holds up no stream
+LARGE_BYTES = 256 << 10  # of updates; more take over a millisecond to write
 KEEP_ALIVE_SECONDS = 10  # a stream is never silent for twice this
 STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
@@ -31,12 +34,21 @@ def error_response(body: Json, status: int) -> Response:
 class GenerationResponse(Response):
     """Answers with a generation, and cancels it if the client leaves first."""
 
-    def __init__(self, generation: Generation, reply: Reply) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        reply: Reply,
+        claim: Claim,
+        write: Callable[[int, Callable[[], Any]], Awaitable[Any]],
+    ) -> None:
+        """`write` calls a function in the thread that suits updates of so many bytes."""
         self.media_type, self.background = "text/event-stream", None
         self.init_headers(STREAM_HEADERS | {"x-request-id": reply.id})
-        self._generation, self._reply = generation, reply
+        self._generation, self._reply, self._write = generation, reply, write
         self._silent_ticks = 0
         generation.max_logprobs = MAX_UNSENT_LOGPROBS
+        fixed = claim.size - generation.prepared.echo_bytes  # which come again as updates
+        generation.on_unread = lambda nbytes: claim.resize(max(claim.size, fixed + nbytes))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_on_disconnect() -> None:
@@ -58,12 +70,15 @@ class GenerationResponse(Response):
         generation, reply = self._generation, self._reply
 
         def respond() -> Response:
-            return json_response(reply.whole(updates, generation.usage), headers={"x-request-id": reply.id})
+            whole, body = reply.whole(updates, generation.usage), bytearray()
+            for piece in dumps_gradually(whole) if generation.read_bytes > LARGE_BYTES else [dumps(whole)]:
+                body += piece.encode()
+            return Response(memoryview(body), 200, {"x-request-id": reply.id}, "application/json")
 
         try:
             updates = await generation.read_all()
-            large = sum(len(update.logprobs) for update in updates) > INLINE_LOGPROBS
-            return await asyncio.to_thread(respond) if large else respond()
+            response: Response = await self._write(generation.read_bytes, respond)
+            return response
         except RequestError as error:
             return error_response(reply.error(error), error.status)
         except Exception:
@@ -81,7 +96,10 @@ class GenerationResponse(Response):
                 # The opening goes with the first token if it can, so that clients can time that by the first chunk.
                 if not opened and (updates or reply.opens_while_waiting):
                     text, opened = reply.opening(generation.usage), True
-                text += reply.chunks(updates)
+                if generation.read_bytes > LARGE_BYTES:
+                    text += await self._write(generation.read_bytes, functools.partial(reply.chunks, updates))
+                else:
+                    text += reply.chunks(updates)
                 if not updates or (not text and self._silent_ticks > 1):
                     text += reply.keep_alive()
                 if text:

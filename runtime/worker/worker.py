@@ -150,6 +150,10 @@ class Worker:
         counts[prompt_ids[prompt_ids < stride]] |= IN_PROMPT
         self.library.write(counts, self.library.part(self._counts, 4 * seq_index * stride, (stride,), "int32"))
 
+    def set_bias(self, start: int, words: bytes) -> None:
+        to = self.library.part(self._inputs, 4 * start, (len(words),), "uint8")
+        self.library.write(np.frombuffer(bytearray(words), np.uint8), to)
+
     def edit(self, recounts: bytes, replays: bytes, *moves: bytes) -> None:
         """Lists of RECOUNT and REPLAY records, and one of MOVE records for each table of KV pages; see llmc/abi.py."""
         self._caches.keep(replays, moves)

@@ -24,10 +24,11 @@ from llmc.runtime.frontend.requests import (
 from llmc.runtime.frontend.validation import parse_request
 from llmc.runtime.messages.request import PromptTooLong, RequestError
 from llmc.runtime.server.api import Api
-from llmc.runtime.server.protocol import Handler, Json, Protocol, Reply, dumps
+from llmc.runtime.server.protocol import BATCH, Handler, Json, Protocol, Reply, dumps, dumps_gradually
 from llmc.runtime.server.responses import json_response
 
 MAX_TOKENIZE_BYTES = 4 << 20
+MAX_DETOKENIZED_BYTES = 16 << 20  # a token can stand for a hundred
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 ERROR_TYPES = {401: "authentication_error", 408: "timeout_error", 429: "rate_limit_error"}
 DONE = "data: [DONE]\n\n"
@@ -82,7 +83,10 @@ class OpenAIReply(Reply):
             elif not (events or update.logprobs):
                 text = ""
             else:
-                chunks += before + dumps(self._chunk_choice(to_delta(update))) + after
+                choice = self._chunk_choice(to_delta(update))
+                chunks += (
+                    before + ("".join(dumps_gradually(choice)) if update.logprobs[BATCH:] else dumps(choice)) + after
+                )
                 continue
             chunks += f'{before}{{"index":{update.index}{middle}{quote(text)}{end}{after}'
         return chunks
@@ -123,9 +127,9 @@ class CompletionReply(OpenAIReply):
 
     def _logprobs(self, entries: Sequence[Logprob]) -> Json:
         return {
-            "tokens": [self._name(entry.token) for entry in entries],
-            "token_logprobs": [None if entry.logprob is None else _finite(entry.logprob) for entry in entries],
-            "top_logprobs": [self._top(entry) for entry in entries],
+            "tokens": (self._name(entry.token) for entry in entries),
+            "token_logprobs": (None if entry.logprob is None else _finite(entry.logprob) for entry in entries),
+            "top_logprobs": map(self._top, entries),
             "text_offset": [entry.offset for entry in entries],
         }
 
@@ -172,11 +176,11 @@ class ChatReply(OpenAIReply):
     def _choice(self, source: Output | Delta, key: str, body: Json) -> Json:
         logprobs = None
         if self._with_logprobs:
-            content = [
+            content = (
                 self._entry(entry.token, entry.logprob or 0.0)
                 | {"top_logprobs": [self._entry(*other) for other in entry.top]}
                 for entry in source.logprobs
-            ]
+            )
             logprobs = {"content": content, "refusal": None}
         return {"index": source.index, key: body, "logprobs": logprobs, "finish_reason": source.finish_reason}
 
@@ -255,7 +259,8 @@ async def _tokenize(api: Api, request: Request) -> Response:
 
 async def _detokenize(api: Api, request: Request) -> Response:
     def respond(body: Json) -> Response:
-        return json_response({"prompt": api.client.detokenize(parse_request(DetokenizeRequest, body).tokens)})
+        tokens = parse_request(DetokenizeRequest, body).tokens
+        return json_response({"prompt": api.client.detokenize(tokens, MAX_DETOKENIZED_BYTES)})
 
     return await api.parse(request, respond, MAX_TOKENIZE_BYTES)
 

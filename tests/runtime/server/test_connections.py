@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from llmc.runtime.server.body import BODY_WEIGHT
 from tests.runtime.server.harness import wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -35,11 +36,11 @@ def post(path, body, length=None):
 
 
 def read_until_closed(connection):
-    received = b""
+    received = bytearray()
     with contextlib.suppress(ConnectionError):
         while data := connection.recv(1 << 16):
             received += data
-    return received
+    return bytes(received)
 
 
 @pytest.mark.parametrize("path", ROUTES)
@@ -124,16 +125,16 @@ def test_brackets_and_quotes_inside_strings_are_not_values(scripted):
 
 
 def test_slow_uploads_share_one_budget_which_leaves_room_for_small_requests(scripted, monkeypatch):
-    monkeypatch.setattr("llmc.runtime.server.body.MAX_HELD_BYTES", 1 << 20)
+    monkeypatch.setattr("llmc.runtime.server.budget.BUDGET_BYTES", BODY_WEIGHT << 20)
     large = {"prompt": "a", "unknown": "a" * 400_000}
     with connect(scripted) as first, connect(scripted) as second:
         for path, connection in (("/v1/responses", first), ("/v1/messages", second)):
             connection.sendall(post(path, large)[:-1])
-        wait_for(lambda: scripted.api.bodies.held > 800_000)
+        wait_for(lambda: scripted.api.budget.held > BODY_WEIGHT * 800_000)
         refusal = scripted.request("/v1/completions", large)
         assert (refusal.status, refusal.headers["retry-after"]) == (429, "1")
         assert scripted.request("/v1/completions", {"prompt": "a", "unknown": "a" * 250_000}).status == 200
-    wait_for(lambda: scripted.api.bodies.held == 0)
+    wait_for(lambda: scripted.api.budget.held == 0)
     assert scripted.request("/v1/completions", large).status == 200
 
 
@@ -149,7 +150,7 @@ def test_a_light_request_does_not_wait_for_heavy_ones(scripted, monkeypatch, pat
     with ThreadPoolExecutor(4) as pool:
         try:
             heavy = [pool.submit(scripted.request, "/tokenize", {"prompt": "a" * 2_000_000}) for _ in range(4)]
-            wait_for(lambda: scripted.api.bodies.held > 8_000_000)
+            wait_for(lambda: scripted.api.budget.held > BODY_WEIGHT * 8_000_000)
             assert scripted.request(path, GENERATING[path] | {"max_tokens": 1, "unknown": "a" * 5000}).status == 200
             assert not any(future.done() for future in heavy)
         finally:

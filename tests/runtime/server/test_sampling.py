@@ -9,6 +9,8 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from llmc.runtime.engine.engine import Engine
+from llmc.runtime.messages.request import EngineRequest
 from tests import tiny
 from tests.runtime.server.harness import Server
 
@@ -84,3 +86,16 @@ def test_defaults_come_from_the_config_and_a_request_overrides_them(tiny_model, 
         greedy = server.whole(n=4, ignore_eos=True)
         assert server.whole(n=4, ignore_eos=True, temperature=None) == greedy
         assert len(set(server.whole(n=4, ignore_eos=True, temperature=None, top_k=-1, seed=0)[0])) == 4
+
+
+def test_a_bias_is_sent_once_and_leaves_with_its_sequence(build, monkeypatch):
+    """One seq_index serves a biased request, one with another bias, and one with none, beside a longer one."""
+    with build(shards=2).executor(overrides="max_num_sequence=2") as executor:
+        sent, send = [], executor._ranks.send
+        monkeypatch.setattr(executor._ranks, "send", lambda *call, **rest: sent.append(call[0]) or send(*call, **rest))
+        others = [(token, -100.0) for token in range(100, 500)]
+        biases = [(*others, (7, 100.0)), ((8, 100.0), *others), ((9, 100.0),), ()]
+        requests = [EngineRequest(at, [5, 6], 5 if at else 40, bias=bias) for at, bias in enumerate(biases)]
+        outputs = Engine(executor).generate(requests)
+        plain = Engine(executor).generate(requests[3:])
+    assert outputs == {0: [7] * 40, 1: [8] * 5, 2: [9] * 5} | plain and sent.count("set_bias") == 3

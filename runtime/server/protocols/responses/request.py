@@ -10,7 +10,7 @@ from llmc.runtime.frontend.output_formats import ResponseFormat
 from llmc.runtime.frontend.prompt import Effort, Prompt
 from llmc.runtime.frontend.requests import MAX_TOOLS, ConversationRequest, tool_use
 from llmc.runtime.frontend.unsupported import IN_CONVERSATIONS, Unsupported
-from llmc.runtime.frontend.validation import Count, Fields
+from llmc.runtime.frontend.validation import Count, Fields, at_most
 from llmc.runtime.messages.request import RequestError
 from llmc.runtime.server.protocols.responses.items import MAX_ITEMS, Item, add_items
 from llmc.runtime.server.protocols.responses.tools import ToolChoice, ToolEntry, flat_name
@@ -51,7 +51,7 @@ class ResponsesRequest(ConversationRequest):
     text: TextOptions = Field(default_factory=TextOptions.model_construct)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions.model_construct)
     include: list[str] = Field([], fail_fast=True)
-    metadata: dict[str, str] = Field({}, max_length=64)
+    metadata: Annotated[dict[str, Annotated[str, Field(max_length=4096)]], at_most(64)] = Field({})
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -29,7 +29,9 @@ async def _create(api: Api, request: Request) -> Response:
                 save(api.store, to_store, response)
 
         callees = {tool.function.name: callee for tool, callee in tools}
-        return prompt, ResponsesReply(fields, api.model_name, callees, on_result)
+        reply = ResponsesReply(fields, api.model_name, callees, on_result)
+        reply.nbytes = len(to_store or b"")
+        return prompt, reply
 
     return await api.generate(request, read, reads_store=True)
 
