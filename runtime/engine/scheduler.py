@@ -286,6 +286,9 @@ class Scheduler:
                 self._finish(sequence, "stop")
             elif len(sequence.tokens) == sequence.limit:
                 self._finish(sequence, "length")
+            elif sequence.matcher and sequence.matcher.allows_all:  # so that its steps overlap again
+                sequence.matcher = None
+                self.constrained -= sequence.seq_index != NO_INDEX
         except RequestError as error:
             self._fail(sequence, str(error))
 

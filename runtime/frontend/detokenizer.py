@@ -65,10 +65,13 @@ class Detokenizer:
             events = self._find_calls(text)
         stop = (self.answer and self.answer.stop) or self.text.stop
         own_stop = stop if stop in self.own_stops else None
+        cut_call = False  # by a stop string: an agent must not run it
         if self.tools:
+            cut_call = own_stop is not None and self.tools.in_arguments
             events += self._note_calls(self.tools.flush(cut=reason == "length" or own_stop is not None))
         reason = "stop" if self.stopped else reason
-        return [*events, Finished("tool_calls" if self._has_calls and reason == "stop" else reason, own_stop)]
+        called = self._has_calls and reason == "stop" and not cut_call
+        return [*events, Finished("tool_calls" if called else reason, own_stop)]
 
     def _after_reasoning(self, split: list[Event], may_stop: bool) -> list[Event]:
         events: list[Event] = []

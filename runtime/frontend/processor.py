@@ -1,5 +1,6 @@
 """Checks a `Prompt` against the model and turns it into engine requests. Thread-safe: it never touches the engine."""
 
+import dataclasses
 import itertools
 import logging
 import secrets
@@ -46,6 +47,7 @@ class InputProcessor:
                 "differs. To change the template, use --chat-template, or `llmc gen_config --conv-template`."
             )
         self._inline = config.model_type in INLINE_REASONING_FAMILIES and not (settings and settings.reasoning_parser)
+        self._ignores_reasoning = bool(settings and settings.reasoning_parser == "none")
         handovers = [stop for stop in chat.tool_format.stops if stop in self.tokenizer.added]
         self._end_of_turn = split_stops([*config.stop_strings, *chat.stops, *handovers], self.tokenizer.controls)
         self._ids = itertools.count()
@@ -137,7 +139,7 @@ class InputProcessor:
             problem = f"messages: {why} takes only text, and a message has an image. Use InternVL or SmolVLM."
             raise RequestError(problem, "messages")
         chat = self._chat
-        switches = reasoning_variables(content.reasoning, chat.template or "") if chat.reasoning_format else {}
+        switches = reasoning_variables(content.reasoning, chat.template or "")
         parts = chat.render(
             content.messages,
             prompt.tools.offered,
@@ -175,7 +177,9 @@ class InputProcessor:
                 stage = "inside"
             elif begun or form.answer_opening:
                 return AnswerPlan(prompt, tools)
-        return AnswerPlan(prompt, tools, form, stage, self._inline and not content.reasoning.always_apart)
+        plan = AnswerPlan(prompt, tools, form, stage, self._inline and not content.reasoning.always_apart)
+        # Inline, a grammar leaves no room for reasoning, even where the prompt has opened it.
+        return dataclasses.replace(plan, stage="after") if plan.inline and plan.structured else plan
 
     def _stops(self, plan: AnswerPlan) -> Stops:
         """The request's stop tokens and, unless `ignore_eos`, the model's tokens and strings."""
@@ -190,10 +194,14 @@ class InputProcessor:
 
     def _reasoning_budget(self, plan: AnswerPlan) -> ReasoningBudget | None:
         content, form = plan.prompt.content, plan.reasoning_format
-        if not (form and isinstance(content, Conversation)) or plan.stage == "after":
+        if not isinstance(content, Conversation):
+            return None
+        if self._ignores_reasoning and content.reasoning.budget is not None:
+            raise RequestError("A budget for reasoning cannot be kept, since the server has --reasoning-parser none.")
+        if not form or plan.stage == "after":
             return None
         tokens = budget_tokens(content.reasoning, self._chat.template or "")
-        if tokens is None or (plan.inline and plan.structured):
+        if tokens is None:
             return None
         opening = "" if plan.stage == "inside" else form.opening
         token = self.tokenizer.added.get(form.closing)

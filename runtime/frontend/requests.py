@@ -36,6 +36,7 @@ class GenerationRequest(Sampling):
     unsupported: ClassVar[Mapping[str, Unsupported]] = EVERYWHERE
 
     model: str | None = None
+    max_completion_tokens: Count | None = None  # the newer name of max_tokens
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -51,6 +52,12 @@ class GenerationRequest(Sampling):
         if isinstance(value, dict):
             refuse_unsupported(value, cls.unsupported)
         return value
+
+    @model_validator(mode="after")
+    def _take_newer_name(self) -> Self:
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        return self
 
     def format_fields(self, **own: ResponseFormat | None) -> dict[str, Any]:
         """`Prompt`'s fields for the output format. `own` is the protocol's own field for that, by its name."""
@@ -152,7 +159,6 @@ class CompletionRequest(GenerationRequest):
 
 class ChatRequest(ConversationRequest):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: StrictInt = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
@@ -164,8 +170,6 @@ class ChatRequest(ConversationRequest):
     def _check(self) -> Self:
         if self.functions:
             raise RequestError("functions: this older form is not supported. Send them as tools.", "functions")
-        if self.max_completion_tokens is not None:
-            self.max_tokens = self.max_completion_tokens
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs: needs logprobs to be true.", "top_logprobs")
         return self

@@ -61,7 +61,9 @@ def detokenizer_factory(plan: AnswerPlan, tokenizer: Tokenizer, stops: Stops) ->
             textless,
             (VerbatimReasoningParser if inline else ReasoningParser)(reasoning, stage) if reasoning else None,
             TextStream(own, kept) if apart else None,
-            ToolParser(formats, schemas, parallel=parallel, enforced=enforced) if formats else None,
+            ToolParser(formats, schemas, parallel=parallel, enforced=enforced, reasoning=reasoning)
+            if formats
+            else None,
             own,
             unseen,
         )

@@ -24,10 +24,12 @@ class Traits:
     developer: bool = True  # it knows that role
     late_roles: frozenset[str] = frozenset({"system", "developer"})  # those that it writes in place after the start
     repeats_roles: bool = True  # two user messages may follow one another
+    opens_with_answer: bool = True  # the assistant may speak first
     empty_answers: bool = True
     reasoning_as_part: bool = False  # it reads reasoning only from a part of the content
     tools: Literal["variable", "message", None] = "variable"  # where it reads the list of tools
     needs_descriptions: bool = False  # of tools
+    needs_text_defaults: bool = False  # it adds the default of an enum or a oneOf to a string
     calls: Literal["object", "string", None] = "object"  # the form in which it takes past calls' arguments
     results: bool = True  # it writes the role tool, in a way of its own
     long_ids: bool = True  # otherwise a call's id must have nine characters
@@ -85,11 +87,14 @@ def find_traits(template: str, tokens: Mapping[str, Any]) -> Traits:
             if writes([question, answer, _turn(role, SYSTEM), later], ANSWER, SYSTEM, LATER)
         ),
         repeats_roles=writes([question, later], QUESTION, LATER),
+        opens_with_answer=writes([answer, later], ANSWER, LATER),
         empty_answers=writes([question, _turn("assistant", ""), later]),
         reasoning_as_part=writes([question, _turn("assistant", parts)], THOUGHT)
         and not writes([question, _turn("assistant", parts)], "['\"]thinking['\"]"),  # as it would by printing the list
         tools="variable" if listed else "message" if in_message else None,
         needs_descriptions=listed and not writes([question], TOOL, tools=[_tool()]),
+        needs_text_defaults=listed
+        and not writes([question], TOOL, tools=[_tool({"enum": [1], "default": 1}, description="Does it.")]),
         calls="object" if as_object else "string" if as_string else None,
         results=results,
         long_ids=not native or writes_call(id="call_" + "a" * 24),
@@ -104,6 +109,6 @@ def _turn(role: str, content: object, **fields: Any) -> Turn:
     return {"role": role, "content": content, **fields}
 
 
-def _tool(**fields: str) -> Turn:
-    parameters = {"type": "object", "properties": {"x": {"type": "string"}}, "required": ["x"]}
+def _tool(x: Turn | None = None, **fields: str) -> Turn:
+    parameters = {"type": "object", "properties": {"x": {"type": "string"} | (x or {})}, "required": ["x"]}
     return {"type": "function", "function": {"name": TOOL, **fields, "parameters": parameters}}

@@ -30,6 +30,12 @@ def fit(
     if traits.needs_descriptions:
         for tool in tools:
             tool["function"].setdefault("description", "")
+    if traits.needs_text_defaults:
+        for tool in tools:
+            _defaults_as_text(tool["function"].get("parameters", {}).get("properties"))
+    first = next((at for at, turn in enumerate(turns) if turn["role"] not in SYSTEM_ROLES), 0)
+    if turns[first]["role"] == "assistant" and not traits.opens_with_answer:
+        turns.insert(first, {"role": "user", "content": " "})
     if not traits.system or (turns[-1]["role"] == "tool" and not traits.system_after_results):
         turns = _system_as_user_text(turns, last=traits.system)
     if not traits.repeats_roles:
@@ -65,6 +71,12 @@ def _fit_calls(turns: list[Turn], traits: Traits) -> list[Turn]:
             texts = filter(None, [turn.get("reasoning_content"), turn["content"]])
             turn.update(content="", reasoning_content="\n\n".join(texts))
     return turns if traits.parallel_calls else list(_one_call_at_a_time(turns))
+
+
+def _defaults_as_text(properties: Any) -> None:
+    for one in properties.values() if isinstance(properties, dict) else ():
+        if isinstance(one, dict) and one.keys() & {"enum", "oneOf"} and not isinstance(one.get("default", ""), str):
+            one["default"] = json.dumps(one["default"], ensure_ascii=False)
 
 
 def _short_id(given: str) -> str:

@@ -89,6 +89,8 @@ def _first_line(message: str) -> str:
 
 
 class LlguidanceMatcher:
+    allows_all = False
+
     def __init__(self, compiled: "LLMatcher", output: Sequence[int], mask_bytes: int) -> None:
         self._compiled, self._output, self._mask_bytes = compiled, output, mask_bytes
 

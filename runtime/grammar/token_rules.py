@@ -11,6 +11,8 @@ from llmc.runtime.messages.request import CANNOT_FOLLOW, GrammarMatcher, Reasoni
 
 
 class AnyToken:
+    allows_all = True
+
     def __init__(self, vocabulary: int) -> None:
         self._mask = ((1 << vocabulary) - 1).to_bytes(-(-vocabulary // 32) * 4, "little")
 
@@ -29,6 +31,10 @@ class Narrowing:
 
     def __init__(self, inner: GrammarMatcher) -> None:
         self.inner = inner
+
+    @property
+    def allows_all(self) -> bool:
+        return False
 
     def advance(self, token: int) -> None:
         """Move its own state, and not the inner matcher's."""
@@ -57,6 +63,10 @@ class BudgetMatcher(Narrowing):
         self._over = False  # the answer has begun
         self._used = self._forced = 0
         self._tail = b""  # the reasoning's last bytes
+
+    @property
+    def allows_all(self) -> bool:
+        return self._over and self.inner.allows_all
 
     def mask(self) -> bytes:
         mask = self.inner.mask()

@@ -60,6 +60,10 @@ class EngineRequest:
 class GrammarMatcher(Protocol):
     """A grammar's state in one sequence."""
 
+    @property
+    def allows_all(self) -> bool:
+        """Whether any tokens may follow from here on, so that the matcher can be dropped."""
+
     def mask(self) -> bytes:
         """The tokens allowed next, as `Span.mask`. Raises RequestError if the grammar cannot go on."""
 

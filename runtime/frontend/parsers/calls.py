@@ -18,6 +18,7 @@ class Calls:
         self.enforced = enforced  # the functions that a grammar has held to their schemas
         self.schema: Schema = {}  # of the latest call's arguments
         self.strict = False  # whether the latest call is of one of those
+        self.unfinished = False  # whether its arguments are being read
         self._parser, self._schemas, self._parallel = parser, schemas, parallel
         self._count = 0
 

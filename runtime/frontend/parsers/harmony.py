@@ -29,7 +29,7 @@ class HarmonyReasoning(ReasoningFormat):
     answer_opening = f"{CHANNEL}final{MESSAGE}"
 
     def read(self, parser: ReasoningParser) -> Reading[None]:
-        reader = parser.reader
+        reader, has_text = parser.reader, False
         if parser.inside:
             yield from parser.read_reasoning((END,))
         while reader.text or not reader.ended:
@@ -44,6 +44,9 @@ class HarmonyReasoning(ReasoningFormat):
             elif f"{CHANNEL}analysis" in header:
                 yield from parser.read_reasoning((END,))
                 continue
+            else:  # a preamble and the final answer are paragraphs of one text
+                parser.add_answer("\n\n" * has_text)
+                has_text = True
             yield from reader.until((END,), parser.add_answer)
             yield from reader.accept(END)
 

@@ -33,8 +33,7 @@ class ObjectFormat(ToolFormat):
         yield from reader.expect('":')
         if not (yield from reader.follows("{")):
             raise Mismatch
-        calls.begin(name)
-        yield from self.read_arguments(reader, calls)
+        yield from self.stream_call(reader, calls, name)
         yield from reader.attempt(_read_id(reader))
         yield from reader.skip("}")
 

@@ -13,4 +13,8 @@ class Qwen3Xml(KeyedFormat):
     tail = "</function>\n</tool_call>"
     separator = "\n"
     key_head, value_end, value_tail = "<parameter=KEY>\n", "\n</parameter>", "\n"
-    stray_value_ends = ("</parameter>", "\n</function>\n</tool_call>")
+    stray_value_ends = (
+        # On the value's own line, the tag ends it only before more of the call. Otherwise it is part of a string.
+        *(f"</parameter>{space}{tag}" for space in ("", " ", "\n") for tag in ("<parameter=", "</function>")),
+        "\n</function>\n</tool_call>",
+    )

@@ -53,10 +53,16 @@ class ToolFormat:
         yield from reader.expect(after)
         if not (yield from self.arguments_follow(reader)):
             raise Mismatch
-        calls.begin(name)
-        yield from self.read_arguments(reader, calls)
+        yield from self.stream_call(reader, calls, name)
         for atom in atoms(self.tail):
             yield from reader.skip(atom)
+
+    def stream_call(self, reader: Reader, calls: Calls, name: str) -> Reading[None]:
+        """Send a call whose name has been read, and its arguments as they come."""
+        calls.begin(name)
+        calls.unfinished = True
+        yield from self.read_arguments(reader, calls)
+        calls.unfinished = False
 
     def arguments_follow(self, reader: Reader) -> Reading[bool]:
         return reader.follows("{")

@@ -80,8 +80,8 @@ class BlockReply(Reply):
         self.finished, cut = finished, finished.reason == "length"
         if not cut and (not self._block or self._block.kind == "reasoning"):
             self._extend(self._next("text"), "")
-        if self._block:
-            self.end(self._block, cut=cut)
+        if block := self._block:
+            self.end(block, cut=cut or (block.kind == "call" and finished.reason != "tool_calls"))
 
     def _current(self, kind: Literal["text", "reasoning", "call"]) -> Block:
         return self._block if self._block and self._block.kind == kind else self._next(kind)

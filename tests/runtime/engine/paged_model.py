@@ -36,6 +36,8 @@ def score(state: int, target: int) -> SampledToken:
 class ParityMatcher:
     """A grammar under which even and odd tokens alternate."""
 
+    allows_all = False
+
     def __init__(self) -> None:
         self.last = 1
 

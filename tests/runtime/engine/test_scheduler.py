@@ -11,7 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.engine.scheduler import Scheduler
-from llmc.runtime.messages.request import EngineRequest, RequestError, longest_sequence
+from llmc.runtime.grammar.token_rules import AnyToken, BudgetMatcher
+from llmc.runtime.messages.request import EngineRequest, ReasoningBudget, RequestError, longest_sequence
 from llmc.runtime.messages.step import EngineLimits, SampledToken, SamplingParams, WindowPool, window_span
 from tests.runtime.engine.paged_model import VOCABULARY, PagedModel, ParityMatcher, expected
 
@@ -383,3 +384,14 @@ def test_looking_for_short_prompts_does_not_walk_the_long_ones(has_full_layers: 
     lines = [lines_run(step) for _ in range(12)]
     pages = 28 * 12_000 // 16
     assert max(lines) < pages and lines[-1] < 28 * 200  # each has 750 pages
+
+
+@both_loops
+def test_a_budgets_matcher_is_dropped_once_the_answer_begins(overlap_scheduling: bool) -> None:
+    engine, request = Engine(PagedModel(ROOMY, overlap_scheduling=overlap_scheduling)), EngineRequest(1, text(5), 40)
+    budget = ReasoningBudget(0, b"<think>", b"</think>", [1])
+    engine.add(request, BudgetMatcher(AnyToken(VOCABULARY), budget, lambda token: b"word"))
+    tokens = [token for _ in range(6) for _, token, _ in engine.step().tokens]
+    assert engine.scheduler.constrained == 0 and len(tokens) >= 4
+    assert tokens == expected(request, ROOMY)[0][: len(tokens)]
+    engine.scheduler.audit()

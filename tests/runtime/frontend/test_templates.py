@@ -127,3 +127,17 @@ def test_flags_override_the_template_and_the_parsers(model, tmp_path):
 def test_bad_settings_are_refused_before_anything_loads(settings, words):
     with pytest.raises(LlmcError, match=words):
         ChatSettings(**settings)
+
+
+def test_a_greeting_may_come_first_where_the_user_must(model):
+    first = "{% if messages[0].role != 'user' %}{{ raise_exception('the user begins') }}{% endif %}"
+    prompt = model(first + template()).prompt(say("assistant", "WELCOME"), say("user", "THANKS"))
+    assert prompt.index("WELCOME") < prompt.index("THANKS")
+
+
+def test_a_numeric_default_reaches_a_template_that_adds_it_to_a_string(model):
+    defaults = "{% for t in tools or [] %}{{ t.function.name }}{% for p in t.function.parameters.properties.values() %}"
+    defaults += "{% if p.enum %}{{ ' default: ' + p.default }}{% endif %}{% endfor %}{% endfor %}"
+    parameters = {"type": "object", "properties": {"n": {"enum": [1, 2], "default": 2}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    assert "f default: 2" in model(defaults + template()).prompt(tools=tools)

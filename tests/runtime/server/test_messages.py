@@ -151,3 +151,15 @@ def test_the_key_may_come_in_either_header(text_model):
         assert server.request("/v1/messages", body, authorization="Bearer secret", x_api_key="other").status == 200
         with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
             connect(server, "wrong").messages.create(**body)
+
+
+def test_a_documents_title_and_context_reach_the_model(thinker):
+    document = {"type": "document", "title": "A", "context": "B", "source": {"type": "text", "data": "C"}}
+    assert "A\nB\nC" in thinker.prompt_of("/v1/messages", {"messages": [say("user", [document])]})
+
+
+def test_a_begun_answer_cannot_have_an_output_format(thinker):
+    config = {"format": {"type": "json_schema", "schema": {"type": "object"}}}
+    body = {"messages": [say("user", "Hi"), say("assistant", '{"a":')], "max_tokens": 9, "output_config": config}
+    reply = thinker.request("/v1/messages", body)
+    assert reply.status == 400 and "written whole" in reply.text

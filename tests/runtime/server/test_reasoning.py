@@ -112,3 +112,46 @@ def test_a_family_of_the_last_release_keeps_its_thinking_in_the_content(text_mod
         assert reply.output_text == "No."
     with ScriptedServer(folder, chat=ChatSettings(reasoning_parser="auto")) as server:
         assert answer(server, f"{thought}\n\nNo.") == (CALL, "No.", 0, "stop")
+
+
+def test_a_forced_call_is_one_where_the_prompt_opens_inline_thinking(text_model, tmp_path):
+    opens = DIALECTS["hermes"].template + "{% if add_generation_prompt %}<think>\n{% endif %}"
+    with ScriptedServer(model_with(text_model, tmp_path / "model", opens, model_type="qwen3")) as server:
+        assert answer(server, CALL, tools=TOOLS, tool_choice="required") == ("", "", 1, "tool_calls")
+
+
+@pytest.mark.parametrize(("before", "reasoning", "kept"), [("OK.", "", "OK."), ("<think>a</think>\n", "a", "")])
+def test_a_call_in_a_later_block_of_thinking_is_no_call(thinker, before, reasoning, kept):
+    block = f"<think>{CALL}</think>"
+    assert answer(thinker, f"{before}{block}No.", tools=TOOLS) == (reasoning, f"{kept}{block}No.", 0, "stop")
+    assert answer(thinker, before + block + CALL, tools=TOOLS) == (reasoning, kept + block, 1, "tool_calls")
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_offered_to_be_run(thinker):
+    call = CALL.replace("{}", '{"path": "/a END b"}')
+    assert answer(thinker, call, tools=TOOLS, stop="END")[2:] == (1, "stop")
+    assert answer(thinker, call, tools=TOOLS, stop="</tool_call>")[2:] == (1, "tool_calls")
+    body = {"input": "Hi", "tools": [{"type": "function", "name": "f"}], "stop": "END", "seed": thinker.reciting(call)}
+    assert thinker.request("/v1/responses", body).json()["output"][0]["status"] == "incomplete"
+
+
+def test_the_word_that_opens_phi_4s_calls_is_text_beside_a_strict_tool(text_model, tmp_path):
+    phi4, text = DIALECTS["phi4"], "Use import functools and go."
+    strict = [{"type": "function", "function": {"name": "f", "strict": True}}]
+    with ScriptedServer(model_with(text_model, tmp_path / "model", phi4.template, phi4.tokens)) as server:
+        assert answer(server, text, tools=strict) == ("", text, 0, "stop")
+
+
+def test_a_preamble_and_the_final_answer_are_paragraphs(text_model, tmp_path):
+    harmony = DIALECTS["harmony"]
+    output = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>final<|message|>4."
+    with ScriptedServer(model_with(text_model, tmp_path / "model", harmony.template, harmony.tokens)) as server:
+        assert answer(server, output)[1] == "Wait.\n\n4."
+
+
+def test_with_no_parser_the_switch_still_works_and_a_budget_is_refused(text_model, tmp_path):
+    folder = model_with(text_model, tmp_path / "model", DIALECTS["qwen3_xml"].template)
+    path, body = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]}
+    with ScriptedServer(folder, chat=ChatSettings(reasoning_parser="none")) as server:
+        assert "</think>" in server.prompt_of(path, body | {"reasoning_effort": "none"})
+        assert "--reasoning-parser none" in server.request(path, body | {"thinking_token_budget": 1}).text

@@ -144,11 +144,14 @@ def test_the_store_forgets_the_least_recently_used():
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "needs a name"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no tools"),
         ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
+        ({"input": [{"type": "input_text", "text": "Hi"}]}, "input_text is no type of item"),
+        ({"input": [{"type": "mesage", "role": "user", "content": "Hi"}]}, "mesage is no type of item"),
+        ({"logprobs": True}, "logprobs"),
         ({"background": True}, "background"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"input": "word " * 5000}, "This model's maximum context length is 4096 tokens"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_bad_requests_get_a_400_that_names_the_cause(thinker, body, words):
     reply = thinker.request("/v1/responses", {"input": "Hi", "stream": True} | body)

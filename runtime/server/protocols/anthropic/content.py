@@ -40,6 +40,8 @@ class ContentBlock(Fields):
     text: str = ""
     thinking: str = ""
     source: Source | None = None
+    title: str | None = None  # of a document
+    context: str | None = None
     id: str = ""
     name: str = ""
     input: Json = Field({})
@@ -117,7 +119,7 @@ def _parts(blocks: Iterable[ContentBlock]) -> list[Json]:
         if block.type in ("text", "tool_reference"):
             parts.append(text_part(block.text or block.tool_name))
         elif block.type == "document" and block.source:
-            parts.append(text_part(block.source.data))
+            parts.append(text_part("\n".join(filter(None, [block.title, block.context, block.source.data]))))
         elif block.type == "image" and (source := block.source):
             parts.append(image_part(source.url or f"data:{source.media_type};base64,{source.data}"))
     return parts

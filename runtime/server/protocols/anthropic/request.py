@@ -12,6 +12,7 @@ from llmc.runtime.frontend.prompt import MAX_STOPS, Effort, Prompt, Stop, ToolUs
 from llmc.runtime.frontend.requests import MAX_TOOLS, ConversationRequest, tool_use
 from llmc.runtime.frontend.unsupported import IN_CONVERSATIONS, Unsupported
 from llmc.runtime.frontend.validation import Count, Fields, Schema
+from llmc.runtime.messages.request import RequestError
 from llmc.runtime.server.protocols.anthropic.content import Blocks, Turn, add_system, add_turn
 from llmc.runtime.server.protocols.transcript import Transcript
 
@@ -61,6 +62,7 @@ class MessagesRequest(ConversationRequest):
         "mcp_servers": Unsupported("llmc connects to no other server", ([],)),
         "container": Unsupported("llmc runs no code"),
         "thread": Unsupported("send the whole conversation"),
+        "logprobs": Unsupported("a message has no place for them, but a chat completion has", (False,)),
         "n": Unsupported("a message has one answer", (1,)),
     }
 
@@ -82,6 +84,9 @@ class MessagesRequest(ConversationRequest):
         # A last message from the assistant is the start of the answer.
         if messages[-1].role == "assistant" and not messages[-1].tool_calls and self.add_generation_prompt is None:
             self.continue_final_message = True
+            if self.output_config.format or self.output_format:
+                problem = "messages: with an output format the answer is written whole, so the last must be the user's."
+                raise RequestError(problem, "messages")
         self.stop = [*self.stop, *self.stop_sequences]
         conversation = self.conversation(messages, always_apart=True)
 

@@ -75,7 +75,11 @@ class Item(Fields):
         if not isinstance(value, dict):
             return value
         kind = value.get("type") or ("item_reference" if value.keys() - {"type"} == {"id"} else "message")
-        return value | {"type": kind} if isinstance(kind, str) and kind in NEEDED else {"type": kind}
+        if isinstance(kind, str) and kind in NEEDED:
+            return value | {"type": kind}
+        if kind in (*TEXT_TYPES, "input_image", "input_file") or {"role", "content"} <= value.keys():
+            raise ValueError(f"{str(kind)[:64]} is no type of item. Content goes into an item of the type message")
+        return {"type": kind}
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -36,6 +36,7 @@ class ResponsesRequest(ConversationRequest):
         "background": Unsupported("llmc answers while the client waits", (False,)),
         "conversation": Unsupported("use previous_response_id"),
         "prompt": Unsupported("llmc keeps no prompts, so send instructions and input"),
+        "logprobs": Unsupported(NO_LOGPROBS, (False,)),
         "top_logprobs": Unsupported(NO_LOGPROBS, (0,)),
         "n": Unsupported("a response has one answer", (1,)),
     }

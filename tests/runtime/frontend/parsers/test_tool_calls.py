@@ -184,3 +184,10 @@ def test_the_text_before_between_and_after_calls_is_kept_exactly(turns: list, la
         want += [prose, *((name, json.dumps(arguments)) for name, arguments in calls)]
     text += last
     assert in_order([text[start : start + size] for start in range(0, len(text), size)]) == [*want, last]
+
+
+@pytest.mark.parametrize("end", ["\n</parameter>\n", "</parameter>\n", "</parameter>"])
+def test_a_bare_string_may_hold_its_own_closing_tag(end: str) -> None:
+    value, schema = "a <parameter>x</parameter> b", {"properties": {"s": {"type": "string"}}}
+    text = f"<tool_call>\n<function=f>\n<parameter=s>\n{value}{end}</function>\n</tool_call>"
+    assert parse_as("qwen3_xml", list(text), schema=schema) == [("f", json.dumps({"s": value}))]
