@@ -16,6 +16,7 @@ WITHOUT_DTYPE = ("collectives", "device")  # sources that are compiled once for 
 _CUBLAS_WORKSPACE = 32 << 20
 _MAX_GEMM_TOKENS = 256  # beyond this, a quantized matrix may be dequantized for cuBLAS
 _MAX_SPLIT_BLOCKS = 512
+_MAX_SPLIT_TILES = 256
 _CHUNK_COEFFICIENTS = 40
 _SLACK = 1024  # each piece is aligned
 
@@ -72,7 +73,9 @@ def experts_scratch(size: ExpertsSize, dtype: str) -> int:
 
 
 def attention_scratch(size: AttentionSize, dtype: str) -> int:
-    return _MAX_SPLIT_BLOCKS * 16 * (size.cached_dim + 4) * 4 + _SLACK
+    """Partial results, of decoding or of prefill."""
+    rows = max(_MAX_SPLIT_BLOCKS * 16, _MAX_SPLIT_TILES * (128 if size.cached_dim <= 256 else 64))
+    return rows * (size.cached_dim + 4) * 4 + _SLACK
 
 
 def recurrence_scratch(size: RecurrenceSize) -> int:

@@ -36,13 +36,12 @@ void attention(const Attention& op, Scratch scratch) {
   const int group = op.heads / op.kv_heads;
   // A pure decode step, or a few tokens of one sequence, needs no separate append: the blocks that attend do it.
   const int each = op.batch.tokens == op.batch.sequences ? 1 : op.batch.tokens;
-  if (op.kv_source != kCached) {
-    if ((each == 1 || op.batch.sequences == 1) && each * group <= kDecodeRows)
-      return attention_decode(op, true, scratch);
-    launch<append>(dim3(ceil_div(op.batch.tokens, kPageTokens), op.kv_heads * kPageHalves), kThreads, 0, op);
-  }
+  const bool appends = op.kv_source != kCached;
+  if ((each == 1 || op.batch.sequences == 1) && each * group <= kDecodeRows)
+    return attention_decode(op, appends, scratch);
+  if (appends) launch<append>(dim3(ceil_div(op.batch.tokens, kPageTokens), op.kv_heads * kPageHalves), kThreads, 0, op);
   attention_decode(op, false, scratch);
-  if (op.batch.tokens * group > kDecodeRows) attention_prefill(op);
+  if (op.batch.tokens * group > kDecodeRows) attention_prefill(op, scratch);
 }
 
 }  // namespace llmc::LLMC_STACK

@@ -16,7 +16,7 @@ constexpr int kDecodeRows = kLatent ? 128 : 64;  // a sequence with more rows go
 constexpr bool kWide = kCachedDim > 256;  // a row's results do not fit one warp's registers, so several share its dims
 
 void attention_decode(const Attention& op, bool append_kv, Scratch scratch);
-void attention_prefill(const Attention& op);
+void attention_prefill(const Attention& op, Scratch scratch);
 
 __device__ __forceinline__ Cached* cached_page(const Attention& op, int page, int kv_head) {
   return static_cast<Cached*>(op.cache) + (int64_t(page) * op.kv_heads + kv_head) * (kPageHalves * kPageValues);

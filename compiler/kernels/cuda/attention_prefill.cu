@@ -13,17 +13,17 @@ namespace {
 constexpr int kSlices = kWide ? 4 : 1, kWarps = kTileRows / 16 * kSlices;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kPages = std::clamp<int>((32 << 10) / (2 * kPageValues * sizeof(Real)), 1, 4);
-static_assert(!kWide || kPages == 1);
+static_assert((!kWide || kPages == 1) && kSplitStep % kPages == 0);
 using Own = Slice<kSlices>;
 
-__global__ void __launch_bounds__(kThreads) prefill_kernel(const __grid_constant__ Attention op) {
+__global__ void __launch_bounds__(kThreads) prefill_kernel(const __grid_constant__ Attention op, Partial* partials) {
   extern __shared__ uint4 shared[];
   const int team = Own::team(), lane = threadIdx.x % 32, kv_head = blockIdx.x % op.kv_heads;
   pdl_launch_dependents();
 
-  const PrefillTile tile(op, blockIdx.x / op.kv_heads);
+  const PrefillTile tile(op, gridDim.y, blockIdx.y);
+  if (tile.first_row < 0) return tile.leave();
   pdl_wait();
-  if (tile.first_row < 0) return;
 
   const Sequence& sequence = tile.sequence;
   const int begin = tile.first_page, end = tile.end_page;
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const __grid_constant
   const Row rows[2] = {Row(op, sequence, kv_head, tile.first_row + own_row),
                        Row(op, sequence, kv_head, tile.first_row + own_row + 8)};
   const Mask masks[2] = {Mask(op, sequence, rows[0].token), Mask(op, sequence, rows[1].token)};
-  const int team_end = tile.end_page_of(op, 16 * team + 15);
+  const int team_end = min(end, tile.end_page_of(op, 16 * team + 15));
   WarpAttention<kSlices, kWarps> softmax;
   Eight queries[2 * Own::kKeyChunks];
   const auto read_queries = [&](auto part_of) {
@@ -89,6 +89,8 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const __grid_constant
   }
 
   softmax.reduce_row_sums();
+  if (tile.splits > 1)
+    return write_partials(partials, own_row, softmax, [&](int part) { return softmax.out_dim(part); });
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     if (!tile.has_row(op, own_row + 8 * lower)) break;
@@ -106,9 +108,11 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const __grid_constant
 
 }  // namespace
 
-void attention_prefill(const Attention& op) {
+void attention_prefill(const Attention& op, Scratch scratch) {
   constexpr int kShared = kWide ? 0 : 2 * kPages * kPageBytes;
-  launch<prefill_kernel, kShared + kTeamBytes<kSlices, kWarps>>(prefill_blocks(op), kThreads, kShared, op);
+  launch_prefill(op, scratch, [&](dim3 grid, Partial* partials) {
+    launch<prefill_kernel, kShared + kTeamBytes<kSlices, kWarps>>(grid, kThreads, kShared, op, partials);
+  });
 }
 
 }  // namespace llmc::LLMC_STACK

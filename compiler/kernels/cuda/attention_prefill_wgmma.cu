@@ -19,12 +19,15 @@ constexpr int kConsumerRows = 64, kStagedRows = kTileRows / kConsumers;  // thos
 constexpr int kOutDim = kWide ? kCachedValueDim / kConsumers : kCachedValueDim;  // of a consumer
 constexpr int kTileKeys = kCachedDim <= 128 ? 128 : kWide ? 32 : 64;  // as the registers and shared memory allow
 constexpr int kTilePages = kTileKeys / kPageTokens;
+static_assert(kSplitStep % kTilePages == 0);
 constexpr int kHeadBytes = kCachedDim * sizeof(Real);
 constexpr int kHalfPageBytes = kPageTokens * kHeadBytes;  // a page's keys, or its values
 constexpr int kStageBytes = kTileKeys * kHeadBytes;
 constexpr int kQueryBytes = kTileRows * kHeadBytes;
 constexpr int kRoom = kMaxSharedPerBlock - 2 * kSwizzleAlignment - kQueryBytes;  // after alignment and mbarriers
 constexpr int kStages = std::min(4, kRoom / (kPageHalves * kStageBytes));
+// A consumer waits for the next tile's keys while it still holds the previous tile's values.
+static_assert(kStages >= (kLatent ? 3 : 2));
 
 // Shared memory, in bytes from a 1024-byte boundary. The queries come first, laid out like keys.
 using KvPipeline = Pipeline<kStages>;
@@ -32,11 +35,14 @@ constexpr int kKeysAt = kQueryBytes, kValuesAt = kKeysAt + (kLatent ? 0 : kStage
 constexpr int kBarriersAt = kValuesAt + kStages * kStageBytes;
 constexpr int kSharedBytes = kSwizzleAlignment + kBarriersAt + 2 * KvPipeline::kBytes;
 
+constexpr int kProducerRegisters = kFp8Cache ? 40 : 24;
+
 // Named barriers, one of each for each consumer. 0 is __syncthreads().
 constexpr int kTurnBarrier = 1, kOwnBarrier = kTurnBarrier + kConsumers;
 
 #if LLMC_FP8
-constexpr int kProducers = 4 / kPageHalves;  // warps that fill a stage, each an equal share
+// Warps that fill a stage, each an equal share, which it copies 512 codes at a time.
+constexpr int kProducers = kLatent && kTileKeys * kCachedDim % (4 * 512) == 0 ? 4 : 2;
 
 // An FP8 cache is widened on its way. A warp copies its codes into the upper half of its share of the stage, and widens
 // them from the front, so that it overwrites only those that it has read.
@@ -165,7 +171,6 @@ __device__ __forceinline__ void write_rows(const Attention& op, const PrefillTil
   constexpr int kDims = std::min(kOutDim, kValueDim);
   const unsigned rows = row_address(shared, first_row, first_dim);
   const int lane = threadIdx.x % 32;
-  softmax.reduce_row_sums();
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     const int head = Row(op, tile.sequence, kv_head, tile.first_row + first_row + lane / 4 + 8 * lower).head;
@@ -192,28 +197,30 @@ __device__ __forceinline__ void write_rows(const Attention& op, const PrefillTil
 }
 
 // Warpgroup 0 is the producer.
-__global__ void __launch_bounds__(kSpecializedThreads, 1) prefill_wgmma_kernel(const __grid_constant__ Attention op) {
+__global__ void __launch_bounds__(kSpecializedThreads, 1)
+    prefill_wgmma_kernel(const __grid_constant__ Attention op, Partial* partials) {
   extern __shared__ uint4 unaligned[];
   const unsigned shared = swizzle_aligned(unaligned);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // tells the compiler it is uniform
   const int kv_head = blockIdx.x % op.kv_heads;
   pdl_launch_dependents();
-  const PrefillTile tile(op, blockIdx.x / op.kv_heads);
+  const PrefillTile tile(op, gridDim.y, blockIdx.y);
+  if (tile.first_row < 0) return tile.leave();
   KvPipeline keys{shared + kBarriersAt}, values{shared + kBarriersAt + (kLatent ? 0 : KvPipeline::kBytes)};
   if (threadIdx.x == 0) keys.init(kProducers);
   if (threadIdx.x == 0 && !kLatent) values.init(kProducers);
   __syncthreads();
   pdl_wait();
-  if (tile.first_row < 0) return;
 
   if (warp < 4) {
-    become_producer();
+    become_producer<kProducerRegisters>();
     const int half = warp % kPageHalves;
     const unsigned stages = shared + (half ? kValuesAt : kKeysAt);
+    if (warp >= kProducers * kPageHalves) return;
 #if LLMC_FP8
     produce_widened(op, tile, kv_head, half, warp / kPageHalves, stages, half ? values : keys);
 #else
-    if (warp < kPageHalves) produce(op, tile, kv_head, half, stages, half ? values : keys);
+    produce(op, tile, kv_head, half, stages, half ? values : keys);
 #endif
     return;
   }
@@ -230,7 +237,7 @@ __global__ void __launch_bounds__(kSpecializedThreads, 1) prefill_wgmma_kernel(c
                 shared + consumer * kStagedRows * kHeadBytes);
   fence_proxy_async();
   sync_readers();
-  become_consumer();
+  become_consumer<kProducerRegisters>();
 
   const auto take_turn = [&] { named_barrier_sync(kTurnBarrier + consumer, kConsumers * kWarpgroupThreads); };
   const auto pass_turn = [&] { named_barrier_arrive(kTurnBarrier + 1 - consumer, kConsumers * kWarpgroupThreads); };
@@ -285,14 +292,22 @@ __global__ void __launch_bounds__(kSpecializedThreads, 1) prefill_wgmma_kernel(c
   start_values();
   finish_values();
 
+  softmax.reduce_row_sums();
+  if (tile.splits > 1) {
+    write_partials(partials, rows_before + own_row, softmax,
+                   [&](int part) { return first_dim + lane % 4 * 2 + 8 * part; });
+    return;
+  }
   sync_readers();  // no WGMMA still reads the queries
   write_rows(op, tile, kv_head, rows_before + warp % 4 * 16, first_dim, shared, softmax);
 }
 
 }  // namespace
 
-void attention_prefill(const Attention& op) {
-  launch<prefill_wgmma_kernel, kSharedBytes>(prefill_blocks(op), kSpecializedThreads, kSharedBytes, op);
+void attention_prefill(const Attention& op, Scratch scratch) {
+  launch_prefill(op, scratch, [&](dim3 grid, Partial* partials) {
+    launch<prefill_wgmma_kernel, kSharedBytes>(grid, kSpecializedThreads, kSharedBytes, op, partials);
+  });
 }
 
 }  // namespace llmc::LLMC_STACK

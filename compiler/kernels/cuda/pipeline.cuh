@@ -11,8 +11,14 @@ constexpr int kSpecializedThreads = (1 + kConsumers) * kWarpgroupThreads;
 
 // Every thread starts with 168 registers. The producer gives most of its own to the consumers. Each is called by a
 // whole warpgroup.
-__device__ __forceinline__ void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 24;"); }
-__device__ __forceinline__ void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 240;"); }
+template <int Kept = 24>
+__device__ __forceinline__ void become_producer() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Kept));
+}
+template <int Kept = 24>
+__device__ __forceinline__ void become_consumer() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(168 + (168 - Kept) / kConsumers));
+}
 
 // `threads` counts those that sync and those that only arrive.
 __device__ __forceinline__ void named_barrier_sync(int id, int threads) {

@@ -104,6 +104,17 @@ def test_prompt_chunks_that_wrap_the_pipeline_behind_many_sequences(build: Build
         layer.step(*(Piece(text, layer.random(count)) for text, count in zip(texts, counts, strict=True)))
 
 
+@pytest.mark.parametrize("options", [Options(2, 1, sinks=True), Options(4, 2, window=900)], ids=["full", "window"])
+@pytest.mark.parametrize("build", [case for case in builds(("float16", "float32")) if case.values[0].arch == "cuda"])
+def test_short_chunks_behind_a_long_context(build: Build, options: Options) -> None:
+    """CUDA splits the context of a chunk that has too few tiles, and does not split that of its neighbour."""
+    layer, text, short = Layer(device_for(build), options, pages=300), Text(), Text()
+    layer.step(Piece(text, layer.random(3800)), check=False)
+    layer.step(Piece(text, layer.random(70)))
+    layer.step(Piece(short, layer.random(40)), Piece(text, layer.random(150)), Piece(Text(), layer.random(1)))
+    layer.step(Piece(text, layer.random(40), [-1, *range(19), *range(20)]))
+
+
 @pytest.mark.parametrize("count", [3, 40])
 @pytest.mark.parametrize("build", builds(("float16",)) + OTHER_CUDA_HEADS)
 def test_sequences_of_very_different_lengths(build: Build, count: int) -> None:

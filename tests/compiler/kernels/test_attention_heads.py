@@ -21,6 +21,7 @@ RARE = [
     ("float32", 512, 0, False),
     ("float32", 576, 512, False),
     ("float16", 56, 40, False),
+    ("float16", 544, 512, True),
 ]
 
 
