@@ -164,6 +164,13 @@ class Generation:
             raise copy.copy(self.error)  # a copy: its traceback refers to this object, and would make a cycle
         return updates
 
+    async def pause(self, seconds: float) -> None:
+        """Let updates gather for so long, or until the end."""
+        if not self.ended:
+            self._waiter, timer = self._loop.create_future(), self._loop.call_later(seconds, self.wake)
+            await self._waiter
+            timer.cancel()
+
     async def read_all(self) -> list[Update]:
         """Wait for the end and return every update, instead of reading them as they come."""
         if not self.ended:

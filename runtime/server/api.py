@@ -14,6 +14,7 @@ from llmc.runtime.frontend.prompt import Prompt
 from llmc.runtime.messages.request import RequestError
 from llmc.runtime.server.body import BODY_WEIGHT, MAX_BODY_BYTES, parse_body, read_body
 from llmc.runtime.server.budget import Budget, Claim
+from llmc.runtime.server.pacing import Pacer
 from llmc.runtime.server.protocol import Json, Reply
 from llmc.runtime.server.responses import GenerationResponse
 from llmc.runtime.server.store import Store
@@ -34,6 +35,7 @@ class Api:
         self.started_at = int(time.time())
         self.draining = False
         self.store, self.budget = Store(), Budget()
+        self._pacer = Pacer()
         self._check_name = model_name is not None
         # Each kind of work has threads of its own, so that light requests never queue behind heavy ones.
         self._light_threads = ThreadPoolExecutor(2, "prepare")
@@ -53,7 +55,7 @@ class Api:
         # The reply and the parsers keep parts of the body, such as tools. Images have a limit of their own.
         kept = 0 if prepared.pixel_bytes else 2 * claim.size // BODY_WEIGHT
         claim.resize(kept + prepared.nbytes + reply.nbytes)
-        return GenerationResponse(self.client.submit(prepared, reply.id), reply, claim, self._write)
+        return GenerationResponse(self.client.submit(prepared, reply.id), reply, claim, self._write, self._pacer)
 
     async def process(
         self,

@@ -12,6 +12,7 @@ from llmc.runtime.client.generation import Generation
 from llmc.runtime.client.internal_error import internal_error
 from llmc.runtime.messages.request import RequestError
 from llmc.runtime.server.budget import Claim
+from llmc.runtime.server.pacing import PAUSE_SECONDS, Pacer
 from llmc.runtime.server.protocol import Json, Reply, dumps, dumps_gradually
 
 MAX_UNREAD_TOKENS = 16384  # of one stream, beyond what the sockets buffer
@@ -40,11 +41,12 @@ class GenerationResponse(Response):
         reply: Reply,
         claim: Claim,
         write: Callable[[int, Callable[[], Any]], Awaitable[Any]],
+        pacer: Pacer,
     ) -> None:
         """`write` calls a function in the thread that suits updates of so many bytes."""
         self.media_type, self.background = "text/event-stream", None
         self.init_headers(STREAM_HEADERS | {"x-request-id": reply.id})
-        self._generation, self._reply, self._write = generation, reply, write
+        self._generation, self._reply, self._write, self._pacer = generation, reply, write, pacer
         self._silent_ticks = 0
         generation.max_logprobs = MAX_UNSENT_LOGPROBS
         fixed = claim.size - generation.prepared.echo_bytes  # which come again as updates
@@ -90,6 +92,7 @@ class GenerationResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         opened = False
         self._tick()
+        self._pacer.streams += 1
         try:
             while (updates := await generation.read()) or not generation.ended:
                 text = ""
@@ -105,6 +108,8 @@ class GenerationResponse(Response):
                 if text:
                     self._silent_ticks = 0
                     await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+                    if updates and self._pacer.should_pause(len(updates)):
+                        await generation.pause(PAUSE_SECONDS)
             closing = reply.closing(generation.usage)
         except RequestError as error:
             opening = reply.opening(generation.usage) if reply.opens_while_waiting and not opened else ""
@@ -114,6 +119,7 @@ class GenerationResponse(Response):
             closing = reply.failure(bug)
         finally:
             self._timer.cancel()
+            self._pacer.streams -= 1
         await send({"type": "http.response.body", "body": closing.encode()})
 
     def _tick(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import threading
+import time
 
 import uvloop
 
@@ -39,6 +40,10 @@ class ScriptedServer(Http):
         self._loop.call_soon_threadsafe(self._http.closing.set)
         self._thread.join()
         self._loop.close()
+
+    def processor_seconds(self):
+        """That the event loop's thread has used."""
+        return time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident))
 
     def rig(self, **instructions):
         """A seed under which the engine follows `instructions`."""
