@@ -86,8 +86,10 @@ def trace_model(config: ModelConfig, target: Target, capture: str = "", fp8_cach
     module, parameters = _export(layers, methods, trace)
 
     matrices = [layer for layer in layers if isinstance(layer, Linear)]
-    stored = sum(m.spec.size * m.bytes_per_weight(dtype) for m in matrices)
-    laid_out = ranks * sum(m.count * m.packed_rows * m.packed_columns * m.bytes_per_weight(dtype) for m in matrices)
+    stored = sum(m.spec.size * m.format.bytes_per_weight(dtype) for m in matrices)
+    laid_out = ranks * sum(
+        m.count * m.packed_rows * m.packed_columns * m.format.bytes_per_weight(dtype) for m in matrices
+    )
     facts = {
         "parameters": tuple(parameters),
         "dtype": dtype,

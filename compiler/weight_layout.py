@@ -14,7 +14,7 @@ Layout = dict[str, tuple[np.dtype, tuple[int, ...]]]
 
 def layout(specs: Iterable[WeightSpec], format: WeightFormat) -> Layout:
     tensors: Layout = {}
-    for spec in specs:
+    for spec in (piece for whole in specs for piece in format.pieces(whole)):
         stack = (spec.experts,) if spec.experts else ()
         if spec.is_matrix:
             (rows, columns), matrix = spec.shape, format.of(spec)

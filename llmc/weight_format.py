@@ -14,7 +14,7 @@ from llmc.weight_specs import WeightSpec
 Dtype = Literal["float32", "float16", "bfloat16"]
 Bits = Literal[0, 4, 8]  # of a scheme; 0: not quantized
 Element = Literal["float", "int2", "int3", "int4", "int5", "int6", "int8", "fp4", "nl4", "fp8"]
-_INTEGER_BITS = (2, 3, 4, 5, 6, 8)
+INTEGER_BITS = (2, 3, 4, 5, 6, 8)
 _SMALL_GROUP = GROUP // 2
 
 
@@ -90,6 +90,10 @@ class MatrixFormat(Frozen):
         parts = {"codes": Part("uint8", Fraction(8, self.bits)), "scales": Part(dtype, Fraction(self.group))}
         return parts | {"zeros": parts["scales"]} if self.zeros else parts
 
+    def bytes_per_weight(self, dtype: str) -> float:
+        sizes = {"uint8": 1, "float32": 4}
+        return float(sum(sizes.get(part.dtype, 2) / part.weights for part in self.parts(dtype).values()))
+
     def stored_columns(self, columns: int) -> int:
         """Quantized rows are stored padded to a multiple of GROUP."""
         return -(-columns // GROUP) * GROUP if self.bits else columns
@@ -102,7 +106,7 @@ KERNEL_FORMATS = (
     *(FLOAT, FP4, NVFP4, NL4, FP8),
     *(
         MatrixFormat.of_bits(bits, zeros, group=group)
-        for bits in _INTEGER_BITS
+        for bits in INTEGER_BITS
         for zeros in (False, True)
         for group in (GROUP, _SMALL_GROUP)
     ),
@@ -114,6 +118,7 @@ class WeightFormat(Frozen):
     dtype: Dtype  # of scales and unquantized matrices, and of activations on a GPU
     default: MatrixFormat
     # The exceptions, by name. `*` stands for any text; a whole name wins, and then the longest pattern.
+    # With an entry NAME.fromN, the matrix NAME is stored as two, and that one has its rows from extent N on.
     matrices: dict[str, MatrixFormat] = Field(default_factory=dict)
 
     @classmethod
@@ -157,6 +162,18 @@ class WeightFormat(Frozen):
     def with_matrices(self, matrices: Mapping[str, MatrixFormat]) -> Self:
         """With further exceptions."""
         return self.model_copy(update={"matrices": {**self.matrices, **matrices}})
+
+    def with_embedding_bits(self, bits: int) -> Self:
+        if self == self.changed():
+            return self.changed(embedding_bits=bits)
+        return self.with_matrices(dict.fromkeys(("embed", "head"), MatrixFormat.of_bits(bits)))
+
+    def pieces(self, spec: WeightSpec) -> list[WeightSpec]:
+        """The one or two matrices that it is stored as."""
+        for cut in range(1, len(spec.rows)):
+            if (rest := spec.from_extent(cut)).name in self.matrices:
+                return [spec._replace(rows=spec.rows[:cut]), rest]
+        return [spec]
 
     def named(self, name: str) -> MatrixFormat:
         if name in self.matrices:

@@ -45,6 +45,10 @@ class WeightSpec(NamedTuple):
         """How many weights it has, over all its experts."""
         return math.prod(self.shape) * (self.experts or 1)
 
+    def from_extent(self, first: int) -> "WeightSpec":
+        """Its last rows, as a matrix of their own."""
+        return self._replace(kind=f"{self.kind}.from{first}", rows=self.rows[first:])
+
     def each(self) -> list["WeightSpec"]:
         """Each expert's matrix; or itself, if it is only one."""
         return [self._replace(expert=expert) for expert in range(self.experts)] or [self]

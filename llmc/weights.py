@@ -14,6 +14,7 @@ and for a layer norm NAME.bias, both float32.
 
 llmc/architecture.py lists a decoder's weights. A fused matrix has the rows of its parts in turn: queries, keys and
 values in `qkv`, and the gate's before the others in `up`. `down` is never permuted: its order is folded into `up`.
+If the parts differ much in format, those from the Nth on are a matrix of their own, such as `qkv.from2`.
 
 Every tensor of a layer's `experts.up` and `experts.down` has one more axis first, of experts.
 
@@ -112,6 +113,10 @@ class StoredWeights:
             raise LlmcError(f"{self.path} is not a weights file that llmc wrote. {again}") from error
         if len(self._map) < size:
             raise LlmcError(f"{self.path} is cut short: {len(self._map):,} of {size:,} bytes. {again}")
+
+    @property
+    def has_head(self) -> bool:
+        return "head.weight" in self or "head.codes" in self
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries

@@ -35,7 +35,7 @@ class Awq:
         return True
 
     def read(self, parts: Parts, rows: int, columns: int, table: bool) -> Quantized:
-        size = self.group_size or columns
-        scales = regroup(parts["scales"].read().T, size, columns)
-        zeros = regroup(_outputs_first(parts["qzeros"].read()), size, columns).astype(np.float32)
-        return Quantized(4, _outputs_first(parts["qweight"].read()), scales, zeros)
+        size, group = self.group_size or columns, self.format.default.group
+        scales = regroup(parts["scales"].read().T, size, columns, group)
+        zeros = regroup(_outputs_first(parts["qzeros"].read()), size, columns, group).astype(np.float32)
+        return Quantized(4, _outputs_first(parts["qweight"].read()), scales, zeros, group=group)

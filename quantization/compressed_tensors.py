@@ -39,8 +39,8 @@ class CompressedTensors:
     def read(self, parts: Parts, rows: int, columns: int, table: bool) -> Quantized:
         bits, size, order = self.format.bits, self.group_size or columns, self.permutation(parts)
         codes = unpack(parts["weight_packed"].read(), bits)[:, :columns]
-        zeros = None
+        zeros, group = None, self.format.default.group
         if not self.symmetric:  # packed along the rows
-            zeros = regroup(unpack(parts["weight_zero_point"].read().T, bits).T[:rows], size, columns)
-        scales = regroup(parts["weight_scale"].read(), size, columns)
-        return Quantized(bits, codes if order is None else codes[:, order], scales, zeros, order)
+            zeros = regroup(unpack(parts["weight_zero_point"].read().T, bits).T[:rows], size, columns, group)
+        scales = regroup(parts["weight_scale"].read(), size, columns, group)
+        return Quantized(bits, codes if order is None else codes[:, order], scales, zeros, order, group=group)

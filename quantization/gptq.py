@@ -31,10 +31,10 @@ class Gptq:
     optional = ("g_idx",)
 
     def shapes(self, rows: int, columns: int, table: bool) -> dict[str, tuple[int, ...]]:
-        per_word, groups = 32 // self.format.bits, -(-columns // (self.group_size or columns))
+        bits, groups = self.format.bits, -(-columns // (self.group_size or columns))
         return {
-            "qweight": (-(-columns // per_word), rows),
-            "qzeros": (groups, -(-rows // per_word)),
+            "qweight": (-(-columns * bits // 32), rows),
+            "qzeros": (groups, -(-rows * bits // 32)),
             "scales": (groups, rows),
         }
 
@@ -47,8 +47,11 @@ class Gptq:
     def read(self, parts: Parts, rows: int, columns: int, table: bool) -> Quantized:
         size, order = self.group_size or columns, self.permutation(parts)
         codes = unpack(parts["qweight"].read().T, self.format.bits)[:, :columns]
-        scales, zeros = regroup(parts["scales"].read().T, size, columns), regroup(self._zeros(parts), size, columns)
-        return Quantized(self.format.bits, codes if order is None else codes[:, order], scales, zeros, order)
+        group = self.format.default.group
+        scales, zeros = (regroup(part, size, columns, group) for part in (parts["scales"].read().T, self._zeros(parts)))
+        return Quantized(
+            self.format.bits, codes if order is None else codes[:, order], scales, zeros, order, group=group
+        )
 
     def _zeros(self, parts: Parts) -> np.ndarray:
         """[rows, groups]"""

@@ -12,6 +12,15 @@ from llmc.weight_format import FLOAT, FP4, WeightFormat
 _EXPONENT_BIAS, _NOT_A_NUMBER = 127, 255
 
 
+def power_scales(exponents: np.ndarray, blocks: np.ndarray, size_bits: int = 0x77) -> np.ndarray:
+    """`blocks` has the bytes of each exponent's codes along one more axis. `size_bits` are those that are no signs."""
+    scales = np.ldexp(np.float32(1), exponents.clip(max=_NOT_A_NUMBER - 1).astype(np.int32) - _EXPONENT_BIAS)
+    # A group of zeros may have any exponent, and packers give it one that float16 lacks.
+    scales[~(blocks & size_bits).any(-1)] = 1
+    scales[exponents == _NOT_A_NUMBER] = np.nan
+    return scales
+
+
 @dataclass(frozen=True)
 class Mxfp4:
     codes_name = "blocks"
@@ -32,9 +41,6 @@ class Mxfp4:
         return False
 
     def read(self, parts: Parts, rows: int, columns: int, table: bool) -> Quantized:
-        blocks, exponents = parts["blocks"].read(), parts["scales"].read().view(np.uint8)
-        scales = np.ldexp(np.float32(1), exponents.clip(max=_NOT_A_NUMBER - 1).astype(np.int32) - _EXPONENT_BIAS)
-        # A group of zeros may have any exponent, and packers give it one that float16 lacks.
-        scales[~(blocks & 0x77).any(-1)] = 1
-        scales[exponents == _NOT_A_NUMBER] = np.nan
+        blocks = parts["blocks"].read()
+        scales = power_scales(parts["scales"].read().view(np.uint8), blocks)
         return Quantized(4, unpack(blocks.reshape(rows, -1), 4)[:, :columns], scales, coding="fp4")

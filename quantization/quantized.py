@@ -74,9 +74,15 @@ class Quantized:
         zeros = self.zeros is not None and bool((self.zeros != self.middle).any())
         return MatrixFormat.of_bits(self.bits, zeros, self.permutation is not None, self.group)
 
+    @staticmethod
+    def can_stack(parts: Sequence["Quantized"]) -> bool:
+        """Whether they share a permutation, and some quantized format holds them all."""
+        alike = all(np.array_equal(part.permutation, parts[0].permutation) for part in parts)  # type: ignore[arg-type]
+        return alike and MatrixFormat.holding(part.format for part in parts).bits > 0
+
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
-        """Join along rows. The parts must share a permutation, and some quantized format must hold them all."""
+        """Join along rows."""
         if len(parts) == 1:
             return parts[0]
         format = MatrixFormat.holding(part.format for part in parts)
@@ -88,6 +94,12 @@ class Quantized:
     def __getitem__(self, rows: np.ndarray | slice) -> Self:
         zeros = None if self.zeros is None else self.zeros[rows]
         return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
+
+    def with_columns(self, order: np.ndarray) -> Self:
+        """`order` must keep the columns of each group together."""
+        groups = order[:: self.group] // self.group
+        zeros = None if self.zeros is None else self.zeros[:, groups]
+        return replace(self, codes=self.codes[:, order], scales=self.scales[:, groups], zeros=zeros)
 
     def widened(self, format: MatrixFormat) -> Self:
         """The same weights with the codes and groups of `format`, which must hold them."""

@@ -1,19 +1,27 @@
 """A checkpoint of any kind, opened as far as its config."""
 
+import functools
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
 
 from llmc.compiler.checkpoint import mlc, tensors
 from llmc.compiler.checkpoint.encoder_modules import EncoderModules
 from llmc.compiler.checkpoint.importers import choose_format, find_importer
+from llmc.compiler.checkpoint.matrix_formats import format_of
+from llmc.compiler.checkpoint.mixed import Mixed
 from llmc.compiler.checkpoint.modules import Modules
 from llmc.compiler.checkpoint.source import Source
+from llmc.compiler.checkpoint.tokenizer import read_tokenizer, tokenizer_settings
 from llmc.compiler.families.registry import VISION_FAMILIES, describe, describe_vision
 from llmc.compiler.families.settings import Settings
 from llmc.config import MLC_CONFIG
 from llmc.errors import LlmcError
 from llmc.files import nearest_existing
-from llmc.quantization.importer import Importer
-from llmc.weight_format import WeightFormat
+from llmc.quantization.importer import Importer, Tensor
+from llmc.weight_format import MatrixFormat, WeightFormat
 
 
 class Checkpoint:
@@ -24,29 +32,58 @@ class Checkpoint:
         self.config = Settings(self.source.config(), self.source.config_file)
         self.is_mlc = self.source.config_file.name == MLC_CONFIG
         self.sizes = mlc.sizes(self.config) if self.is_mlc else {}  # fields of ModelConfig
-        self.importer: Importer | None
+        packing: Importer | Mixed | None = None
         if self.is_mlc:
             context = context or self.sizes.get("context_window_size")
             described = describe(mlc.checkpoint_config(self.config), context, model_type)
             self.described = described._replace(family=mlc.renamed(described.family, described.model_type))
-            self.importer = mlc.importer(self.config)
+            packing = mlc.importer(self.config)
         elif (kind := str(model_type or self.config.values.get("model_type"))) in VISION_FAMILIES:
             self.described = describe_vision(self.config, self._image_processor(), context, kind)
-            self.importer = find_importer(self.source, self.config) or find_importer(self.source, self.described.text)
+            packing = find_importer(self.source, self.config) or find_importer(self.source, self.described.text)
         else:
             self.described = describe(self.config, context, model_type)
-            self.importer = find_importer(self.source, self.config)
+            packing = find_importer(self.source, self.config)
+        self.mixed: Mixed | None = packing if isinstance(packing, Mixed) else None
+        self.importer: Importer | None = None if isinstance(packing, Mixed) else packing
 
-    def format(self, quantization: str | None, embedding_bits: int | None) -> WeightFormat:
-        return choose_format(self.importer, quantization, self.described.architecture.tied_embeddings, embedding_bits)
+    def format(
+        self, quantization: str | None, embedding_bits: int | None, modules: Modules | None = None
+    ) -> WeightFormat:
+        """With `modules`, it goes by the tensors where those can differ from the config."""
+        own = self.importer.format if self.importer else None
+        if self.mixed:
+            named = modules or Modules(self.source.name, None, self.described.family, self.described.architecture)
+            found = functools.partial(named.formats, of_source=None if modules else self._stated_format)
+            own = format_of(self.mixed.name, self.mixed.dtype, named.all, found)
+        format = choose_format(
+            own, quantization, (modules or self.described).architecture.tied_embeddings, embedding_bits
+        )
+        if modules and self.importer and self.importer.format.quantizes and format.quantizes:
+            return modules.imported_format(format)
+        return format
 
     def modules(self, weights: Source | None = None) -> Modules:
         """Download the weights if need be, and check their names and shapes. `weights` is another place for them."""
-        source = weights or self.source
+        source, architecture, vision_source = (
+            weights or self.source,
+            self.described.architecture,
+            self.described.vision_source,
+        )
         found = mlc.open_tensors(source) if self.is_mlc else tensors.open_tensors(source)
-        architecture, vision_source = self.described.architecture, self.described.vision_source
-        encoder = EncoderModules(source.name, found, vision_source, architecture.hidden_size) if vision_source else None
+        found = self.mixed.gather(found) if self.mixed else found
+        encoder = vision_source and EncoderModules(source.name, _plain(found), vision_source, architecture.hidden_size)
         return Modules(source.name, found, self.described.family, architecture, self.importer, encoder)
+
+    def tokenizer(self) -> tuple[Tokenizer | None, dict[str, Any]]:
+        """With its settings, as tokenizer_config.json has them."""
+        settings = tokenizer_settings(self.source)
+        return read_tokenizer(self.source, settings, self.described.model_type), settings
+
+    def _stated_format(self, module: str) -> MatrixFormat:
+        assert self.mixed
+        prefixes = self.described.family.weights.prefixes
+        return self.mixed.rule(*(prefix + module.removeprefix(prefixes[0]) for prefix in prefixes)).format
 
     def check_output(self, output: Path) -> None:
         existing = nearest_existing(output)
@@ -63,3 +100,12 @@ class Checkpoint:
         if "image_processor" in processor:
             return processor.section("image_processor")
         return Settings(self.source.json(own), self.source.folder / own)
+
+
+def _plain(found: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With any that are quantized read as floats."""
+
+    def dequantized(tensor: Tensor) -> Tensor:
+        return Tensor(tensor.shape, lambda: tensor.read().dequantized())
+
+    return {name: dequantized(tensor) if tensor.format.bits else tensor for name, tensor in found.items()}

@@ -1,8 +1,11 @@
 """Recognizes an already quantized checkpoint from its config, and settles the format that its weights are stored in."""
 
 from dataclasses import replace
+from typing import get_args
 
 from llmc.abi import GROUP
+from llmc.compiler.checkpoint import mixed_configs
+from llmc.compiler.checkpoint.mixed import Mixed
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.families.settings import Settings
 from llmc.errors import LlmcError
@@ -15,9 +18,10 @@ from llmc.quantization.mxfp4 import Mxfp4
 from llmc.weight_format import Bits, Dtype, WeightFormat
 
 _ANY_CASE = ("quant_method", "version", "format", "checkpoint_format", "backend")
+_MIXED = {"fp8": mixed_configs.fp8, "modelopt": mixed_configs.modelopt, "auto-round": mixed_configs.auto_round}
 
 
-def find_importer(source: Source, config: Settings) -> Importer | None:
+def find_importer(source: Source, config: Settings) -> Importer | Mixed | None:
     key = next((key for key in CONFIG_KEYS if key in config), None)
     if key:
         packing = config.section(key)
@@ -27,32 +31,43 @@ def find_importer(source: Source, config: Settings) -> Importer | None:
         if not name:
             return None
         packing = Settings(source.json(name), source.folder / name).with_defaults(quant_method=SIDE_FILES[name])
+    if "quant_algo" in packing:  # older exports of ModelOpt name no method
+        packing = packing.with_defaults(quant_method="modelopt")
     if "quant_method" not in packing and not any(key in packing for key in ("desc_act", "sym", "damp_percent")):
         config.refuse(key or "quant_method", "It names no quant_method. Use the model's 16-bit checkpoint.")  # MLX, bnb
     names = {key: value.lower() for key, value in packing.values.items() if key in _ANY_CASE and isinstance(value, str)}
     packing = replace(packing, values={**packing.values, **names})
-    method = packing.choice("quant_method", "gptq", "awq", "compressed-tensors", "mxfp4")
+    method = packing.choice("quant_method", "gptq", "awq", "compressed-tensors", "mxfp4", *_MIXED)
+    stated = [
+        part.values.get(key) for part in (config, config.section("text_config")) for key in ("dtype", "torch_dtype")
+    ]
+    dtype: Dtype = next((dtype for dtype in get_args(Dtype) if dtype in stated), "float16")  # that of its scales
     if method == "mxfp4":
         return Mxfp4()
+    if method in _MIXED:
+        return _MIXED[method](packing, dtype)
     if method == "compressed-tensors":
-        stated = config.values.get("dtype") or config.values.get("torch_dtype")  # that of its scales
-        return _compressed_tensors(packing, stated if stated in ("bfloat16", "float32") else "float16")
+        if packing.values.get("transform_config"):
+            packing.refuse("transform_config")
+        packing.section("sparsity_config").choice("format", "dense")
+        uniform = mixed_configs.is_uniform_integers(packing)
+        return _compressed_tensors(packing, dtype) if uniform else mixed_configs.compressed_tensors(packing, dtype)
     return _awq(packing) if method == "awq" else _gptq(packing)
 
 
 def choose_format(
-    importer: Importer | None, quantization: str | None, tied_embeddings: bool, embedding_bits: int | None
+    own: WeightFormat | None, quantization: str | None, tied_embeddings: bool, embedding_bits: int | None
 ) -> WeightFormat:
-    """For a quantized checkpoint, a scheme of its own width picks only the dtype, and a q0 scheme dequantizes."""
-    if isinstance(importer, Mxfp4):
-        return _beside_fp4(importer.format, quantization, tied_embeddings, embedding_bits)
-    if importer is None or (quantization and not importer.format.bits):
+    """`own` is the checkpoint's, if any. A scheme of that width picks only the dtype, and a q0 scheme dequantizes."""
+    if own == Mxfp4().format:
+        return _beside_fp4(Mxfp4().format, quantization, tied_embeddings, embedding_bits)
+    if own is None or (quantization not in (None, own.name) and not own.bits):
         if quantization is None:
             raise LlmcError(f"choose a scheme with --quantization: one of {', '.join(schemes.SCHEMES)}.")
         if quantization == "q4f16_autoawq":
             raise LlmcError("q4f16_autoawq needs an AWQ checkpoint, and this is not one. Use q4f16_1 or q4f16_cal.")
         return schemes.weight_format(quantization, tied_embeddings, embedding_bits)
-    format = importer.format
+    format = own
     if quantization and not schemes.describes(quantization, format):
         scheme = schemes.SCHEMES[schemes.scheme_name(quantization)]
         if not scheme.bits:
@@ -64,7 +79,7 @@ def choose_format(
             )
         format = format.model_copy(update={"dtype": scheme.dtype})
     if embedding_bits is not None:
-        format = format.changed(embedding_bits=schemes.checked_embedding_bits(embedding_bits))
+        format = format.with_embedding_bits(schemes.checked_embedding_bits(embedding_bits))
     return format
 
 
@@ -122,13 +137,10 @@ def _gptq(packing: Settings) -> Gptq:
 
 def _compressed_tensors(packing: Settings, dtype: Dtype) -> CompressedTensors:
     packing.choice("format", "pack-quantized")
-    if packing.values.get("transform_config"):
-        packing.refuse("transform_config")
-    packing.section("sparsity_config").choice("format", "dense")
     packing.choice("kv_cache_scheme", None)
     groups = packing.section("config_groups")
-    if len(groups.values) != 1:
-        packing.refuse("config_groups", "Every layer must be quantized alike, in one group.")
+    if not groups.values:
+        packing.malformed("config_groups", "one group or more")
     group = groups.section(next(iter(groups.values)))
     group.choice("input_activations", None)
     group.choice("output_activations", None)

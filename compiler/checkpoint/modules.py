@@ -2,19 +2,20 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from llmc.architecture import Architecture, Attention
 from llmc.compiler.checkpoint.encoder_modules import EncoderModules
 from llmc.compiler.checkpoint.extra_tensors import without_extras
+from llmc.compiler.checkpoint.matrix_formats import stored_as
 from llmc.compiler.checkpoint.tensor_index import TensorIndex
 from llmc.compiler.families.family import MTP_LAYERS, Family, Layout
 from llmc.errors import LlmcError
 from llmc.quantization.importer import Importer, Tensor
 from llmc.quantization.quantized import Quantized
-from llmc.weight_format import FLOAT, FP4, WeightFormat
+from llmc.weight_format import FLOAT, FP4, MatrixFormat, WeightFormat
 from llmc.weight_specs import WeightSpec
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ _SHAPED_BY = {
 
 
 class Modules:
-    """Building one checks every name and shape, and reads no weights.
+    """Building one checks every name and shape. Without `tensors`, it only knows the names that they would have.
 
     A layer's experts are read one at a time: methods that give arrays take what `WeightSpec.each` gives.
     """
@@ -64,7 +65,7 @@ class Modules:
     def __init__(
         self,
         name: str,
-        tensors: Mapping[str, Tensor],
+        tensors: Mapping[str, Tensor] | None,
         family: Family,
         architecture: Architecture,
         importer: Importer | None = None,
@@ -72,23 +73,35 @@ class Modules:
     ) -> None:
         self.name, self.architecture, self.encoder = name, architecture, encoder
         self._family, self._map, self._importer = family, family.weights, importer
-        self._parts, self.all = TensorIndex(tensors), list(architecture.weights())
+        self._parts = TensorIndex(tensors or {})
+        if architecture.tied_embeddings and self._has_another_head():
+            log.warning(
+                "Note: the config ties the head to the embedding, but another head is stored. That one is used."
+            )
+            self.architecture = architecture.model_copy(update={"tied_embeddings": False})
+        self.all = list(self.architecture.weights())
         self.left_out: list[str] = []  # the parts of the checkpoint that llmc does not run
         self.named = {module.name: module for module in self.all}
-        used = {name for module in self.all for one in module.each() for name in self._check(one)}
-        self._check_unused(set(tensors) - used)
+        if tensors is not None:
+            used = {name for module in self.all for one in module.each() for name in self._check(one)}
+            self._check_unused(set(tensors) - used)
 
-    def matrix(self, module: WeightSpec) -> np.ndarray | Quantized:
-        """Quantized if the checkpoint's is, and if its parts can be fused as they are."""
-        parts = [self._read(module, source, shape) for source, shape in self._sources(module)]
+    def matrix(self, module: WeightSpec, wanted: slice | None = None) -> np.ndarray | Quantized:
+        """Or the `wanted` rows of it. Quantized if the checkpoint's are, and if they can be fused as they are."""
+        sources, rows = self._sources(module), self._rows(module)
+        if wanted:
+            owners = np.repeat(np.arange(len(sources)), [shape[0] for _, shape in sources])
+            rows = (np.arange(len(owners)) if rows is None else rows)[wanted]
+            needed = np.unique(owners[rows])
+            sources, rows = [sources[index] for index in needed], np.cumsum(np.isin(owners, needed))[rows] - 1
+        parts = [self._read(module, source, shape) for source, shape in sources]
         packed = [part for part in parts if isinstance(part, Quantized)]
         matrix: np.ndarray | Quantized
-        if self.stays_packed(module):
+        if len(packed) == len(parts) and not module.heads and Quantized.can_stack(packed):
             matrix = Quantized.stack(packed)
         else:
-            plain = [part.dequantized() if isinstance(part, Quantized) else part for part in parts]
-            matrix = _stack(plain)
-        matrix = matrix if (rows := self._rows(module)) is None else matrix[rows]
+            matrix = _stack([part.dequantized() if isinstance(part, Quantized) else part for part in parts])
+        matrix = matrix if rows is None else matrix[rows]
         if (layout := self._layout(module)) and layout.transposed and isinstance(matrix, np.ndarray):
             return matrix.reshape(module.heads, module.shape[1], -1).swapaxes(1, 2).reshape(module.shape)
         return matrix
@@ -115,6 +128,26 @@ class Modules:
     def permutation(self, module: WeightSpec) -> np.ndarray | None:
         return self._permutations(module)[0]
 
+    def formats(
+        self, module: WeightSpec, of_source: Callable[[str], MatrixFormat] | None = None
+    ) -> list[list[MatrixFormat]]:
+        """For each extent of its rows, the formats of the checkpoint's modules that those come from."""
+
+        def format_of(source: str) -> MatrixFormat:
+            return of_source(source) if of_source else self._parts[source]["weight"].format
+
+        if module.heads or self._is_transposed(module):  # the stored groups would run the other way
+            return [[FLOAT]] * len(module.rows)
+        if module.experts:
+            experts = module.each()[:1] if of_source else module.each()
+            return [[format_of(source) for one in experts for source, _ in self._sources(one)]] * len(module.rows)
+        sources, rows = self._sources(module), self._rows(module)
+        owners = np.repeat(np.arange(len(sources)), [shape[0] for _, shape in sources])
+        extents = np.split(
+            owners if rows is None else owners[rows], np.cumsum([n for n, _ in module.rows[:-1]], dtype=int)
+        )
+        return [[format_of(sources[index][0]) for index in np.unique(extent)] for extent in extents]
+
     def imported_format(self, format: WeightFormat) -> WeightFormat:
         """`format`, corrected by what the tensors hold: configs are not always right about zeros and order."""
         assert self._importer
@@ -128,6 +161,10 @@ class Modules:
             zeros = format.default.zeros or any(self._importer.has_zeros(self._parts[source]) for source in sources)
             permuted = any(self.permutation(one) is not None for one in packed if not one.kind.endswith("down"))
             format = format.changed(zeros=zeros, permuted=format.default.permuted or permuted)
+        if not format.default.permuted:  # some of a fused matrix's rows may still be quantized
+            for one in loose:
+                found = self.formats(one, lambda source: format.default if self._is_packed(source) else FLOAT)
+                names |= entries if len(entries := stored_as(one, found, format.dtype)) > 1 else {}
         if loose := [one for one in loose if not one.heads]:  # those are always unpacked
             others = f" The same goes for {len(loose) - 1} more matrices." if len(loose) > 1 else ""
             log.warning(
@@ -177,6 +214,14 @@ class Modules:
         embedding, head = (self._parts[self._locate(self._map.model[kind])] for kind in ("embed", "head"))
         return self.architecture.tied_embeddings and not embedding and "weight" in head
 
+    def _has_another_head(self) -> bool:
+        embedding, head = (self._parts[self._locate(self._map.model[kind])] for kind in ("embed", "head"))
+        if not (head and "weight" in embedding):
+            return False
+        if "weight" not in head or head["weight"].format.bits or embedding["weight"].format.bits:
+            return "weight" in head or self._is_packed(self._locate(self._map.model["head"]))
+        return not np.array_equal(head["weight"].read(), embedding["weight"].read())
+
     def _is_packed(self, source: str) -> bool:
         return self._importer is not None and self._importer.codes_name in self._parts[source]
 
@@ -205,7 +250,9 @@ class Modules:
         if self._importer and self._is_packed(source):
             return self._importer.read(self._parts[source], shape[0], shape[1], module.kind in ("embed", "positions"))
         weight = self._parts[source]["weight"].read()
-        if weight.dtype.kind in "iub":
+        if isinstance(weight, Quantized):
+            return weight.dequantized().T if self._is_transposed(module) else weight
+        if weight.dtype.kind in "iub" or weight.dtype.itemsize == 1:
             raise LlmcError(
                 f"{self._parts.name(source, 'weight')} holds {weight.dtype}, but the config has no "
                 "quantization_config that llmc reads. Use the model's 16-bit checkpoint."
@@ -259,16 +306,7 @@ class Modules:
 
     def _check_unused(self, names: set[str]) -> None:
         """A tensor that nothing reads is maths that would be left out, unless it is known to be harmless."""
-        head = f"{self._locate(self._map.model['head'])}.weight"
-        if head in names:
-            names.remove(head)
-            embedding = self._parts[self._locate(self._map.model["embed"])].get("weight")
-            if embedding and not np.array_equal(
-                self._parts[head.removesuffix(".weight")]["weight"].read(), embedding.read()
-            ):
-                raise LlmcError(
-                    f"{head} differs from the embedding, though the config ties them. Set tie_word_embeddings to false."
-                )
+        names.discard(f"{self._locate(self._map.model['head'])}.weight")  # a copy of a tied embedding
         left_out = {**self._map.left_out, **dict.fromkeys(self._drafting_layers(), MTP_LAYERS)}
         self.left_out = sorted({part for mark, part in left_out.items() if any(mark in name for name in names)})
         harmless = (

@@ -49,7 +49,7 @@ class TensorIndex:
         if (module := f"{fused}[{expert}]") not in self._fused:
             self._fused[module] = fused
             self._parts[module] = {
-                last: Tensor(tensor.shape[1:], functools.partial(self._slice, fused, last, expert))
+                last: Tensor(tensor.shape[1:], functools.partial(self._slice, fused, last, expert), tensor.format)
                 for last, tensor in self[fused].items()
             }
         return module

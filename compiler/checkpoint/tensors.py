@@ -1,6 +1,8 @@
 """A checkpoint's tensors, from safetensors or PyTorch files, read one at a time."""
 
 import functools
+import json
+import math
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +18,8 @@ from llmc.files import read_json
 from llmc.quantization.importer import Tensor
 
 _READABLE = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U32", "U8", "BOOL"}
+# safetensors cannot give these to numpy. An E8M0 is an exponent, and is read as one.
+_BYTE_FLOATS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": np.uint8}
 _NOT_MODELS = ("weights.safetensors", "medusa_lm_head.safetensors")
 
 
@@ -76,7 +80,17 @@ def listed_files(source: Source, index: Path, names: list[str]) -> list[Path]:
 
 
 def _safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    @functools.cache
+    def header() -> tuple[int, dict[str, Any]]:
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            return 8 + size, json.loads(file.read(size))
+
     def read(name: str, dtype: str) -> np.ndarray:
+        if dtype in _BYTE_FLOATS:
+            start, entries = header()
+            shape, offset = entries[name]["shape"], start + entries[name]["data_offsets"][0]
+            return np.fromfile(path, np.uint8, math.prod(shape), offset=offset).view(_BYTE_FLOATS[dtype]).reshape(shape)
         if dtype not in _READABLE:
             raise LlmcError(f"{name} in {path} is {dtype}, which llmc cannot read. Use the model's 16-bit checkpoint.")
         # Opened anew for each tensor: closing unmaps the pages that were read, so they do not add up.
@@ -87,7 +101,8 @@ def _safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:
         with safetensors.safe_open(path, "np") as file:
             for name in file.keys():  # noqa: SIM118
                 entry = file.get_slice(name)
-                yield name, Tensor(tuple(entry.get_shape()), functools.partial(read, name, entry.get_dtype()))
+                dtype = entry.get_dtype()
+                yield name, Tensor(tuple(entry.get_shape()), functools.partial(read, name, dtype), dtype=dtype)
     except (safetensors.SafetensorError, OSError) as error:
         size = path.stat().st_size
         raise LlmcError(f"{path} is cut short or damaged ({size:,} bytes). Download it again.") from error

@@ -59,7 +59,7 @@ def convert_weight(
     `weights` is the folder of the tensors, or a file in it, when they are not beside the config.
     """
     elsewhere = Source(weights) if weights else None
-    if elsewhere and elsewhere.config_file.exists():  # it alone says how those tensors are packed
+    if elsewhere and elsewhere.config_file.exists():  # it alone says how they are packed
         model = str(elsewhere.config_file)
     checkpoint = Checkpoint(model, model_type=model_type)
     checkpoint.check_output(output)
@@ -67,14 +67,14 @@ def convert_weight(
     if format.name in SCHEMES and SCHEMES[format.name].calibrated and fit is None:
         raise LlmcError(f"{format.name} runs the model to calibrate it. Use the command `llmc convert_weight`.")
     modules = checkpoint.modules(elsewhere)
-    if checkpoint.importer and checkpoint.importer.format.quantizes and format.quantizes:
-        format = modules.imported_format(format)
+    format = checkpoint.format(quantization, embedding_bits, modules)
     if modules.left_out:
         parts = " and ".join(modules.left_out)
         log.warning(f"Note: only the text model is converted. llmc does not run this checkpoint's {parts}.")
     converted = _store(modules, format, output, fit)
     with contextlib.suppress(LlmcError):
-        if ModelConfig.load(output).quantization != format:
+        config, tied = ModelConfig.load(output), modules.architecture.tied_embeddings
+        if (config.quantization, config.architecture.tied_embeddings) != (format, tied):
             log.warning(f"Note: {output / CONFIG_FILE} is for other weights. Run `llmc gen_config` again.")
     return converted
 
@@ -98,7 +98,8 @@ def _store(modules: Modules, format: WeightFormat, output: Path, fit: Fit | None
 
         for module in modules.all:
             for one in module.each():
-                store(one, _convert(modules, one, format, fit), modules.origin(one))
+                for piece in format.pieces(one):
+                    store(piece, _convert(modules, one, piece, format, fit), modules.origin(one))
         if encoder:
             for module in encoder.all:
                 store(module, _convert_encoder(encoder, module, format), encoder.origin(module))
@@ -114,12 +115,15 @@ def _check_room(output: Path, size: int) -> None:
         )
 
 
-def _convert(modules: Modules, module: WeightSpec, format: WeightFormat, fit: Fit | None) -> dict[str, np.ndarray]:
-    """The module's stored tensors, by the last part of their names."""
-    arrays = {"bias": modules.bias(module)} if module.bias else {}
+def _convert(
+    modules: Modules, whole: WeightSpec, module: WeightSpec, format: WeightFormat, fit: Fit | None
+) -> dict[str, np.ndarray]:
+    """The stored tensors of `module`, by the last part of their names. It is `whole`, or its first or last rows."""
+    own = slice(module.shape[0]) if module.kind == whole.kind else slice(-module.shape[0], None)
+    arrays = {"bias": modules.bias(whole)[own]} if module.bias else {}
     if not module.is_matrix:
         return arrays | {"weight": modules.norm(module)}
-    matrix, wanted = modules.matrix(module), format.of(module)
+    matrix, wanted = modules.matrix(whole, None if module == whole else own), format.of(module)
     # Producing the MLP's values in the order that `down` wants spares it a permutation, on any shard count.
     if module.kind.endswith("up") and (order := _folded_order(modules, module, format)) is not None:
         rows = (order + np.arange(0, module.shape[0], len(order))[:, None]).ravel()
@@ -132,9 +136,9 @@ def _convert(modules: Modules, module: WeightSpec, format: WeightFormat, fit: Fi
     if not isinstance(matrix, Quantized):
         if not wanted.bits:
             return arrays | {"weight": matrix}
-        matrix = _quantize(matrix, module, format, modules.origin(module), None if module.layer is None else fit)
+        matrix = _quantize(matrix, module, format, modules.origin(whole), None if module.layer is None else fit)
     if wanted == FP4:
-        _check_fp4(matrix.scales, np.dtype(format.dtype), modules.origin(module))
+        _check_fp4(matrix.scales, np.dtype(format.dtype), modules.origin(whole))
     arrays |= {"codes": matrix.packed_codes(), "scales": matrix.scales}
     if wanted.zeros:
         arrays["zeros"] = matrix.all_zeros()

@@ -18,7 +18,7 @@ _KEYS = {
     "proportional": set(),
     "dynamic": set(),
     "llama3": {"low_freq_factor", "high_freq_factor"},
-    "yarn": {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
+    "yarn": {"attn_factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
     "longrope": {"attention_factor", "short_factor", "long_factor"},
 }
 
@@ -102,6 +102,8 @@ def _llama3(plain: Rope, rope: Settings, original: int) -> tuple[float, ...]:
 
 def _yarn(plain: Rope, config: Settings, rope: Settings) -> tuple[tuple[float, ...], float]:
     factor, original = _stretch(config, rope), _original_context(config, rope)
+    if rope.number("attn_factor", 1.0) != 1:
+        log.warning("Note: the config's attn_factor for YaRN is not applied. transformers and llama.cpp ignore it too.")
 
     def pair_making(turns: float) -> float:
         return plain.dims / 2 * math.log(original / (turns * math.tau), plain.theta)

@@ -1,5 +1,6 @@
 """Writes what serving needs besides the weights: the config, the tokenizer and the chat template."""
 
+import contextlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -46,6 +47,9 @@ def gen_config(
         own = f"own, of {window}" if window else "own, and this one has none"
         raise LlmcError(f"llmc cannot honour --sliding-window-size: the window is the model's {own}. Leave it out.")
     fields = _fields(checkpoint, _format(checkpoint, output, quantization, embedding_bits))
+    with contextlib.suppress(LlmcError):
+        if StoredWeights(output).has_head:  # which a checkpoint may have although its config ties it
+            fields["architecture"] = described.architecture.model_copy(update={"tied_embeddings": False})
     chosen = {
         "tensor_parallel_shards": tensor_parallel_shards,
         "prefill_chunk_size": prefill_chunk_size,

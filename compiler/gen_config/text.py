@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from llmc.compiler.checkpoint.checkpoint import Checkpoint
-from llmc.compiler.checkpoint.tokenizer import named_tokens, read_tokenizer, tokenizer_settings
+from llmc.compiler.checkpoint.tokenizer import named_tokens
 from llmc.compiler.gen_config.images import mark_image_tokens, with_images
 from llmc.config import TEMPLATE_FILE, TOKENIZER_FILE
 from llmc.conv_templates import render
@@ -53,8 +53,7 @@ def read_text_files(checkpoint: Checkpoint, conv_template: str | None, generatio
     template = choose_template(conv_template) if conv_template else None
     configs = (generation, checkpoint.config.values, described.text.values)
     stops = [token for config in configs for token in _ids(config, "eos_token_id")]
-    settings = tokenizer_settings(source)
-    tokenizer = read_tokenizer(source, settings, described.model_type)
+    tokenizer, settings = checkpoint.tokenizer()
     if tokenizer is None:
         log.warning(f"Note: {source.name} has no tokenizer, so prompts will have to be lists of token ids.")
         return TextFiles(None, None, {"stop_token_ids": _usable(stops, vocab_size)})

@@ -302,6 +302,7 @@ ROPE_TABLE = Op(
 )
 TO_ACTIVATIONS = Op("to_activations", x=In("f32", "rows, width"), out=Out("act", "rows, width"))
 ADD = Op("add", x=In("act", "rows, width"), y=In("act", "rows, width"), out=Out("act", "rows, width"))
+CONCATENATE = Op("concatenate", x=In("act", "rows, first"), y=In("act", "rows, second"), out=Out("act", "rows, width"))
 MULTIPLY_SLICE = Op(
     "multiply_slice", x=In("act", "rows, width"), y=In("act", "rows, whole"), first=int, out=Out("act", "rows, width")
 )
@@ -353,4 +354,7 @@ GENERATED: tuple[Op, ...] = (
     SUM_SQUARES,
     WIDE_NORM,
 )
-GENERATED += (MULTIPLY_SLICE,)
+GENERATED += (
+    CONCATENATE,
+    MULTIPLY_SLICE,
+)

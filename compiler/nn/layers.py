@@ -6,12 +6,12 @@ from typing import Any
 from tvm.relax.frontend import nn
 
 from llmc.abi import COLUMN_TILE, STRIP_ROWS
-from llmc.compiler.kernels.signatures import EMBED, HEAD_LINEAR, LINEAR, NORMALIZE, ROPE_TABLE
+from llmc.compiler.kernels.signatures import CONCATENATE, EMBED, HEAD_LINEAR, LINEAR, NORMALIZE, ROPE_TABLE
 from llmc.compiler.kernels.sizes import LinearSize
 from llmc.compiler.nn import ops
 from llmc.compiler.nn.ops import Trace
 from llmc.compiler.nn.splits import whole
-from llmc.metadata import ITEM_BYTES, Parameter, round_up, split_length
+from llmc.metadata import Parameter, round_up, split_length
 from llmc.rope import Rope
 from llmc.weight_format import FLOAT, FP8
 from llmc.weight_specs import WeightSpec
@@ -85,6 +85,7 @@ class Linear(Weighted):
         self.inputs = whole(columns)[0]  # where the stored inputs lie in a row of x, after any gathering
         self.gathers = 1  # ranks whose x is gathered first
         self.summed = False  # each rank computes one term of the result
+        self.rest: Linear | None = None  # gives the outputs after its own, if they are stored in another format
         self.packed = self.bias = self.permutation = None
 
     @property
@@ -95,12 +96,9 @@ class Linear(Weighted):
     def packed_columns(self) -> int:
         return round_up(split_length(self.columns), COLUMN_TILE)
 
-    def bytes_per_weight(self, dtype: str) -> float:
-        return float(sum(ITEM_BYTES[part.dtype] / part.weights for part in self.format.parts(dtype).values()))
-
     def describe(self, dtype: str) -> Iterator[tuple[str, Parameter]]:
         (rows, columns), count, experts = self.spec.shape, self.count, self.spec.experts
-        strip_bytes = int(STRIP_ROWS * self.packed_columns * self.bytes_per_weight(dtype))
+        strip_bytes = int(STRIP_ROWS * self.packed_columns * self.format.bytes_per_weight(dtype))
         matrix = Parameter(
             name=self.name, kind="matrix", shape=(count * self.packed_rows // STRIP_ROWS, strip_bytes), dtype="uint8",
             stored_shape=self.spec.shape, experts=experts,
@@ -157,6 +155,9 @@ class Linear(Weighted):
             float_out=dtype == "float32" and not activation,
             scratch=trace.backend.linear_scratch(size, trace.dtype),
         )
+        if self.rest:
+            rest = self.rest(trace, x, norm)
+            return trace.call(CONCATENATE, [x.shape[0], out.shape[1] + rest.shape[1]], dtype, x=out, y=rest)
         return ops.all_reduce(trace, out) if self.summed and reduce else out
 
     def by_head(self, trace: Trace, x: nn.Tensor, passed: int = 0) -> nn.Tensor:

@@ -54,6 +54,8 @@ def calibrating(model: str, output: Path, text_file: Path | None, tokens: int, m
         if windows == []:
             raise LlmcError(f"{text_file} has fewer than {size} tokens. Give more text, or leave the flag out.")
         convert_weight(model, folder, "q0f16", model_type=model_type)
+        if config.architecture.tied_embeddings and StoredWeights(folder).has_head:  # the config follows the weights
+            config = gen_config(model, folder, "q0f16", model_type=model_type, prefill_chunk_size=CHUNK)
         compile_library(config, choose_target("cpu"), folder / "lib.so", capture="*")
         limits = {
             "max_num_sequence": BATCH,

@@ -15,6 +15,7 @@ from llmc.files import Frozen, parse
 from llmc.heads import HeadsConfig
 from llmc.metadata import COMPILE_KEYS, KV_CACHE_DTYPE, SIZE_FIELDS, Metadata, OlderLibraryError, read_metadata
 from llmc.overrides import parse_overrides
+from llmc.quantization.schemes import describes
 from llmc.runtime.deploy import build_cache, drafts, older_libraries
 from llmc.runtime.deploy.buffers import DRAFT_CHUNK
 from llmc.runtime.deploy.engine_config import EngineConfig
@@ -94,7 +95,7 @@ def compile_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> dict
 
 
 def check_quantization(folder: Path, config: ModelConfig, quantization: str | None) -> None:
-    if quantization and quantization != config.quantization.name:
+    if quantization and not describes(quantization, config.quantization):
         raise LlmcError(f"{folder} is in {config.quantization.name}, not {quantization}. Leave out --quantization.")
 
 
@@ -130,6 +131,10 @@ def prepare(
     check_quantization(folder, config, quantization)
     if weights:
         check_format(folder, config.quantization, weights.format)
+        if config.architecture.tied_embeddings and weights.has_head:
+            raise LlmcError(
+                f"the weights in {folder} have a head, and the config has none. Run `llmc gen_config` again."
+            )
 
     if model_lib:
         library = older_libraries.runnable(Path(model_lib), folder, config)

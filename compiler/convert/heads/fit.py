@@ -40,7 +40,7 @@ class Fitted(NamedTuple):
 
 def vocabulary_rows(weights: StoredWeights, rows: np.ndarray, width: int) -> np.ndarray:
     """Some rows of a model's own vocabulary projection, in float32."""
-    name = "head" if "head.weight" in weights or "head.codes" in weights else "embed"
+    name = "head" if weights.has_head else "embed"
     if not (format := weights.format.named(name)).bits:
         return weights[f"{name}.weight"][rows].astype(np.float32)
     codes, scales = unpack_codes(weights[f"{name}.codes"][rows], format.bits), weights[f"{name}.scales"][rows]

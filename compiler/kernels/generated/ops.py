@@ -37,6 +37,10 @@ def add(x: Tensor, y: Tensor, rows: Expr, width: Expr) -> Tensor:
     return te.compute((rows, width), lambda row, i: _float(x[row, i]) + _float(y[row, i]))
 
 
+def concatenate(x: Tensor, y: Tensor, rows: Expr, first: Expr, second: Expr, width: Expr) -> Tensor:
+    return te.compute((rows, width), lambda row, i: tirx.if_then_else(i < first, x[row, i], y[row, i - first]))
+
+
 def multiply_slice(x: Tensor, y: Tensor, first: Expr, rows: Expr, width: Expr, whole: Expr) -> Tensor:
     """x times the columns of y from `first` on."""
     return te.compute((rows, width), lambda row, i: _float(x[row, i]) * _float(y[row, first + i]))

@@ -164,7 +164,6 @@ def test_an_untied_config_needs_its_head(source):
         ({"intermediate_size": 288}, ["gate_proj.weight", "[256, 128]", "[288, 128]", "intermediate_size"]),
         ({"num_hidden_layers": 1}, ["model.layers.1.", "num_hidden_layers"]),
         ({"num_hidden_layers": 3}, ["no tensor model.layers.2."]),
-        ({"tie_word_embeddings": True}, ["lm_head.weight differs"]),
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, ["mamba", "MambaForCausalLM", "llama"]),
         ({"hidden_act": "relu2"}, ['hidden_act = "relu2"']),
         ({"num_local_experts": 8}, ["num_local_experts = 8"]),

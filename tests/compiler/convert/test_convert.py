@@ -63,6 +63,14 @@ def test_embedding_bits(tmp_path, out, tied, flag, bits):
     assert ModelConfig.load(out).quantization.embedding_bits == bits
 
 
+def test_a_stored_head_is_used_although_the_config_ties_it(build, source, caplog):
+    model = tiny.reference(source)
+    tiny.edit_json(source / "config.json", tie_word_embeddings=True)
+    with foreign.built_from(build, source, "q0f32").executor() as executor:
+        assert parity.largest_error(executor, model) < 1e-3
+    assert "another head is stored" in caplog.text
+
+
 def test_memory_follows_the_largest_tensor(tmp_path, out):
     peaks = []
     for layers in (2, 24):

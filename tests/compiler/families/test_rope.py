@@ -22,6 +22,7 @@ for name, extra in {
     "betas": {"beta_fast": 16, "beta_slow": 2, "truncate": False},
     "mscale": {"mscale": 0.7, "mscale_all_dim": 1.0},
     "attention_factor": {"attention_factor": 1.5},
+    "attn_factor": {"attn_factor": 0.88},
 }.items():
     SPELLINGS[f"yarn with {name}"] = {"rope_scaling": {"type": "yarn", **YARN, **extra}}
 
