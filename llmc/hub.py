@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from llmc import gguf_names
 from llmc.config import MLC_CONFIG
 from llmc.errors import LlmcError
 
@@ -16,19 +17,22 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENO
 
 
 def hub_name(model: str) -> str | None:
-    """The `org/name` or `org/name@revision` that `model` stands for. A path that exists is never one."""
+    """The `org/name[@revision][:tag]` that `model` stands for. A path that exists is never one."""
     if model[:5].upper() == "HF://":
         return model[5:].strip("/")
     if model.startswith(_SITE):
         return re.sub(r"^([^/]+(?:/[^/]+)?)/tree/", r"\1@", model.removeprefix(_SITE).strip("/"))
-    name = model.partition("@")[0]
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith(".json") or Path(model).exists():
+    name = re.split("[@:]", model)[0]
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith((".json", ".gguf")) or Path(model).exists():
         return None
     return None if "/" in name and Path(name).parent.is_dir() else model  # dist/typo is a mistyped folder
 
 
 class Snapshot:
-    """One commit of a repository. `folder`, which is named after it, has the configs and whatever was fetched."""
+    """One commit of a repository. `folder`, which is named after it, has the configs and whatever was fetched.
+
+    `gguf` is the first file of the model, if a tag chose one or the repository has no other weights.
+    """
 
     def __init__(self, name: str) -> None:
         try:
@@ -36,18 +40,28 @@ class Snapshot:
         except ModuleNotFoundError as error:  # as on a deployment host
             raise LlmcError(f"{name} is not a folder. If it is a Hub model, `pip install huggingface_hub`.") from error
         self._name = name
-        self._repository, _, revision = name.partition("@")
+        untagged, _, tag = name.partition(":")
+        self._repository, _, revision = untagged.partition("@")
         self._revision = revision or "main"
         self._asked: set[str] = set()
         self._refusal: Exception | None = None  # why only the client's cache can be used
         try:
             # snapshot_download asks the same with no timeout, and so stands still behind a firewall that drops packets.
-            model_info(self._repository, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            info = model_info(self._repository, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            files = [file.rfilename for file in info.siblings or ()]
         except Exception as error:  # the client lets its HTTP library's errors through
             self._refusal = error
         self.folder = self._download([])
-        if not self.folder.exists():
-            raise LlmcError(f"{name} has no {CONFIG}. Give a checkpoint in transformers' format; llmc reads no GGUF.")
+        if self._refusal:
+            files = [str(path.relative_to(self.folder)) for path in self.folder.rglob("*")]
+        try:
+            self.gguf = gguf_names.choose(files, untagged, tag, remote=True)
+        except LlmcError:
+            if self._refusal:  # the files are only those in the cache
+                raise LlmcError(self._explain(self._refusal)) from None
+            raise
+        if not (self.gguf or self.folder.exists()):
+            raise LlmcError(f"{name} has no {CONFIG} and no GGUF file. Give a checkpoint that has either.")
         self._revision = self.folder.name  # a branch may move while the weights are converted
 
     def fetch(self, *patterns: str) -> None:
@@ -58,7 +72,7 @@ class Snapshot:
     def _download(self, patterns: list[str]) -> Path:
         from huggingface_hub import snapshot_download
 
-        long = any(name.endswith((".safetensors", ".bin")) for name in patterns)
+        long = any(name.endswith((".safetensors", ".bin", ".gguf")) for name in patterns)
         patterns = [*patterns, CONFIG, MLC_CONFIG]  # always, as the client warns when nothing matches
         try:
             with _progress_bars(long and sys.stderr.isatty()):

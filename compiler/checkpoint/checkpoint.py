@@ -29,11 +29,18 @@ class Checkpoint:
 
     def __init__(self, model: str, context: int | None = None, model_type: str | None = None) -> None:
         self.source = Source(model)
-        self.config = Settings(self.source.config(), self.source.config_file)
+        self.gguf = None
+        if self.source.is_gguf:
+            from llmc.compiler.checkpoint.gguf.model import GgufModel  # the gguf package is slow to import
+
+            self.gguf = GgufModel(self.source)
+        self.config = self.gguf.config if self.gguf else Settings(self.source.config(), self.source.config_file)
         self.is_mlc = self.source.config_file.name == MLC_CONFIG
         self.sizes = mlc.sizes(self.config) if self.is_mlc else {}  # fields of ModelConfig
         packing: Importer | Mixed | None = None
-        if self.is_mlc:
+        if self.gguf:
+            self.described = self.gguf.renamed(describe(self.config, context, model_type))
+        elif self.is_mlc:
             context = context or self.sizes.get("context_window_size")
             described = describe(mlc.checkpoint_config(self.config), context, model_type)
             self.described = described._replace(family=mlc.renamed(described.family, described.model_type))
@@ -52,7 +59,10 @@ class Checkpoint:
     ) -> WeightFormat:
         """With `modules`, it goes by the tensors where those can differ from the config."""
         own = self.importer.format if self.importer else None
-        if self.mixed:
+        if self.gguf:
+            modules = modules or self.modules()
+            own = format_of(self.gguf.name, self.gguf.dtype, modules.all, modules.formats)
+        elif self.mixed:
             named = modules or Modules(self.source.name, None, self.described.family, self.described.architecture)
             found = functools.partial(named.formats, of_source=None if modules else self._stated_format)
             own = format_of(self.mixed.name, self.mixed.dtype, named.all, found)
@@ -70,13 +80,18 @@ class Checkpoint:
             self.described.architecture,
             self.described.vision_source,
         )
-        found = mlc.open_tensors(source) if self.is_mlc else tensors.open_tensors(source)
+        if self.gguf:
+            found = self.gguf.open_tensors(architecture)
+        else:
+            found = mlc.open_tensors(source) if self.is_mlc else tensors.open_tensors(source)
         found = self.mixed.gather(found) if self.mixed else found
         encoder = vision_source and EncoderModules(source.name, _plain(found), vision_source, architecture.hidden_size)
         return Modules(source.name, found, self.described.family, architecture, self.importer, encoder)
 
     def tokenizer(self) -> tuple[Tokenizer | None, dict[str, Any]]:
         """With its settings, as tokenizer_config.json has them."""
+        if self.gguf:
+            return self.gguf.read_tokenizer()
         settings = tokenizer_settings(self.source)
         return read_tokenizer(self.source, settings, self.described.model_type), settings
 

@@ -25,7 +25,7 @@ def read_sentencepiece(path: Path, renamed: Mapping[int, str], settings: Mapping
         mergeable = [
             (text, piece) for text, piece in zip(texts, proto.pieces, strict=True) if piece.type == kinds.NORMAL
         ]
-        merges = _merges([text for text, piece in sorted(mergeable, key=lambda pair: -pair[1].score)])
+        merges = merges_of([text for text, piece in sorted(mergeable, key=lambda pair: -pair[1].score)])
         vocabulary = {text: index for index, text in enumerate(texts)}
         model = models.BPE(
             vocabulary, merges, unk_token=texts[unknown], fuse_unk=True, byte_fallback=trainer.byte_fallback
@@ -79,7 +79,7 @@ def _parse(path: Path) -> Any:
     return proto
 
 
-def _merges(pieces: list[str]) -> list[tuple[str, str]]:
+def merges_of(pieces: list[str]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the best piece, so every way to cut a piece in two is a merge."""
     known = set(pieces)
     cuts = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))

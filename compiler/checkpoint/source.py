@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from llmc import gguf_names
 from llmc.config import CONFIG_FILE, MLC_CONFIG
 from llmc.errors import LlmcError
 from llmc.files import read_json
@@ -12,27 +13,42 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class Source:
-    """`model` is a folder, the config file in one, or a Hub name. Hub files are downloaded when first asked for."""
+    """`model` is a folder, its config file, a GGUF file or a Hub name. Hub files are downloaded when asked for."""
 
     def __init__(self, model: str) -> None:
         self.name = model
         self._snapshot = Snapshot(name) if (name := hub_name(model)) else None
         path = self._snapshot.folder if self._snapshot else Path(model).expanduser()
-        if not path.exists():
+        remote = self._snapshot and self._snapshot.gguf
+        if not (remote or path.exists()):
             raise LlmcError(f"{model} does not exist. Give a checkpoint's folder, or a Hub name as HF://org/name.")
-        self.folder = path if path.is_dir() else path.parent
+        self.folder = path if remote or path.is_dir() else path.parent
         self.config_file = self.folder / CONFIG
-        if path.suffix == ".json" and path.is_file() and not path.name.endswith(".index.json"):
+        gguf = path / remote if remote else None if self._snapshot else gguf_names.local_file(path)
+        self.is_gguf = gguf is not None  # then the config file is the model's, and the files beside it mean nothing
+        if gguf:
+            self.config_file = gguf
+        elif path.suffix == ".json" and path.is_file() and not path.name.endswith(".index.json"):
             self.config_file = path
         elif (self.folder / MLC_CONFIG).exists() and not any(self.folder.glob("model*.safetensors")):
             self.config_file = self.folder / MLC_CONFIG
 
     def fetch(self, *patterns: str) -> None:
         """Download those of these files that the repository has, together."""
-        if self._snapshot:
+        if self._snapshot and (not self.is_gguf or patterns[0].lower().endswith(".gguf")):
             self._snapshot.fetch(*patterns)
 
+    def gguf_parts(self) -> list[Path]:
+        names = gguf_names.part_names(str(self.config_file.relative_to(self.folder)))
+        self.fetch(*names)
+        if missing := next((name for name in names if not self._find(name)), None):
+            raise LlmcError(f"{self.folder / missing} is missing. Download all {len(names)} parts into one folder.")
+        return [self.folder / name for name in names]
+
     def find(self, name: str) -> Path | None:
+        return None if self.is_gguf else self._find(name)
+
+    def _find(self, name: str) -> Path | None:
         self.fetch(name)
         path = self.folder / name
         try:
@@ -60,8 +76,6 @@ class Source:
             raise LlmcError(f"{self.name} is converted already. Give the checkpoint that it came from.")
         if (self.folder / "adapter_config.json").exists():
             raise LlmcError(f"{self.name} is a LoRA adapter. Merge it into its base model, and give the result.")
-        if any(self.folder.glob("*.gguf")):
-            raise LlmcError(f"{self.name} is GGUF, which llmc does not read. Give the checkpoint that it came from.")
         raise LlmcError(
             f"{self.name} has no {self.config_file.name}. Give the folder or Hub name of a Hugging Face checkpoint."
         )

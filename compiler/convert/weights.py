@@ -59,8 +59,8 @@ def convert_weight(
     `weights` is the folder of the tensors, or a file in it, when they are not beside the config.
     """
     elsewhere = Source(weights) if weights else None
-    if elsewhere and elsewhere.config_file.exists():  # it alone says how they are packed
-        model = str(elsewhere.config_file)
+    if elsewhere and (elsewhere.is_gguf or elsewhere.config_file.exists()):  # it alone says how they are packed
+        model = elsewhere.name if elsewhere.is_gguf else str(elsewhere.config_file)
     checkpoint = Checkpoint(model, model_type=model_type)
     checkpoint.check_output(output)
     format = checkpoint.format(quantization, embedding_bits)

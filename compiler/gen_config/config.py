@@ -57,7 +57,7 @@ def gen_config(
     }
     fields |= {key: value for key, value in chosen.items() if value is not None}
     generation_file = source.config_file.name if checkpoint.is_mlc else "generation_config.json"
-    generation = source.json(generation_file)
+    generation = checkpoint.gguf.generation if checkpoint.gguf else source.json(generation_file)
     fields["sampling"] = _sampling(generation, source.folder / generation_file)
     text = read_text_files(checkpoint, conv_template, generation)
     config = parse(ModelConfig, fields | text.fields, model)

@@ -43,8 +43,8 @@ def command(
     output: Path,
     source: str,
 ) -> None:
-    """Quantize the weights of MODEL, a checkpoint's folder or Hub name. AWQ, GPTQ, compressed-tensors and MLC-LLM
-    weights are imported as they are. MODEL may be Medusa heads; --model-type medusa takes those inside a checkpoint.
+    """Quantize the weights of MODEL, a checkpoint's folder, a GGUF file or a Hub name. Weights that are quantized
+    already are imported as they are. MODEL may be Medusa heads; --model-type medusa takes those inside a checkpoint.
 
     \b
     Example:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import llmc
+from llmc import gguf_names
 from llmc.config import CONFIG_FILE, MLC_CONFIG, ModelConfig
 from llmc.errors import ERROR_FILE_VARIABLE, LlmcError
 from llmc.files import cache_home, read_json
@@ -41,6 +42,9 @@ def model_folder(model: str, quantization: str | None, weights: bool = True) -> 
     folder = cache_home() / "models" / _key(llmc.__version__, identity, quantization)
     arguments = [*(["--quantization", quantization] if quantization else []), "-o", str(folder)]
     arguments += ["--", str(path) if path.exists() else model]
+    if weights and not (folder / WEIGHTS_FILE).exists():
+        with contextlib.suppress(OSError):  # one that was made without them may have the wrong formats
+            (folder / CONFIG_FILE).unlink()
     for command, file, wanted in (("convert_weight", WEIGHTS_FILE, weights), ("gen_config", CONFIG_FILE, True)):
         if wanted:
             _ensure(folder / file, folder, [command, *arguments])
@@ -62,12 +66,16 @@ def heads_folder(heads: str, quantization: str) -> Path:
 def default_quantization(model: str) -> str | None:
     """The scheme for a checkpoint when the user names none; None if it is quantized already."""
     path = Path(model).expanduser()
-    return _default_for(path if path.is_file() else (_local_source(path) if path.exists() else _hub_source(model))[0])
+    if path.suffix == ".json" and path.is_file():
+        return _default_for(path)
+    return _default_for((_local_source(path) if path.exists() else _hub_source(model))[0])
 
 
 def _default_for(source: Path | None) -> str | None:
     if source is None:
         return DEFAULT_QUANTIZATION
+    if source.suffix != ".json":  # GGUF
+        return None
     config = read_json(source)
     parts = [part for part in (config, config.get("text_config"), config.get("llm_config")) if isinstance(part, dict)]
     stated = any(part.get(key) is not None for part in parts for key in CONFIG_KEYS)
@@ -94,16 +102,22 @@ def _key(*parts: Any) -> str:
 
 def _local_source(path: Path) -> tuple[Path | None, Any]:
     """A checkpoint's config file, and something that changes when any of its files does."""
-    files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
+    if gguf := gguf_names.local_file(path):
+        files = [file for file in map(gguf.with_name, gguf_names.part_names(gguf.name)) if file.exists()]
+    else:
+        files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return _config_in(path), (path.resolve(), stamps)
+    return gguf or _config_in(path), (path.resolve(), stamps)
 
 
 def _hub_source(model: str) -> tuple[Path | None, Any]:
     """Likewise for a Hub name, whose commit names the snapshot's folder."""
     if not (name := hub_name(model)):
-        raise LlmcError(f"the folder {model} does not exist. Give a converted model, a checkpoint or a Hub name.")
+        kind = "file" if model.endswith(".gguf") else "folder"
+        raise LlmcError(f"the {kind} {model} does not exist. Give a converted model, a checkpoint or a Hub name.")
     snapshot = Snapshot(name)
+    if snapshot.gguf:
+        return snapshot.folder / snapshot.gguf, (snapshot.folder.parents[1].name, snapshot.folder.name, snapshot.gguf)
     snapshot.fetch(*SIDE_FILES)
     return _config_in(snapshot.folder), (name.partition("@")[0], snapshot.folder.name)
 

@@ -39,6 +39,8 @@ def means_heads(model: str, model_type: str | None) -> bool:
     if path.name in PUBLISHED_FILES:
         return True
     source = Source(model)
+    if source.is_gguf:
+        return False
     config = source.json("config.json")
     if "medusa_num_heads" in config and "num_attention_heads" not in config:
         return True

@@ -181,10 +181,31 @@ def test_without_the_hub_the_cache_is_used_as_far_as_it_goes(hub, monkeypatch, c
             missing()
 
 
-def test_a_repository_of_gguf_files(hub):
-    hub.files[OLD] = {"model.gguf": "GGUF"}
-    with pytest.raises(LlmcError, match=r"has no config\.json.*GGUF"):
-        Source("org/model")
+GGUF_FILES = ["m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "mmproj-Q8_0.gguf", "m.IQ4_NL.gguf", "config.json"]
+GGUF_FILES += [f"m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("tag", "chosen"),
+    [("", [1]), (":q4_k_m", [1]), (":UD-Q4_K_M", [0]), ("@main:Q8_0", [5, 6]), (":m.IQ4_NL.gguf", [3])],
+)
+def test_a_tag_chooses_among_gguf_files_and_only_those_are_fetched(hub, monkeypatch, tag, chosen):
+    hub.files[OLD] = dict.fromkeys(GGUF_FILES, "GGUF")
+    source, wanted = Source(f"org/model{tag}"), [GGUF_FILES[index] for index in chosen]
+    assert [path.name for path in source.gguf_parts()] == wanted and source.find("config.json") is None
+    assert sorted(path.name for path in source.folder.glob("*.gguf")) == wanted
+    assert build_cache.default_quantization(f"org/model{tag}") is None
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert [path.name for path in Source(f"org/model{tag}").gguf_parts()] == wanted
+
+
+def test_a_tag_that_no_file_has(hub):
+    hub.files[OLD] = {name: "GGUF" for name in GGUF_FILES[:4]}
+    with pytest.raises(
+        LlmcError, match=r"no GGUF file for Q4_NL\. It has m-Q4_K_M\.gguf, m-UD-Q4_K_M\.gguf, m\.IQ4_NL"
+    ):
+        Source("org/model:Q4_NL")
+    assert Source("org/model:IQ4_NL").gguf_parts()[0].read_text() == "GGUF"
 
 
 def test_a_cache_that_cannot_be_written(hub, monkeypatch, tmp_path):

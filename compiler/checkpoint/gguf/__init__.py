@@ -1,0 +1,1 @@
+"""Reads a GGUF file as a checkpoint: its config, its tensors and its tokenizer."""
