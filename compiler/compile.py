@@ -37,12 +37,13 @@ def plan_library(
     overrides = dict(overrides or {})
     fp8_cache = overrides.pop(KV_CACHE_DTYPE, None) == "fp8"
     fields = config.model_dump() | overrides
+    lora_rank = fields.pop("max_lora_rank", 0) if isinstance(config, ModelConfig) else 0
     if isinstance(config, HeadsConfig):
         if fp8_cache:
             raise LlmcError(f"Medusa heads have no KV cache. Give {KV_CACHE_DTYPE} when you compile their model.")
         graph = trace_heads(parse(HeadsConfig, fields, "--overrides"), target)
     else:
-        graph = trace_model(parse(ModelConfig, fields, "--overrides"), target, capture, fp8_cache)
+        graph = trace_model(parse(ModelConfig, fields, "--overrides"), target, capture, fp8_cache, lora_rank)
     if dump:
         pipeline.write_dump(graph.module, dump, "00-traced")
     module = pipeline.run(pipeline.PLANNING, graph.module, dump)

@@ -10,7 +10,7 @@ import tvm
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn import spec
 
-from llmc.abi import MAX_DRAFTING_SEQUENCES, SAMPLE_ROW, SAMPLED_TOKEN, step_inputs
+from llmc.abi import LORA_LINE, MAX_DRAFTING_SEQUENCES, SAMPLE_ROW, SAMPLED_TOKEN, step_inputs
 from llmc.compiler.kernels.build import backend
 from llmc.compiler.kernels.signatures import SAMPLE
 from llmc.compiler.kernels.sizes import SampleSize
@@ -20,6 +20,7 @@ from llmc.compiler.nn.encoder import Encoder
 from llmc.compiler.nn.layers import Linear, Weighted
 from llmc.compiler.nn.medusa import Head
 from llmc.compiler.nn.ops import Trace
+from llmc.compiler.passes.lora import add_lora
 from llmc.compiler.passes.quantize import quantize
 from llmc.compiler.passes.shard import shard
 from llmc.config import ModelConfig
@@ -36,11 +37,14 @@ class Graph(NamedTuple):
     facts: dict[str, Any]  # the fields of Metadata that tracing settles
 
 
-def trace_model(config: ModelConfig, target: Target, capture: str = "", fp8_cache: bool = False) -> Graph:
+def trace_model(
+    config: ModelConfig, target: Target, capture: str = "", fp8_cache: bool = False, lora_rank: int = 0
+) -> Graph:
     arch, dtype, ranks = config.architecture, config.quantization.dtype, config.tensor_parallel_shards
     model = Decoder(arch)
     encoder = Encoder(config.vision.encoder, arch.hidden_size) if config.vision else None
     layers = _fit([model, encoder] if encoder else [model], config)
+    lora = add_lora(model, lora_rank, dtype) if lora_rank else None
     groups = model.cache_groups(FP8 if fp8_cache else dtype, config.context_window_size)
     stride = model.head.packed_rows * ranks
 
@@ -50,6 +54,7 @@ def trace_model(config: ModelConfig, target: Target, capture: str = "", fp8_cach
     trace, captured_names = Trace(backend(target), dtype, bounds, {} if capture else None), list[str]()
 
     def step(**inputs: nn.Tensor) -> tuple[nn.Tensor, ...]:
+        trace.lora = {"weights": inputs["adapters"], "groups": inputs["tail"]} if lora else None
         hidden = model.step(trace, inputs, groups)
         captured, trace.captured = trace.captured or {}, None
         if capture:
@@ -74,8 +79,9 @@ def trace_model(config: ModelConfig, target: Target, capture: str = "", fp8_cach
     features = {"hidden": _floats("wanted", arch.hidden_size), "rows": _ints("rows")}
     sampling = {"logits": _floats("rows", stride), "row": _ints("rows", SAMPLE_ROW.words), "extras": _ints("words")}
     sampling |= {"counts": _ints("seq_indices", stride), "last_tokens": _ints("seq_indices")}
+    adapters = {"adapters": spec.Tensor(("slots", lora.slot_bytes // LORA_LINE, LORA_LINE), "uint8")} if lora else {}
     methods = {
-        "step": _method(trace, step, _step_arguments(arch.hidden_size, groups)),
+        "step": _method(trace, step, _step_arguments(arch.hidden_size, groups) | adapters),
         "features": _method(trace, functools.partial(model.features, trace), features),
         "logits": _method(trace, functools.partial(model.logits, trace), {"hidden": _floats("rows", arch.hidden_size)}),
         "sample": _method(trace, sample, sampling),
@@ -101,6 +107,7 @@ def trace_model(config: ModelConfig, target: Target, capture: str = "", fp8_cach
         "padding_share": 1 - stored / laid_out,
         "captured": tuple(captured_names),
         "encoder": encoder_sizes,
+        "lora": lora,
     }
     return Graph(module, facts)
 

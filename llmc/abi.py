@@ -18,6 +18,13 @@ MAX_TOP_K = 32  # experts to a token
 CONV_TAPS = 4  # tokens that a recurrent layer's convolution sees
 MAX_TOP_LOGPROBS = 20
 MAX_DRAFTING_SEQUENCES = 32  # a larger batch has no draft tokens
+LORA_TOKENS = 16  # in a group, which shares an adapter
+LORA_RANKS = 16  # a library's LoRA rank is a multiple of it
+LORA_ROWS = 8  # neighbouring rows of a fused matrix that share an adapter's A
+LORA_LINE = 256  # bytes; the unit of places in an adapter's slot
+MAX_LORA_RANK = 256
+MAX_LORA_SEGMENTS = 4  # modules of a checkpoint that one matrix can fuse, each with an A of its own
+MAX_LORA_SLOTS = 256
 IN_PROMPT = 1 << 31  # set in a token's penalty count if the prompt has the token
 
 KERNEL_CONSTANTS = {
@@ -30,6 +37,12 @@ KERNEL_CONSTANTS = {
     "kConvTaps": CONV_TAPS,
     "kMaxTopLogprobs": MAX_TOP_LOGPROBS,
     "kInPrompt": IN_PROMPT,
+    "kLoraTokens": LORA_TOKENS,
+    "kLoraRanks": LORA_RANKS,
+    "kLoraRows": LORA_ROWS,
+    "kLoraLine": LORA_LINE,
+    "kMaxLoraRank": MAX_LORA_RANK,
+    "kMaxLoraSegments": MAX_LORA_SEGMENTS,
 }
 _CODES = {"i32": "i", "u32": "I", "f32": "f"}
 
@@ -102,7 +115,15 @@ MOVE = Record("Move", source="i32", target="i32")
 RECOUNT = Record("Recount", source="i32", target="i32", token="i32")
 # Applies `count` tokens of the last step, from the journal, to the state in slot `source` (-1 is zeros), into `target`.
 REPLAY = Record("Replay", first_token="i32", count="i32", source="i32", target="i32")
-RECORDS = (SEQUENCE, SAMPLE_ROW, TOP_LOGPROB, SAMPLED_TOKEN, MOVE, RECOUNT, REPLAY)
+# Tokens of a step that share an adapter, followed by -1. Those with no adapter, and padding, have the slot -1.
+LORA_GROUP = Record("LoraGroup", slot="i32", tokens=Repeated("i32", LORA_TOKENS))
+RECORDS = (SEQUENCE, SAMPLE_ROW, TOP_LOGPROB, SAMPLED_TOKEN, MOVE, RECOUNT, REPLAY, LORA_GROUP)
+
+
+def lora_groups(tokens: int, slots: int) -> int:
+    """How many LORA_GROUP records start a step's tail: the most that its tokens can need. The empty ones come last."""
+    kinds = min(tokens, slots + 1)
+    return kinds + (tokens - kinds) // LORA_TOKENS if slots else 0
 
 
 def state_floats(key_dim: int, value_dim: int) -> int:

@@ -12,6 +12,7 @@ from llmc.config import MLC_CONFIG
 from llmc.errors import LlmcError
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"  # PEFT's
 _SITE = "https://huggingface.co/"
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
@@ -73,7 +74,7 @@ class Snapshot:
         from huggingface_hub import snapshot_download
 
         long = any(name.endswith((".safetensors", ".bin", ".gguf")) for name in patterns)
-        patterns = [*patterns, CONFIG, MLC_CONFIG]  # always, as the client warns when nothing matches
+        patterns = [*patterns, CONFIG, MLC_CONFIG, ADAPTER_CONFIG]  # always, as the client warns when nothing matches
         try:
             with _progress_bars(long and sys.stderr.isatty()):
                 folder = snapshot_download(

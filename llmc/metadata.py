@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from llmc.abi import journal_floats
+from llmc.abi import LORA_LINE, journal_floats
 from llmc.config import ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import Frozen, parse
@@ -24,7 +24,7 @@ FP8 = "float8_e4m3fn"
 ITEM_BYTES = {"uint8": 1, FP8: 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 SIZE_FIELDS = ("context_window_size", "prefill_chunk_size", "max_batch_size", "tensor_parallel_shards")
 KV_CACHE_DTYPE = "kv_cache_dtype"  # an override that no config has: `auto` or `fp8`
-COMPILE_KEYS = (*SIZE_FIELDS, KV_CACHE_DTYPE)
+COMPILE_KEYS = (*SIZE_FIELDS, KV_CACHE_DTYPE, "max_lora_rank")
 PADDING = -1
 
 
@@ -123,6 +123,25 @@ class EncoderSizes(Frozen):
     workspace_bytes: int = 0  # after those of the other functions
 
 
+class LoraMatrix(Frozen):
+    """A matrix's block in an adapter's slot."""
+
+    name: str
+    line: int  # where it starts
+    lines: int
+    segments: int
+    inputs: Split  # the stored columns that a row of its input has
+
+
+class LoraLayout(Frozen):
+    rank: int  # the largest that an adapter can have
+    matrices: tuple[LoraMatrix, ...]
+
+    @property
+    def slot_bytes(self) -> int:
+        return LORA_LINE * sum(matrix.lines for matrix in self.matrices)
+
+
 class Metadata(Frozen):
     interface_version: int = INTERFACE_VERSION
     tvm_version: str
@@ -143,6 +162,7 @@ class Metadata(Frozen):
     captured: tuple[str, ...] = ()  # the activations that `step` returns after the hidden states
     heads: int = 0  # in a library of Medusa heads, which has no cache and no kernels; each has as many parameters
     encoder: EncoderSizes | None = None
+    lora: LoraLayout | None = None  # with it, `step` takes the adapters' slots last
 
     def size(self, field: str) -> int:
         """One of SIZE_FIELDS, as compiled."""

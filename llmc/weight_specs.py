@@ -36,6 +36,11 @@ class WeightSpec(NamedTuple):
         return self.columns is not None
 
     @property
+    def takes_lora(self) -> bool:
+        """Whether a LoRA adapter that is served beside the model can change it."""
+        return self.is_matrix and self.quantizable and self.layer is not None and not (self.experts or self.heads)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         rows = sum(extent.length for extent in self.rows)
         return (rows, self.columns.length) if self.columns else (rows,)

@@ -13,7 +13,8 @@ where `padded` is the columns rounded up to a multiple of 32. A norm is NAME.wei
 and for a layer norm NAME.bias, both float32.
 
 llmc/architecture.py lists a decoder's weights. A fused matrix has the rows of its parts in turn: queries, keys and
-values in `qkv`, and the gate's before the others in `up`. `down` is never permuted: its order is folded into `up`.
+values in `qkv`, and the gate's before the others in `up`. `down` is never permuted: its order is folded into `up`,
+and kept for LoRA adapters as the int32 vector `down.order`.
 If the parts differ much in format, those from the Nth on are a matrix of their own, such as `qkv.from2`.
 
 Every tensor of a layer's `experts.up` and `experts.down` has one more axis first, of experts.

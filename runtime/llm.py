@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import os
 import re
 import threading
@@ -29,7 +30,7 @@ from llmc.runtime.messages.request import RequestError
 
 Messages = Sequence[Mapping[str, Any]]
 Result = TypeVar("Result")
-NOT_OPTIONS = frozenset({"model", "prompt", "messages", "stream", "stream_options"})
+NOT_OPTIONS = frozenset({"prompt", "messages", "stream", "stream_options"})
 URL = re.compile(r"data:|[a-z]+://", re.IGNORECASE)
 
 
@@ -108,7 +109,8 @@ class LLM:
     >>> with llmc.LLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
     ...     print(llm.chat([{"role": "user", "content": "Hello!"}], max_tokens=32)[0].text)
 
-    The arguments are those of `llmc serve`. A method's `options` are the fields of the HTTP request.
+    The arguments are those of `llmc serve`. A method's `options` are the fields of the HTTP request, where
+    `model` names a LoRA adapter.
     """
 
     def __init__(
@@ -129,6 +131,7 @@ class LLM:
         tool_call_parser: str = "auto",
         reasoning_parser: str | None = None,
         chat_template: str | Path | None = None,
+        lora_modules: Mapping[str, str | Path] | None = None,
     ) -> None:
         if prefix_cache_mode not in ("radix", "disable"):
             raise LlmcError(f"prefix_cache_mode is {prefix_cache_mode!r}; choose radix or disable.")
@@ -146,6 +149,7 @@ class LLM:
             device_memory=device_memory,
             speculative_mode=speculative_mode,
             additional_models=additional_models,
+            lora_modules=lora_modules,
         )
         self._thread = ClientThread(deployment, EngineSettings(prefix_cache_mode == "radix", step_timeout, chat=chat))
         self._client = self._thread.client
@@ -179,6 +183,13 @@ class LLM:
         is_chat = isinstance(given[0] if isinstance(given, list) and given else given, Mapping)
         return self._stream(self._chat(given, options) if is_chat else self._completion(given, options))
 
+    def load_lora(self, name: str, adapter: str | Path) -> None:
+        """Make a PEFT adapter available as `model=name`. It needs a free slot: see the override max_loras."""
+        self._thread.call(self._client.load_adapter(name, str(adapter)))
+
+    def unload_lora(self, name: str) -> None:
+        self._thread.call(_unload(self._client, name))
+
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
             raise RequestError(f"text: should be a string, not {type(text).__name__}.", "text")
@@ -204,12 +215,15 @@ class LLM:
             )
         request = _parse(CompletionRequest, options, prompt=[prompt])
         request.max_tokens = request.max_tokens if options.get("max_tokens") is not None else None  # not HTTP's 16
-        return self._client.prepare(request.to_prompt())
+        return self._prepare(request)
 
     def _chat(self, messages: object, options: dict[str, Any]) -> PreparedRequest:
         if isinstance(messages, list | tuple):
             messages = [_with_local_images(message) for message in messages]
-        return self._client.prepare(_parse(ChatRequest, options, messages=messages).to_prompt())
+        return self._prepare(_parse(ChatRequest, options, messages=messages))
+
+    def _prepare(self, request: ChatRequest | CompletionRequest) -> PreparedRequest:
+        return self._client.prepare(dataclasses.replace(request.to_prompt(), adapter=request.model))
 
     def _run(self, requests: list[PreparedRequest]) -> list[Output]:
         outputs = self._thread.call(_gather(self._client, requests))
@@ -260,6 +274,10 @@ def _parse(kind: type[Request], options: dict[str, Any], **subject: object) -> R
 
 async def _submit(client: EngineClient, prepared: PreparedRequest) -> Generation:
     return client.submit(prepared, f"request-{prepared.engine_requests[0].id}")
+
+
+async def _unload(client: EngineClient, name: str) -> None:
+    client.unload_adapter(name)
 
 
 async def _gather(client: EngineClient, requests: list[PreparedRequest]) -> list[Output]:

@@ -1,6 +1,7 @@
 """A checkpoint of any kind, opened as far as its config."""
 
 import functools
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from llmc.compiler.checkpoint.importers import choose_format, find_importer
 from llmc.compiler.checkpoint.matrix_formats import format_of
 from llmc.compiler.checkpoint.mixed import Mixed
 from llmc.compiler.checkpoint.modules import Modules
+from llmc.compiler.checkpoint.peft import PeftAdapter
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.checkpoint.tokenizer import read_tokenizer, tokenizer_settings
 from llmc.compiler.families.registry import VISION_FAMILIES, describe, describe_vision
@@ -20,15 +22,32 @@ from llmc.compiler.families.settings import Settings
 from llmc.config import MLC_CONFIG
 from llmc.errors import LlmcError
 from llmc.files import nearest_existing
+from llmc.hub import ADAPTER_CONFIG
 from llmc.quantization.importer import Importer, Tensor
 from llmc.weight_format import MatrixFormat, WeightFormat
 
+log = logging.getLogger(__name__)
+
 
 class Checkpoint:
-    """`context` and `model_type` replace the config's own."""
+    """`context` and `model_type` replace the config's own.
 
-    def __init__(self, model: str, context: int | None = None, model_type: str | None = None) -> None:
-        self.source = Source(model)
+    A LoRA adapter is merged into the weights: `adapter`, one in the checkpoint's folder, or `model` itself.
+    """
+
+    def __init__(
+        self, model: str, context: int | None = None, model_type: str | None = None, adapter: str | None = None
+    ) -> None:
+        self.source = self.tokenizer_source = Source(model)
+        self._adapter = PeftAdapter(self.source) if self.source.find(ADAPTER_CONFIG) else None
+        if self._adapter and not self.source.find(self.source.config_file.name):
+            self.source = Source(self._adapter.base)
+            if not self.tokenizer_source.find("tokenizer.json"):  # a fine-tune may have a chat template of its own
+                self.tokenizer_source = self.source
+        if adapter and self._adapter:
+            raise LlmcError(f"{model} has a LoRA adapter of its own, and only one can be merged. Drop --lora-adapter.")
+        if adapter:
+            self._adapter = PeftAdapter(Source(adapter))
         self.gguf = None
         if self.source.is_gguf:
             from llmc.compiler.checkpoint.gguf.model import GgufModel  # the gguf package is slow to import
@@ -85,6 +104,7 @@ class Checkpoint:
         else:
             found = mlc.open_tensors(source) if self.is_mlc else tensors.open_tensors(source)
         found = self.mixed.gather(found) if self.mixed else found
+        found = self._merged(self._adapter, found) if self._adapter else found
         encoder = vision_source and EncoderModules(source.name, _plain(found), vision_source, architecture.hidden_size)
         return Modules(source.name, found, self.described.family, architecture, self.importer, encoder)
 
@@ -92,8 +112,18 @@ class Checkpoint:
         """With its settings, as tokenizer_config.json has them."""
         if self.gguf:
             return self.gguf.read_tokenizer()
-        settings = tokenizer_settings(self.source)
-        return read_tokenizer(self.source, settings, self.described.model_type), settings
+        settings = tokenizer_settings(self.tokenizer_source)
+        return read_tokenizer(self.tokenizer_source, settings, self.described.model_type), settings
+
+    def _merged(self, adapter: PeftAdapter, found: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self.importer or self.mixed or self.gguf:
+            raise LlmcError(
+                f"the LoRA adapter in {adapter.name} cannot be merged into {self.source.name}, which is quantized. "
+                "Keep it in a folder of its own, and serve it with --lora-modules."
+            )
+        log.warning(f"Note: merging the LoRA adapter in {adapter.name} into the weights of {self.source.name}.")
+        names = self.described.family.weights
+        return adapter.merged_into(found, names.prefixes, names.transposed)
 
     def _stated_format(self, module: str) -> MatrixFormat:
         assert self.mixed
@@ -104,7 +134,7 @@ class Checkpoint:
         existing = nearest_existing(output)
         if not existing.is_dir():
             raise LlmcError(f"{existing} is a file. Give a folder to -o.")
-        if output.exists() and output.samefile(self.source.folder):
+        if output.exists() and any(output.samefile(one.folder) for one in (self.source, self.tokenizer_source)):
             raise LlmcError(f"{output} is the checkpoint's own folder, whose files would be replaced. Choose another.")
 
     def _image_processor(self) -> Settings:

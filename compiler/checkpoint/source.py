@@ -74,8 +74,6 @@ class Source:
             return read_json(self.config_file)
         if (self.folder / CONFIG_FILE).exists():
             raise LlmcError(f"{self.name} is converted already. Give the checkpoint that it came from.")
-        if (self.folder / "adapter_config.json").exists():
-            raise LlmcError(f"{self.name} is a LoRA adapter. Merge it into its base model, and give the result.")
         raise LlmcError(
             f"{self.name} has no {self.config_file.name}. Give the folder or Hub name of a Hugging Face checkpoint."
         )

@@ -53,15 +53,17 @@ def convert_weight(
     model_type: str | None = None,
     weights: str | None = None,
     fit: Fit | None = None,
+    adapter: str | None = None,
 ) -> Converted:
     """`quantization` may be None for an already quantized checkpoint. A calibrated scheme needs `fit`.
 
-    `weights` is the folder of the tensors, or a file in it, when they are not beside the config.
+    `weights` is the folder of the tensors, or a file in it, when they are not beside the config. `adapter` is a LoRA
+    adapter to merge, where `model` is not one itself.
     """
     elsewhere = Source(weights) if weights else None
     if elsewhere and (elsewhere.is_gguf or elsewhere.config_file.exists()):  # it alone says how they are packed
         model = elsewhere.name if elsewhere.is_gguf else str(elsewhere.config_file)
-    checkpoint = Checkpoint(model, model_type=model_type)
+    checkpoint = Checkpoint(model, model_type=model_type, adapter=adapter)
     checkpoint.check_output(output)
     format = checkpoint.format(quantization, embedding_bits)
     if format.name in SCHEMES and SCHEMES[format.name].calibrated and fit is None:
@@ -82,7 +84,8 @@ def convert_weight(
 def _store(modules: Modules, format: WeightFormat, output: Path, fit: Fit | None) -> Converted:
     encoder = modules.encoder
     specs = [*modules.all, *(encoder.all if encoder else ())]
-    tensors = layout(specs, format)
+    orders = _folded_orders(modules, format)
+    tensors = layout(specs, format) | {name: (order.dtype, order.shape) for name, order in orders.items()}
     converted = Converted(format, stored_bytes(tensors), parameter_count(specs))
     _check_room(output, converted.size)
     with (
@@ -96,6 +99,8 @@ def _store(modules: Modules, format: WeightFormat, output: Path, fit: Fit | None
                 write(name, _narrow(array, tensors[name][0], origin))
             advance(math.prod(module.shape))
 
+        for name, order in orders.items():
+            write(name, order)
         for module in modules.all:
             for one in module.each():
                 for piece in format.pieces(one):
@@ -150,6 +155,16 @@ def _convert(
 def _folded_order(modules: Modules, up: WeightSpec, format: WeightFormat) -> np.ndarray | None:
     down = modules.named[up.name.removesuffix("up") + "down"]._replace(expert=up.expert)
     return modules.permutation(down) if format.of(down).bits else None
+
+
+def _folded_orders(modules: Modules, format: WeightFormat) -> dict[str, np.ndarray]:
+    """Those of the dense MLPs, which LoRA adapters will have to follow."""
+    orders = {}
+    for up in (module for module in modules.all if module.kind.endswith("up") and module.takes_lora):
+        if (order := _folded_order(modules, up, format)) is not None or format.default.permuted:
+            order = np.arange(up.rows[0].length) if order is None else order
+            orders[up.name.removesuffix("up") + "down.order"] = order.astype(np.int32)
+    return orders
 
 
 def _convert_encoder(encoder: EncoderModules, module: WeightSpec, format: WeightFormat) -> dict[str, np.ndarray]:

@@ -48,7 +48,7 @@ class TextFiles(NamedTuple):
 
 
 def read_text_files(checkpoint: Checkpoint, conv_template: str | None, generation: Mapping[str, Any]) -> TextFiles:
-    source, described = checkpoint.source, checkpoint.described
+    source, described = checkpoint.tokenizer_source, checkpoint.described
     vocab_size = described.architecture.vocab_size
     template = choose_template(conv_template) if conv_template else None
     configs = (generation, checkpoint.config.values, described.text.values)
@@ -130,7 +130,7 @@ def _opening(tokenizer: Tokenizer) -> str:
 
 
 def _own_template(checkpoint: Checkpoint, settings: Mapping[str, Any], tokenizer: Tokenizer) -> Template | None:
-    source = checkpoint.source
+    source = checkpoint.tokenizer_source
     source.fetch(TEMPLATE_FILE, "chat_template.json", _TOOL_USE_FILE)
     path = source.find(TEMPLATE_FILE)
     text = read_text(path) if path else stated_template(settings) or stated_template(source.json("chat_template.json"))

@@ -9,7 +9,7 @@ into a kernel's parameters. Python calls both kinds by keyword. Besides plain nu
 The residual stream, logits, norm weights and biases are always float32.
 """
 
-from llmc.abi import CODINGS, GROUP, SAMPLE_ROW, SAMPLED_TOKEN, SEQUENCE
+from llmc.abi import CODINGS, GROUP, LORA_GROUP, SAMPLE_ROW, SAMPLED_TOKEN, SEQUENCE
 from llmc.compiler.kernels.arguments import Choice, Derived, In, InOut, Op, Out, Scratch, Struct
 
 # In the back end's own layout: strips of 32 rows, one after another, each of strip_bytes().
@@ -42,7 +42,23 @@ BATCH = Struct(
     pages=In("i32"),  # the tail
 )
 
-# out = residual + activation(permute(norm(x)) * weight^T + bias)
+# Adds norm(x) * A^T * B^T to a product, with each token's own adapter. A fused matrix has an A for each segment.
+# The matrix's block in a slot is, with zeros for all padding:
+#   A         stored [segments, rank, the input's width in whole tiles]
+#   B         stored, times the adapter's scale. CPU: [strips, rank, 32 rows]. CUDA: [rank / 16, weight.rows, 16].
+#   segment   u8 [weight.rows / LORA_ROWS], in whole lines
+LORA = Struct(
+    "Lora",
+    weights=In("u8", "slots, slot_lines, _", optional=True),  # with no slots there is no such term
+    groups=In(LORA_GROUP, optional=True),  # the step's tail. Each token is in one.
+    group_count=Derived(),
+    line=0,  # where the block starts
+    next_lines=0,  # of the block after it, which is likely to be read next
+    rank=0,  # a multiple of LORA_RANKS
+    segments=0,
+)
+
+# out = residual + activation(permute(norm(x)) * weight^T + bias + added)
 LINEAR = Op(
     "linear",
     x=In("any", "tokens, width"),  # f32 if there is a norm, otherwise act; the width is a multiple of 8
@@ -51,6 +67,8 @@ LINEAR = Op(
     permutation=In("i32", optional=True),
     weight=MATRIX,
     bias=In("f32", optional=True),  # [weight.rows]
+    added=In("act", optional=True),  # [tokens, weight.rows]; on every rank, unlike the bias
+    lora=LORA,  # takes the place of `added`
     activation=ACTIVATION,
     gated=False,  # each strip is 16 gate rows and then their 16 up rows, and gives 16 outputs: activation(gate) * up
     residual=In("f32", optional=True),  # like `out`; never with an activation

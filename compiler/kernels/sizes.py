@@ -56,6 +56,15 @@ class LinearSize(NamedTuple):
     fp8: bool = False
 
 
+class LoraSize(NamedTuple):
+    """What LoRA's term takes comes on top of its matrix's scratch memory."""
+
+    tokens: int
+    rows: int  # of the packed matrix
+    width: int  # of the input
+    ranks: int  # of all segments together
+
+
 class ExpertsSize(NamedTuple):
     tokens: int
     experts: int

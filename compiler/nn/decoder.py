@@ -102,14 +102,17 @@ class Decoder(Block):
             cache, journal = inputs[f"cache_{number}"], inputs.get(f"journal_{number}")
             for place, index in enumerate(group.layers):
                 of_layer[index] = MixerInputs({**inputs, **own}, ropes, cache, place, journal)
+        all_tokens = trace.lora is not None  # adapters go by the step's tokens, so none leaves early
         last_mixer = max(index for index, layer in enumerate(self.layers) if layer.mixer)
         stream, layer_inputs = Stream(trace, x), self.layer_inputs(trace, x, inputs) if self.layer_inputs else None
         for index, layer in enumerate(self.layers):
-            rows = inputs["rows"] if index == last_mixer else None
+            rows = inputs["rows"] if index == last_mixer and not all_tokens else None
             layer(trace, stream, of_layer.get(self.arch.kv_source(index)), rows)
             if rows is not None and layer_inputs is not None:
                 layer_inputs = ops.gather_rows(trace, layer_inputs, rows)
             layer.finish(trace, stream, layer_inputs)
+        if all_tokens:
+            stream.keep(inputs["rows"])
         return stream.settled()
 
     def logits(self, trace: Trace, hidden: nn.Tensor) -> nn.Tensor:

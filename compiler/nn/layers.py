@@ -7,7 +7,7 @@ from tvm.relax.frontend import nn
 
 from llmc.abi import COLUMN_TILE, STRIP_ROWS
 from llmc.compiler.kernels.signatures import CONCATENATE, EMBED, HEAD_LINEAR, LINEAR, NORMALIZE, ROPE_TABLE
-from llmc.compiler.kernels.sizes import LinearSize
+from llmc.compiler.kernels.sizes import LinearSize, LoraSize
 from llmc.compiler.nn import ops
 from llmc.compiler.nn.ops import Trace
 from llmc.compiler.nn.splits import whole
@@ -86,6 +86,7 @@ class Linear(Weighted):
         self.gathers = 1  # ranks whose x is gathered first
         self.summed = False  # each rank computes one term of the result
         self.rest: Linear | None = None  # gives the outputs after its own, if they are stored in another format
+        self.lora: dict[str, int] = {}  # its own fields of LORA, if adapters can change it
         self.packed = self.bias = self.permutation = None
 
     @property
@@ -139,6 +140,10 @@ class Linear(Weighted):
         shape = trace.most_rows(x), self.packed_rows, self.packed_columns, x.shape[1]
         size = LinearSize(*shape, self.format.bits, to_float, self.format == FP8)
         dtype = "float32" if to_float else trace.activation_dtype
+        scratch = trace.backend.linear_scratch(size, trace.dtype)
+        if lora := trace.lora and self.lora and trace.lora | self.lora:
+            ranks = self.lora["segments"] * self.lora["rank"]
+            scratch += trace.backend.lora_scratch(LoraSize(size.tokens, size.rows, size.width, ranks), trace.dtype)
         out = trace.call(
             LINEAR,
             [x.shape[0], split_length(self.rows) // (1 + self.gated)],
@@ -153,7 +158,8 @@ class Linear(Weighted):
             residual=residual,
             summed=self.summed,
             float_out=dtype == "float32" and not activation,
-            scratch=trace.backend.linear_scratch(size, trace.dtype),
+            lora=lora,
+            scratch=scratch,
         )
         if self.rest:
             rest = self.rest(trace, x, norm)

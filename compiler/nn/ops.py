@@ -24,6 +24,7 @@ class Trace:
     dtype: str
     bounds: dict[str, int]  # the largest value of each symbolic size
     captured: dict[str, nn.Tensor] | None = None  # if wanted, activations by name, which `step` then returns too
+    lora: dict[str, nn.Tensor] | None = None  # LORA's `weights` and `groups`, in a `step` that takes adapters
     scratch_bytes: int = 0  # kernels run one after another, so they share one buffer of the largest size asked for
     head_shapes: set[HeadShape] = field(default_factory=set)  # those that attention was called with
     _scratch: nn.Tensor = field(init=False)

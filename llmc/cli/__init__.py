@@ -26,6 +26,7 @@ COMMANDS = (
     "doctor",
     "cache",
 )
+HIDDEN = ("convert_adapter",)
 
 
 class Commands(click.Group):
@@ -36,7 +37,7 @@ class Commands(click.Group):
         name = cmd_name.replace("-", "_")
         if name in ("package", "calibrate", "router"):
             raise LlmcError(f"llmc has nothing like MLC-LLM's `{name}`. Its commands are {', '.join(COMMANDS)}.")
-        return importlib.import_module(f"llmc.cli.{name}").command if name in COMMANDS else None
+        return importlib.import_module(f"llmc.cli.{name}").command if name in (*COMMANDS, *HIDDEN) else None
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         near = difflib.get_close_matches(args[0], COMMANDS, 1)

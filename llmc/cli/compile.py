@@ -30,8 +30,8 @@ def _config_path(model: str) -> Path:
 @click.option("--arch", help="sm_75 or newer; x86-64-v4-vnni, -v4, -v3 or generic.  [default: this host's]")
 @click.option(
     "--overrides",
-    help='"key=value;..." over context_window_size, prefill_chunk_size, max_batch_size and tensor_parallel_shards; '
-    "or kv_cache_dtype=fp8.",
+    help='"key=value;..." over context_window_size, prefill_chunk_size, max_batch_size, tensor_parallel_shards and '
+    "max_lora_rank; or kv_cache_dtype=fp8.",
 )
 @click.option("--debug-dump", type=click.Path(path_type=Path), help="A folder for the module after each pass.")
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The library to write.")

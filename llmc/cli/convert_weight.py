@@ -27,24 +27,26 @@ CALIBRATION_TOKENS = 16384
     type=click.IntRange(16),
     help=f"The most that q4f16_cal uses.  [default: {CALIBRATION_TOKENS}]",
 )
+@click.option("--lora-adapter", metavar="ADAPTER", help="Merge this PEFT adapter into MODEL first.")
 @mlc_flags.MODEL_TYPE
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The folder to write.")
 @click.option("--source", default="auto", hidden=True)
 @mlc_flags.meaningless("--source-format", "llmc tells the format from the files")
 @mlc_flags.meaningless("--device", "the weights are converted on the CPU, and suit every device")
-@mlc_flags.unsupported("--lora-adapter", "Merge the adapter into the checkpoint first.")
 def command(
     model: str,
     quantization: str | None,
     embedding_bits: int | None,
     calibration_text: Path | None,
     calibration_tokens: int | None,
+    lora_adapter: str | None,
     model_type: str | None,
     output: Path,
     source: str,
 ) -> None:
     """Quantize the weights of MODEL, a checkpoint's folder, a GGUF file or a Hub name. Weights that are quantized
     already are imported as they are. MODEL may be Medusa heads; --model-type medusa takes those inside a checkpoint.
+    MODEL may be a LoRA adapter, which is merged into its base.
 
     \b
     Example:
@@ -69,6 +71,8 @@ def command(
             checkpoint.check_output(output)
             if weights:
                 raise LlmcError("q4f16_cal takes no --source. Give the folder that has the weights as MODEL.")
+            if lora_adapter:
+                raise LlmcError("q4f16_cal takes no --lora-adapter. Give the adapter as MODEL.")
             from llmc.offline.calibration import calibrating
 
             tokens = calibration_tokens or CALIBRATION_TOKENS
@@ -78,7 +82,14 @@ def command(
                 "only q4f16_cal is calibrated. Add --quantization q4f16_cal, or drop the calibration flags."
             )
         done = convert_weight(
-            model, output, quantization, embedding_bits, model_type=model_type, weights=weights, fit=fit
+            model,
+            output,
+            quantization,
+            embedding_bits,
+            model_type=model_type,
+            weights=weights,
+            fit=fit,
+            adapter=lora_adapter,
         )
     click.echo(
         f"Wrote {output / WEIGHTS_FILE}: {done.format.name}, {done.size / 1e6:,.1f} MB, "

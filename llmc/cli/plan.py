@@ -99,11 +99,13 @@ def command(
     from llmc.metadata import OlderLibraryError, read_metadata
     from llmc.overrides import parse_overrides
     from llmc.runtime.deploy import deployment, planner
+    from llmc.runtime.deploy.adapters import lora_overrides
     from llmc.runtime.deploy.drafts import additional_model
     from llmc.runtime.system import resources
     from llmc.targets import choose_target, cuda_gpus, parse_device
 
     given = parse_overrides(overrides, deployment.OVERRIDE_KEYS)
+    given |= lora_overrides(given)
     engine_config = deployment.read_engine_config(mode, given, device_memory, speculative_mode)
     source, library = additional_model(speculative_mode, additional_models, engine_config.spec_draft_length)
     config = _model_config(model, quantization)

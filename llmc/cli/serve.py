@@ -20,6 +20,7 @@ class Seconds(click.FloatRange):
         return seconds
 
 
+LORA_MODULES = "--lora-modules"
 SECONDS = Seconds(0, 1e9, min_open=True)
 MAX_PIXEL_BYTES = 1 << 30  # of the image tiles of all requests in flight; a small file can make megabytes of them
 
@@ -38,9 +39,19 @@ def _check_key(ctx: click.Context, param: click.Parameter, value: str | None) ->
     return value and value.strip()
 
 
+class Serve(mlc_flags.Abbreviable):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """As in vLLM, one --lora-modules can have several values after it. click takes one at a time."""
+        spread: list[str] = []
+        for argument in args:
+            further = spread[-2:-1] == [LORA_MODULES] and "=" in argument and not argument.startswith("-")
+            spread += [LORA_MODULES, argument] if further else [argument]
+        return super().parse_args(ctx, spread)
+
+
 @click.command(
     "serve",
-    cls=mlc_flags.Abbreviable,
+    cls=Serve,
     short_help="Serve a model behind the OpenAI and Anthropic APIs.",
     context_settings={"show_default": True},
 )
@@ -48,6 +59,10 @@ def _check_key(ctx: click.Context, param: click.Parameter, value: str | None) ->
 @host_options
 @TOOL_CALL_PARSER
 @chat_options
+@click.option(
+    LORA_MODULES, multiple=True, metavar="NAME=PATH...", help="PEFT adapters to serve too, by folder or Hub name."
+)
+@click.option("--allow-lora-updates", is_flag=True, help="Let clients load adapters from this host, and unload them.")
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="PORT", help="0 picks a free one.")
 @click.option("--served-model-name", help="The model's name in the API. If given, requests for others get a 404.")
@@ -120,6 +135,8 @@ def command(
                 prefix_cache_mode == "radix", step_timeout, request_timeout, max_queued_requests, MAX_PIXEL_BYTES, chat
             )
             client = EngineClient(process, prepare(**model), settings)
-            serve(client, listener, HttpSettings(served_model_name, api_key, allow_origins))
+            serve(
+                client, listener, HttpSettings(served_model_name, api_key, allow_origins, model["allow_lora_updates"])
+            )
         finally:
             process.kill()

@@ -8,9 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
+from llmc.errors import LlmcError
+from llmc.runtime.client.adapters import Adapters
 from llmc.runtime.client.engine_process import EngineHandle
 from llmc.runtime.client.stats import EngineStats
 from llmc.runtime.client.supervisor import Supervisor
+from llmc.runtime.deploy.adapters import check_rank, prepare_adapter
 from llmc.runtime.deploy.pins import pinned
 from llmc.runtime.messages.request import RequestError, longest_sequence
 from llmc.runtime.messages.step import EngineLimits
@@ -47,6 +50,7 @@ class EngineClient:
 
     def __init__(self, engine: EngineHandle, deployment: "Deployment", settings: EngineSettings) -> None:
         self.model_name, self.takes_images = deployment.name, deployment.config.vision is not None
+        self.adapters = Adapters(deployment.adapters, deployment.engine_config.max_loras)
         self.on_submit: list[Observer] = []
         self.on_end: list[Observer] = []
         self._files = contextlib.ExitStack()
@@ -125,11 +129,29 @@ class EngineClient:
         """What a token stands for in the middle of a text, which may be part of a character."""
         return self._processor.tokenizer.piece(token)
 
+    # ---- LoRA adapters
+
+    async def load_adapter(self, name: str, source: str) -> None:
+        """`source` is PEFT's folder or a Hub name. Raises RequestError if it cannot be served."""
+        deployment = self._deployment
+        self.adapters.check_new(name)
+        try:
+            adapter = await asyncio.to_thread(prepare_adapter, name, source, deployment.folder)
+            check_rank(adapter, deployment.metadata.lora.rank if deployment.metadata.lora else 0)
+        except (LlmcError, OSError) as error:
+            raise RequestError(f"lora_path: {error}", "lora_path") from error
+        self._supervisor.load_adapter(self.adapters.add(adapter, self._supervisor.adapters_in_use), adapter.folder)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests in flight finish with it."""
+        self.adapters.remove(name)
+
     # ---- Requests
 
     def prepare(self, prompt: "Prompt") -> "PreparedRequest":
         """Check, render and tokenize. Raises RequestError if the model cannot take the prompt."""
-        return self._processor.prepare(prompt, self.limits)
+        prepared = self._processor.prepare(prompt, self.limits)
+        return prepared if prompt.adapter is None else dataclasses.replace(prepared, adapter=prompt.adapter)
 
     def check_queue(self) -> None:
         """Raise a 429 if the queue is full. `submit` does so too; calling this first saves preparing in vain."""
@@ -149,6 +171,10 @@ class EngineClient:
         if limit and prepared.pixel_bytes and self._pixel_bytes and self._pixel_bytes + prepared.pixel_bytes > limit:
             raise _queue_full(f"The images in the queue have reached the limit, {limit >> 20} MiB.")
         self.check_queue()
+        if prepared.adapter is not None:
+            adapter = self.adapters.find(prepared.adapter)
+            requests = [dataclasses.replace(request, adapter=adapter) for request in prepared.engine_requests]
+            prepared = dataclasses.replace(prepared, engine_requests=requests)
         generation = Generation(prepared, name, self._supervisor, self._end)
         self._supervisor.submit((choice.request, choice) for choice in generation.choices)
         timeout = self._settings.request_timeout

@@ -10,6 +10,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from llmc.errors import LlmcError
@@ -46,6 +47,7 @@ class Supervisor:
         self.unstarted = 0  # requests that no engine has scheduled yet
         self._deployment, self._prefix_cache, self._step_timeout = deployment, prefix_cache, step_timeout
         self._states: dict[int, RequestState] = {}  # oldest first
+        self._adapters: dict[int, Path] = {}  # by slot, those loaded since the start, which every new engine is sent
         self._isolated: tuple[RequestState, int] | None = None  # and the output length that clears it
         self._failures: list[float] = []  # their times
         self._refusal: RequestError | None = None  # for new requests, once there will be no engine again
@@ -93,6 +95,15 @@ class Supervisor:
         if self.ready and not self._isolated:
             self._send(states)
 
+    def load_adapter(self, slot: int, folder: Path) -> None:
+        """Requests that are submitted from now on find it there."""
+        self._adapters[slot] = folder
+        self._command("adapters", [(slot, folder)])
+
+    @property
+    def adapters_in_use(self) -> set[int]:
+        return {state.request.adapter.slot for state in self._states.values()}
+
     def cancel(self, request_id: int, *, completed: bool = False) -> None:
         """`completed` means that it ended normally, at a stop string, which the engine cannot see."""
         if (state := self._remove(request_id)) and state.sent:
@@ -117,6 +128,8 @@ class Supervisor:
             self.ready = True
             if self._loaded:
                 self._loaded.set_result(None)
+            if self._adapters:
+                self._command("adapters", list(self._adapters.items()))
             self._resume()
         else:
             _, cause, trace = message
@@ -193,7 +206,7 @@ class Supervisor:
         if states:
             self._command("add", [state.remainder() for state in states])
 
-    def _command(self, kind: str, items: list[EngineRequest] | list[int]) -> None:
+    def _command(self, kind: str, items: list[Any]) -> None:
         if not self.ready:
             return
         if not (self._awaiting_step or self.stats.running or self.stats.waiting):

@@ -15,6 +15,7 @@ from typing import Any
 
 import llmc
 from llmc import gguf_names
+from llmc.adapters import ADAPTER_FILE
 from llmc.config import CONFIG_FILE, MLC_CONFIG, ModelConfig
 from llmc.errors import ERROR_FILE_VARIABLE, LlmcError
 from llmc.files import cache_home, read_json
@@ -60,6 +61,18 @@ def heads_folder(heads: str, quantization: str) -> Path:
     folder = cache_home() / "models" / _key(llmc.__version__, identity, quantization, MODEL_TYPE)
     arguments = ["--model-type", MODEL_TYPE, "--quantization", quantization, "-o", str(folder)]
     _ensure(folder / HEADS_FILE, folder, ["convert_weight", *arguments, "--", str(path) if path.exists() else heads])
+    return folder
+
+
+def adapter_folder(adapter: str, model: Path) -> Path:
+    """Likewise for a LoRA adapter, to be served beside the converted `model`."""
+    path = Path(adapter).expanduser()
+    if not (path.exists() or hub_name(adapter)):
+        raise LlmcError(f"the folder {adapter} does not exist. Give a PEFT adapter's folder or Hub name.")
+    _, identity = _local_source(path) if path.exists() else _hub_source(adapter)
+    folder = cache_home() / "models" / _key(llmc.__version__, identity, _local_source(model)[1])
+    arguments = ["--model", str(model), "-o", str(folder), "--", str(path) if path.exists() else adapter]
+    _ensure(folder / ADAPTER_FILE, folder, ["convert_adapter", *arguments])
     return folder
 
 

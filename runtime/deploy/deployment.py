@@ -16,7 +16,9 @@ from llmc.heads import HeadsConfig
 from llmc.metadata import COMPILE_KEYS, KV_CACHE_DTYPE, SIZE_FIELDS, Metadata, OlderLibraryError, read_metadata
 from llmc.overrides import parse_overrides
 from llmc.quantization.schemes import describes
+from llmc.runtime.deploy import adapters as lora
 from llmc.runtime.deploy import build_cache, drafts, older_libraries
+from llmc.runtime.deploy.adapters import Adapter
 from llmc.runtime.deploy.buffers import DRAFT_CHUNK
 from llmc.runtime.deploy.engine_config import EngineConfig
 from llmc.runtime.deploy.library_checks import check_format, check_library, choose_gpus
@@ -26,7 +28,7 @@ from llmc.targets import choose_target, parse_device
 from llmc.weights import WEIGHTS_FILE, StoredWeights
 
 _ENGINE_KEYS = ("gpu_memory_utilization", "max_num_sequence", "max_total_seq_length", "spec_draft_length")
-OVERRIDE_KEYS = (*_ENGINE_KEYS, *COMPILE_KEYS)
+OVERRIDE_KEYS = (*_ENGINE_KEYS, "max_loras", *COMPILE_KEYS)
 DRAFT_SIZES = {"tensor_parallel_shards": 1, "prefill_chunk_size": DRAFT_CHUNK}
 
 
@@ -62,6 +64,7 @@ class Deployment(Compiled):
     controller: tuple[str, int] | None = None  # where the other hosts join
     heads: Compiled | None = None
     draft: "Deployment | None" = None  # runs whole, beside rank 0
+    adapters: tuple[Adapter, ...] = ()  # those that it starts with, by slot
 
     @property
     def local_ranks(self) -> int:
@@ -91,7 +94,8 @@ def compile_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> dict
     if overrides.get("max_num_sequence", 0) > sizes.get("max_batch_size", config.max_batch_size):
         sizes["max_batch_size"] = overrides["max_num_sequence"]
     cache = {KV_CACHE_DTYPE: "fp8"} if overrides.get(KV_CACHE_DTYPE) == "fp8" else {}
-    return {key: value for key, value in sizes.items() if value != getattr(config, key)} | cache
+    rank = {key: overrides[key] for key in ["max_lora_rank"] if key in overrides}
+    return {key: value for key, value in sizes.items() if value != getattr(config, key)} | cache | rank
 
 
 def check_quantization(folder: Path, config: ModelConfig, quantization: str | None) -> None:
@@ -113,6 +117,8 @@ def prepare(
     controller: str | None = None,
     speculative_mode: str = "disable",
     additional_models: str | Path | None = None,
+    lora_modules: lora.Named | None = None,
+    allow_lora_updates: bool = False,
 ) -> Deployment:
     """`model` is a converted folder, a checkpoint or a Hub name. What is missing is built once, into the cache."""
     given = parse_overrides(overrides, OVERRIDE_KEYS)
@@ -120,7 +126,7 @@ def prepare(
     proposer, proposer_lib = drafts.additional_model(
         speculative_mode, additional_models, engine_config.spec_draft_length
     )
-    address = _controller_address(controller, hosts)
+    address, sources = _controller_address(controller, hosts), lora.named_sources(lora_modules)
     if model_lib:  # a file that is no library is better found before a download than after
         with contextlib.suppress(OlderLibraryError):
             read_metadata(Path(model_lib))
@@ -135,6 +141,9 @@ def prepare(
             raise LlmcError(
                 f"the weights in {folder} have a head, and the config has none. Run `llmc gen_config` again."
             )
+    adapters = tuple(lora.prepare_adapter(name, source, folder) for name, source in sources.items())
+    given |= lora.lora_overrides(given, adapters, allow_lora_updates)
+    engine_config = engine_config.model_copy(update={"max_loras": given.get("max_loras", 0)})
 
     if model_lib:
         library = older_libraries.runnable(Path(model_lib), folder, config)
@@ -144,6 +153,7 @@ def prepare(
         library = build_cache.library(folder, config, choose_target(device), compile_overrides(config, given))
     metadata = read_metadata(library)
     check_library(library, metadata, config, given, kind)
+    lora.check_room(library, metadata, given.get("max_lora_rank", 0))
     if (shards := metadata.size("tensor_parallel_shards")) % hosts:
         raise LlmcError(f"{hosts} hosts cannot share {shards} shard(s). Set tensor_parallel_shards to a multiple.")
     if weights:
@@ -158,6 +168,7 @@ def prepare(
         random_weights=random_weights,
         hosts=hosts,
         controller=address,
+        adapters=adapters,
     )
     if speculative_mode == "medusa":
         heads = drafts.prepare_heads(proposer or str(model), proposer_lib, config, metadata, random_weights)

@@ -25,6 +25,7 @@ class EngineConfig(Frozen):
     max_total_seq_length: int | None = None
     prefill_chunk_size: int | None = None
     context_window_size: int | None = None
+    max_loras: int = 0  # slots for LoRA adapters
     speculative_mode: SpeculativeMode = "disable"
     spec_draft_length: int = Field(default=0, lt=MAX_TREE_TOKENS)  # 0 lets it adapt
 

@@ -48,6 +48,7 @@ def check_library(path: Path, metadata: Metadata, config: ModelConfig, given: Ma
     if metadata.heads:
         raise LlmcError(f"{path} is a library of Medusa heads, not of a model.")
     built, wanted, target = metadata.fingerprint | metadata.overrides, fingerprint(config), metadata.target
+    built.pop("max_lora_rank", None)  # deploy/adapters.py checks it, where there are adapters
     for key in SIZE_FIELDS:
         if wanted[key] == metadata.fingerprint[key]:  # then `compile --overrides` had the last word
             wanted[key] = built[key]

@@ -102,6 +102,7 @@ class Plan:
             "weights": f"{metadata.padding_share:.1%} is padding and copies" if metadata.padding_share > 0.001 else "",
             "recurrent states": f"{limits.max_num_sequence} of {self.cache.state_bytes / MIB:,.1f} MiB",
             "state snapshots": f"{limits.snapshots}, for prefix reuse" if limits.snapshots else "no prefix is reused",
+            "LoRA adapters": f"{limits.lora_slots} of rank {metadata.lora.rank}" if metadata.lora else "",
             "budget": basis,
         }
         rows = [

@@ -27,6 +27,7 @@ SECOND_LIBRARY_BYTES = 96 * MIB  # its kernels and its own cuBLAS handle
 NCCL_BYTES = 512 * MIB
 LATE_KERNEL_BYTES = 64 * MIB  # kernels, cuBLAS's above all, are loaded when first used
 GRAPH_BYTES_PER_LAYER = 48 << 10
+LORA_GRAPH_BYTES_PER_LAYER = 48 << 10  # adapters double a layer's launches
 SHARDED_GRAPH_BYTES_PER_LAYER = 320 << 10  # NCCL keeps memory for each call that a graph holds
 ALLOCATION_BYTES = 2 * MIB  # both CUDA and huge pages hand memory out in these
 
@@ -69,6 +70,7 @@ def _state_lines(metadata: Metadata, limits: EngineLimits, spare_indices: int) -
 
 def _graph_bytes(metadata: Metadata, limits: EngineLimits, draft_tokens: int) -> int:
     each = SHARDED_GRAPH_BYTES_PER_LAYER if metadata.size("tensor_parallel_shards") > 1 else GRAPH_BYTES_PER_LAYER
+    each += LORA_GRAPH_BYTES_PER_LAYER if limits.lora_slots else 0
     return len(packing.graph_shapes(limits, draft_tokens)) * metadata.cache_layers * each
 
 
@@ -92,6 +94,8 @@ def _fixed_lines(
 ) -> tuple[Line, ...]:
     lines = _library_lines(metadata, limits, engine_config.spare_indices)
     lines += _state_lines(metadata, limits, engine_config.spare_indices)
+    if limits.lora_slots and metadata.lora:
+        lines.append(Line("LoRA adapters", limits.lora_slots * metadata.lora.slot_bytes + ALLOCATION_BYTES))
     if proposer:
         lines.append(_proposer_line(proposer, limits))
     if metadata.target.device == "cpu":
@@ -116,6 +120,7 @@ def make_plan(
     )
     while True:
         limits = EngineLimits(0, sequences, chunk, context, TILE_SLOTS if metadata.encoder else 0)
+        limits = limits._replace(lora_slots=engine_config.max_loras)
         cache = CacheSizes(metadata, limits, proposer)
         fixed = _fixed_lines(metadata, engine_config, cache.holding(0), memory, proposer)
         left = budget_of(memory, engine_config) - sum(line.nbytes for line in fixed)

@@ -8,7 +8,8 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from llmc.config import TOKENIZER_FILE
 from llmc.errors import LlmcError
@@ -32,6 +33,7 @@ class Loaded(NamedTuple):
     worker_pids: Sequence[int]  # of ranks 1 and up
     close: Callable[[], None]
     speculator: Speculator | None = None
+    load_adapter: Callable[[int, Path], None] | None = None
 
 
 class Link:
@@ -93,6 +95,9 @@ class Loop:
         self._compiler = ThreadPoolExecutor(1, "grammar")  # a large schema takes a second, which streams must not feel
         self._compiling: dict[int, tuple[EngineRequest, Future[GrammarMatcher]]] = {}
         self._refused: list[tuple[int, str]] = []
+        self._commands: dict[str, Callable[[Any], object]] = {"add": self._add, "cancel": self._cancel}
+        if load_adapter := loaded.load_adapter:
+            self._commands["adapters"] = lambda place: load_adapter(*place)
 
     def run(self) -> None:
         engine, link = self._engine, self._link
@@ -106,7 +111,7 @@ class Loop:
                 raise LlmcError("a rank failed")
             for kind, items in messages:
                 for item in items:
-                    self._add(item) if kind == "add" else self._cancel(item)
+                    self._commands[kind](item)
             compiled = self._compiling and self._take_compiled()
             if not (busy or messages or compiled):
                 continue
@@ -156,7 +161,16 @@ def real_loader() -> Callable[[str], Loaded]:
         executor.check_finite()
         grammars = Grammars(deployment.pinned(deployment.folder / TOKENIZER_FILE), deployment.config)
         plan, pids = executor.plan.table(), executor.worker_pids
-        return Loaded(executor, executor.alarm, grammars, plan, pids, executor.close, make_speculator(executor))
+        return Loaded(
+            executor,
+            executor.alarm,
+            grammars,
+            plan,
+            pids,
+            executor.close,
+            make_speculator(executor),
+            executor.load_adapter,
+        )
 
     return load
 

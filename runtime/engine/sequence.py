@@ -56,7 +56,8 @@ class Sequence:
 
     def span(self, tokens: abc.Sequence[int]) -> Span:
         """For running `tokens` next."""
-        return Span(self.seq_index, tokens, self.computed, self.pages, self.request.sampling, self.window_pages)
+        sampling, slot = self.request.sampling, self.request.adapter.slot
+        return Span(self.seq_index, tokens, self.computed, self.pages, sampling, self.window_pages, adapter=slot)
 
     def next_digest(self, cached_tokens: int) -> bytes | None:
         """Of the page after so many tokens, if the prefix cache could supply it."""

@@ -5,9 +5,11 @@ import json
 from array import array
 from collections import deque
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from llmc.adapters import read_adapter
 from llmc.errors import LlmcError
 from llmc.runtime.deploy.buffers import draft_limits
 from llmc.runtime.deploy.deployment import Deployment
@@ -79,6 +81,15 @@ class Executor:
 
     def keep(self, span: Span, path: Sequence[int]) -> None:
         self._edits.keep(span, path)
+
+    def load_adapter(self, slot: int, folder: Path) -> None:
+        """Behind the steps in flight. The ranks are sent the factors, so other hosts need no copy of the file."""
+        assert self._metadata.lora
+        numbers = {matrix.name: number for number, matrix in enumerate(self._metadata.lora.matrices)}
+        for name, factors in read_adapter(folder):
+            self._ranks.call("write_adapter", slot, numbers.pop(name), *(part.tobytes() for part in factors))
+        for number in numbers.values():
+            self._ranks.call("write_adapter", slot, number, b"", b"", b"")
 
     def run_head(
         self, head: int, wanted: Mapping[int, tuple[SamplingParams, int]], top: int
@@ -200,6 +211,8 @@ class Executor:
         spare_indices = deployment.engine_config.spare_indices
         self._input_words = packing.most_words(self.limits, self._metadata.logit_stride, spare_indices)
         ranks.call_all("load", json.dumps(self.limits))
+        for slot, adapter in enumerate(deployment.adapters):
+            self.load_adapter(slot, adapter.folder)
         if self.overlap_scheduling:
             self._warm_up(DRAFT_LAG - 1 if limits else deployment.engine_config.draft_tokens)
 

@@ -28,6 +28,7 @@ class PreparedRequest:
     stop_token_logprob: bool = True
     grammar_param: str = "response_format"  # the field to blame if the engine cannot follow the grammar
     pixel_bytes: int = 0  # of its images' tiles, which are kept until it ends
+    adapter: str | None = None  # by name; it is given its slot when the request is submitted
 
     @property
     def echo_bytes(self) -> int:

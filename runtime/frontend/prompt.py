@@ -101,6 +101,7 @@ class Prompt:
     top_logprobs: int | None = None  # None: no logprobs; 0: only the sampled token's
     stop_token_logprob: bool = True  # whether the tokens of a stop, which is not in the text, have logprobs too
     format_param: str = "response_format"  # the field that gave `output_format`, for errors
+    adapter: str | None = None  # the name of a LoRA adapter
 
     # For texts only:
     echo: bool = False  # each choice starts with its text, which is scored if logprobs are wanted

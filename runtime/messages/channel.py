@@ -2,7 +2,8 @@
 
 Each is a tuple whose first item is its kind.
 
-    to the engine    ("load", deployment as JSON, prefix cache), ("add", requests), ("cancel", request ids)
+    to the engine    ("load", deployment as JSON, prefix cache), ("add", requests), ("cancel", request ids),
+                     ("adapters", [(slot, folder)])
     from the engine  ("ready", limits, worker pids, memory plan), ("started", [(request id, cached tokens)]),
                      ("step", *StepOutput, *SchedulerStats), ("fault", cause, traceback or "")
 """

@@ -13,8 +13,9 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llmc.abi import SAMPLE_ROW, SAMPLED_TOKEN, SEQUENCE, TOP_LOGPROB, step_inputs
+from llmc.abi import LORA_GROUP, SAMPLE_ROW, SAMPLED_TOKEN, SEQUENCE, TOP_LOGPROB, lora_groups, step_inputs
 from llmc.metadata import round_up
+from llmc.runtime.messages.lora_groups import pack_lora_groups
 from llmc.runtime.messages.step import (
     MAX_DRAFTING_SEQUENCES,
     MAX_TREE_TOKENS,
@@ -55,7 +56,7 @@ def most_words(limits: EngineLimits, vocabulary: int, spare_indices: int) -> int
     chunk, sequences, tables = limits.prefill_chunk_size, limits.max_num_sequence, limits.tables
     mask = -(-vocabulary // 32)
     per_sequence = tables * max(2, pages_for(limits.context_window_size)) + 2 * MAX_SPAN_BIASES + mask
-    tail = sequences * per_sequence + spare_indices * mask
+    tail = sequences * per_sequence + spare_indices * mask + lora_groups(chunk, limits.lora_slots) * LORA_GROUP.words
     return sections(Shape(chunk, sequences, chunk), tables)["tail"][0] + round_up(tail, 4)
 
 
@@ -132,6 +133,9 @@ def pack_step(spans: Sequence[Span], limits: EngineLimits, graphs: tuple[Shape, 
     spare_indices, first_spare = {}, limits.max_num_sequence
     tokens, positions, rows = array("i"), array("i"), array("i")
     masks, tail, settings, tops = array("Q"), array("i"), bytearray(), []
+    if limits.lora_slots:
+        padded_tokens = padded(Shape(sum(len(span.tokens) for span in spans), len(spans), 0), graphs).tokens
+        tail += pack_lora_groups(spans, padded_tokens, limits.lora_slots)
     for span in spans:
         first, count, start, sampling = len(tokens), len(span.tokens), span.start, span.sampling
         if count == 1:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from llmc.errors import LlmcError
-from llmc.runtime.messages.step import PAGE_TOKENS, EngineLimits, SampledToken, SamplingParams, Tile
+from llmc.runtime.messages.step import NO_ADAPTER, PAGE_TOKENS, EngineLimits, SampledToken, SamplingParams, Tile
 
 Finish = Literal["stop", "length"]
 CANNOT_FOLLOW = "The grammar cannot be followed: "  # marks an error in the engine as the client's, so a 400
@@ -33,6 +33,16 @@ class ReasoningBudget(NamedTuple):
     closing_tokens: Sequence[int]  # forced when the budget is spent
 
 
+class AdapterRef(NamedTuple):
+    """A LoRA adapter that the engine has loaded."""
+
+    slot: int
+    identity: bytes  # starts the chain of page digests, so that only requests for the same adapter share a prefix
+
+
+BASE_MODEL = AdapterRef(NO_ADAPTER, b"")
+
+
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
     """One sequence to generate. With `output` and `scored` filled in, it resumes where another engine left off."""
@@ -50,6 +60,7 @@ class EngineRequest:
     tiles: Sequence[Tile] = ()  # in order. The prompt has each one's `content_ids` in its places.
     reasoning_budget: ReasoningBudget | None = None
     bad_words: Sequence[Sequence[int]] = ()  # runs of tokens that the output may not hold
+    adapter: AdapterRef = BASE_MODEL
 
     @property
     def constrained(self) -> bool:

@@ -14,7 +14,7 @@ MAX_TREE_TOKENS = 64  # in one draft tree, and in all of a step that has draft t
 ADAPTIVE_DRAFT_TOKENS = 15  # the most for one sequence, unless the user fixes the number
 DRAFT_LAG = 4  # so many tokens that a draft model has not read go into the step that makes its first draft token
 TILE_SLOTS = 32  # tiles whose embeddings a vision model keeps on the device
-NO_SNAPSHOT = -1
+NO_SNAPSHOT = NO_ADAPTER = -1
 PENDING = -1  # stands for the sequence's last sampled token, which the device holds and the host has not yet read
 
 
@@ -101,6 +101,7 @@ class Span:
     # Recurrent states start from zeros at position 0, and otherwise from where the seq_index's last span left them.
     restore: int = NO_SNAPSHOT  # or from this snapshot
     snapshots: Sequence[Snapshot] = ()  # to be taken on the way; none is past the first token of a draft tree
+    adapter: int = NO_ADAPTER  # the slot of its LoRA adapter
 
     @property
     def sample_count(self) -> int:
@@ -139,6 +140,7 @@ class EngineLimits(NamedTuple):
     has_state: bool = False  # there are recurrent layers. Then a draft tree must be a chain.
     snapshots: int = 0  # their slots follow those of the sequences
     memory_bound: bool = False  # `pages` is all that fitted, and no setting chose it
+    lora_slots: int = 0
 
     @property
     def tables(self) -> int:

@@ -1,6 +1,7 @@
 """What every protocol's handlers share: the model's name, and the way from a request's body to a generation."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
+from llmc.errors import LlmcError
 from llmc.runtime.client.client import EngineClient
 from llmc.runtime.frontend.prompt import Prompt
 from llmc.runtime.messages.request import RequestError
@@ -29,14 +31,17 @@ REPLY_WEIGHT = 64  # bytes of updates that take as long to write as one of a bod
 
 
 class Api:
-    def __init__(self, client: EngineClient, model_name: str | None = None) -> None:
-        """With a `model_name`, requests for any other model are refused."""
+    def __init__(self, client: EngineClient, model_name: str | None = None, allow_lora_updates: bool = False) -> None:
+        """With a `model_name`, or with room for adapters, requests for any other model are refused."""
         self.client, self.model_name = client, model_name or client.model_name
         self.started_at = int(time.time())
         self.draining = False
         self.store, self.budget = Store(), Budget()
         self._pacer = Pacer()
-        self._check_name = model_name is not None
+        self._check_name = model_name is not None or client.adapters.slots > 0  # a typo must not get the base model
+        self.allow_lora_updates = allow_lora_updates
+        if self.model_name in client.adapters:
+            raise LlmcError(f"an adapter cannot have the name of the base model, {self.model_name!r}.")
         # Each kind of work has threads of its own, so that light requests never queue behind heavy ones.
         self._light_threads = ThreadPoolExecutor(2, "prepare")
         self._schema_threads = ThreadPoolExecutor(2, "schemas")
@@ -101,12 +106,23 @@ class Api:
             return self._schema_threads
         return self._light_threads if size > INLINE_BYTES else None
 
+    @property
+    def model_names(self) -> list[str]:
+        return [self.model_name, *self.client.adapters.names]
+
+    def for_model(self, prompt: Prompt, name: str | None) -> Prompt:
+        """The prompt, with the adapter that a request's `model` names, if it names one."""
+        if name in self.client.adapters:
+            return dataclasses.replace(prompt, adapter=name)
+        self.check_model(name)
+        return prompt
+
     def check_model(self, name: str | None) -> None:
         if self._check_name and name not in (None, self.model_name):
             raise self.unknown_model(name or "")
 
     def unknown_model(self, name: str) -> RequestError:
-        message = f"There is no model {name[:100]!r}. This server has {self.model_name!r}."
+        message = f"There is no model {name[:100]!r}. This server has {', '.join(map(repr, self.model_names))}."
         return RequestError(message, "model", status=404, code="model_not_found")
 
     def _check_open(self) -> None:

@@ -17,6 +17,7 @@ from llmc.runtime.messages.request import RequestError
 from llmc.runtime.server.api import Api
 from llmc.runtime.server.metrics import Metrics
 from llmc.runtime.server.protocol import Handler, Protocol
+from llmc.runtime.server.protocols.adapters import ADAPTERS
 from llmc.runtime.server.protocols.anthropic.routes import ANTHROPIC
 from llmc.runtime.server.protocols.openai import OPENAI
 from llmc.runtime.server.protocols.responses.routes import RESPONSES
@@ -24,7 +25,7 @@ from llmc.runtime.server.responses import error_response, json_response
 
 log = logging.getLogger("llmc")
 
-PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC)  # errors on other routes take the form of the first
+PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC, ADAPTERS)  # errors on other routes take the form of the first
 
 
 def make_app(api: Api, api_key: str | None = None, allowed_origins: Sequence[str] = ()) -> ASGIApp:

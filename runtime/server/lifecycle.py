@@ -26,6 +26,7 @@ class HttpSettings:
     model_name: str | None = None
     api_key: str | None = None
     allowed_origins: Sequence[str] = ()
+    allow_lora_updates: bool = False
 
 
 def serve(client: EngineClient, listener: socket.socket, settings: HttpSettings) -> None:
@@ -75,7 +76,7 @@ class Lifecycle:
         from llmc.runtime.server.app import make_app
         from llmc.runtime.server.http_server import HttpServer
 
-        self._api = Api(self._client, self._settings.model_name)
+        self._api = Api(self._client, self._settings.model_name, self._settings.allow_lora_updates)
         self._http = HttpServer(make_app(self._api, self._settings.api_key, self._settings.allowed_origins))
 
     def _handle_signals(self, handler: Callable[[], object]) -> None:

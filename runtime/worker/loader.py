@@ -15,7 +15,7 @@ from llmc.weight_format import MatrixFormat
 BLOCK_BYTES = 4 << 20
 
 
-def _indices(runs: Iterable[Run], length: int = 0, gated: bool = False) -> np.ndarray:
+def stored_indices(runs: Iterable[Run], length: int = 0, gated: bool = False) -> np.ndarray:
     """The stored index for each place, or PADDING; padded to `length`."""
     parts = [np.full(n, PADDING) if start == PADDING else np.arange(start, start + n) for start, n in runs]
     indices = np.concatenate(parts)
@@ -29,11 +29,11 @@ def _vector(parameter: Parameter, source: Source, rank: int) -> np.ndarray:
     if parameter.kind == "constant":
         return np.array(parameter.values, parameter.dtype)
     length = parameter.shape[0] // (parameter.experts or 1)
-    indices = _indices(parameter.rows[rank % len(parameter.rows)], length, parameter.gated)
+    indices = stored_indices(parameter.rows[rank % len(parameter.rows)], length, parameter.gated)
     if parameter.kind == "vector":
         stored = source[parameter.name][..., indices].astype(np.float64) * parameter.factor
         return np.where(indices == PADDING, 0, stored).astype(parameter.dtype)
-    inputs = _indices(parameter.inputs)
+    inputs = stored_indices(parameter.inputs)
     places = np.zeros(inputs.max() + 1, np.int32)
     places[inputs[inputs != PADDING]] = np.flatnonzero(inputs != PADDING)
     order = source[parameter.name] if parameter.stored_shape else np.arange(len(places))
@@ -60,7 +60,7 @@ def _load_matrix(library: Library, matrix: Parameter, source: Source, rank: int,
     count, format = matrix.experts or 1, matrix.format
     parts = format.parts(library.metadata.dtype)
     strips, strip_bytes = matrix.shape[0] // count, matrix.shape[1]
-    rows = _indices(matrix.rows[rank % len(matrix.rows)], strips * STRIP_ROWS, matrix.gated)
+    rows = stored_indices(matrix.rows[rank % len(matrix.rows)], strips * STRIP_ROWS, matrix.gated)
     columns, width = matrix.columns[rank % len(matrix.columns)], round_up(split_length(matrix.columns), COLUMN_TILE)
     tensors = [source[f"{matrix.name}.{part}"] for part in parts]
     stacks = tensors if matrix.experts else [tensor[None] for tensor in tensors]

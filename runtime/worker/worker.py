@@ -19,6 +19,7 @@ from llmc.runtime.messages.step import EngineLimits
 from llmc.runtime.system.native import preload_nvidia
 from llmc.runtime.system.resources import usable_cores
 from llmc.runtime.worker import identity, memory, profiling
+from llmc.runtime.worker.adapters import AdapterSlots
 from llmc.runtime.worker.caches import Caches
 from llmc.runtime.worker.checked_weights import open_weights
 from llmc.runtime.worker.heads import Heads
@@ -120,6 +121,7 @@ class Worker:
             self._encoder_cache = arena.take(encoder.cache_shape, metadata.dtype)
             self._replacements = arena.take((limits.tile_slots * encoder.tile_tokens, metadata.hidden_size), "float32")
         self._tables, self._caches = limits.tables, Caches(library, limits, spare_indices)
+        self._adapters = [AdapterSlots(library, metadata.lora, limits.lora_slots, self.rank)] if metadata.lora else []
         self._stagings = []
         for event in range(2):
             inputs, samples = library.allocate(buffers.inputs, True), library.allocate(buffers.samples, True)
@@ -159,6 +161,9 @@ class Worker:
         self._caches.keep(replays, moves)
         if recounts:
             self.library.recount(self._counts, np.frombuffer(bytearray(recounts), np.int32))
+
+    def write_adapter(self, slot: int, matrix: int, *factors: bytes) -> None:
+        self._adapters[0].write(slot, matrix, *factors)
 
     def encode(self, slot: int, pixels: bytes) -> None:
         """Queue the vision encoder on one tile, behind the steps that may still read the slot."""
@@ -265,7 +270,8 @@ class Worker:
         hidden, *captured = self._functions.step(
             self._workspace,
             *(tensor for name, tensor in inputs.items() if name != "settings"),
-            *(self._replacements, self._last_tokens, *self._caches.arguments, *shared),
+            *(self._replacements, self._last_tokens, *self._caches.arguments),
+            *(*(slots.weights for slots in self._adapters), *shared),
         )
         if kept is not None:
             kept |= {

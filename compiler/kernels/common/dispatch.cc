@@ -11,6 +11,8 @@ int this_rank = 0;
 // A term that every rank holds must enter a sum over the ranks only once.
 void complete(Linear& op) {
   if (op.summed && this_rank != 0) op.bias = op.residual = nullptr;
+  const int kinds = std::min(op.tokens, op.lora.slots + 1);  // as lora_groups() in llmc/abi.py
+  op.lora.group_count = kinds + (op.tokens - kinds) / kLoraTokens;
 }
 
 void complete(Experts& op) {

@@ -1,6 +1,6 @@
 """The CPU back end: how its sources are compiled, and the scratch memory that its kernels take."""
 
-from llmc.compiler.kernels.sizes import AttentionSize, ExpertsSize, LinearSize, RecurrenceSize, SampleSize
+from llmc.compiler.kernels.sizes import AttentionSize, ExpertsSize, LinearSize, LoraSize, RecurrenceSize, SampleSize
 
 ARCH_FLAGS = {
     "x86-64-v4-vnni": ["-march=x86-64-v4", "-mprfchw", "-mavx512vnni"],
@@ -37,6 +37,10 @@ def linear_scratch(size: LinearSize, dtype: str) -> int:
 
 def head_linear_scratch(size: LinearSize, heads: int) -> int:
     return heads * linear_scratch(size, "float32")
+
+
+def lora_scratch(size: LoraSize, dtype: str) -> int:
+    return size.tokens * (size.width + size.ranks + size.rows) * 4 + 3 * ALIGNMENT
 
 
 def experts_scratch(size: ExpertsSize, dtype: str) -> int:

@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "lora.h"
 #include "norm.h"
 #include "pool.h"
 #include "vector_math.h"
@@ -36,7 +37,12 @@ void finish(const Linear& op, int strip, int first_token, int tokens, const floa
   const int first = strip * strip_outputs(op), count = smaller(strip_outputs(op), op.outputs - first);
   const float* bias = op.bias ? op.bias + strip * kStripRows : nullptr;
   for (int t = 0; t < tokens; ++t) {
-    const auto biased = [&](int row) { return bias ? load(sums[t] + row) + load(bias + row) : load(sums[t] + row); };
+    const float* added = static_cast<const float*>(op.added);
+    if (added) added += int64_t(first_token + t) * op.weight.rows + strip * kStripRows;
+    const auto biased = [&](int row) {
+      const Floats sum = bias ? load(sums[t] + row) + load(bias + row) : load(sums[t] + row);
+      return added ? sum + load(added + row) : sum;
+    };
     const int64_t start = int64_t(first_token + t) * op.outputs + first;
     for (int i = 0; i < count; i += kLanes) {
       Floats value = activate(biased(i), op.activation);
@@ -52,6 +58,10 @@ void finish(const Linear& op, int strip, int first_token, int tokens, const floa
 void linear(const Linear& op, Scratch scratch) {
   if (op.width > kMaxWidth) throw std::runtime_error("a matrix is too wide for the CPU kernels");
   if (op.tokens == 0 || op.outputs == 0) return;
+  if (op.lora.slots) {
+    const Linear rest = with_lora_term(op, scratch);
+    return linear(rest, scratch);
+  }
   const Matrix& weight = op.weight;
   const Multiplier multiplier = multiplier_for(weight);
   const int blocks = weight.columns / kColumnTile, block_bytes = input_block_bytes(weight);

@@ -5,7 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from llmc.compiler.kernels.sizes import AttentionSize, ExpertsSize, LinearSize, RecurrenceSize, SampleSize
+from llmc.abi import LORA_RANKS, LORA_TOKENS, MAX_LORA_SLOTS, lora_groups
+from llmc.compiler.kernels.sizes import AttentionSize, ExpertsSize, LinearSize, LoraSize, RecurrenceSize, SampleSize
 from llmc.errors import LlmcError
 from llmc.metadata import ITEM_BYTES
 from llmc.targets import sm_number
@@ -64,6 +65,12 @@ def linear_scratch(size: LinearSize, dtype: str) -> int:
 
 def head_linear_scratch(size: LinearSize, heads: int) -> int:
     return 0
+
+
+def lora_scratch(size: LoraSize, dtype: str) -> int:
+    blocks = max(lora_groups(size.tokens, MAX_LORA_SLOTS) * size.ranks // LORA_RANKS, _MAX_SPLIT_BLOCKS)
+    per_token = (size.width + size.rows) * ITEM_BYTES[dtype] + 4
+    return blocks * LORA_TOKENS * LORA_RANKS * 4 + size.tokens * per_token + _SLACK
 
 
 def experts_scratch(size: ExpertsSize, dtype: str) -> int:

@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(Layout<Tile, Tokens>::kThreads, 1)
   pdl_wait();
 
   Pipeline<kStages> previous{inputs.barriers, kStages - 1};
-  const bool plain_residual = op.residual && !op.gated && !partial;
+  const bool plain_residual = op.residual && !op.gated && !op.added && !partial;
   for (int index = blockIdx.x; index < works.count(); index += gridDim.x) {
     const Work work = works[index];
     const int strip = work.first_strip + warp;  // a warp without one repeats the last, since WGMMA needs all four

@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         value += from[i * Shared::kSumRow];
         if (Bands == 2 && op.gated) other += from[i * Shared::kSumRow + kBandRows];
       }
-      value = activated(op, row_of(op, output), value, other);
+      value = activated(op, token, row_of(op, output), value, other);
       write_output(op, token, output, value + (token == first_token ? first_residual : residual_of(op, token, output)));
     }
   }

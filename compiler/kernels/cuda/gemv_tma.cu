@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         value += from[32 * i];
         if (op.gated) other += from[kBandSums + 32 * i];
       }
-      value = activated(op, row_of(op, output), value, other);
+      value = activated(op, token, row_of(op, output), value, other);
       write_output(op, token, output, value + (token == first_token ? first_residual : residual_of(op, token, output)));
     }
     if (!last) __syncthreads();

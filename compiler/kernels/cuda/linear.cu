@@ -1,6 +1,7 @@
 // Dispatches linear() to a GEMV, a GEMM or cuBLAS, and has the unfused prologue and epilogue kernels.
 #include "cublas.cuh"
 #include "linear.cuh"
+#include "lora.h"
 
 namespace llmc {
 namespace {
@@ -56,7 +57,7 @@ void linear_cublas(const Linear& op, const Real* x, Scratch scratch) {
   const Matrix& matrix = op.weight;
   Real* weights = reinterpret_cast<Real*>(matrix.data);
   if (matrix.bits) dequantize(matrix, weights = scratch.take<Real>(int64_t(matrix.rows) * matrix.columns));
-  const bool direct = !op.bias && !op.residual && !op.gated && op.activation == kIdentity;
+  const bool direct = !op.bias && !op.added && !op.residual && !op.gated && op.activation == kIdentity;
   Sum* sums = direct ? static_cast<Sum*>(op.out) : scratch.take<Sum>(int64_t(op.tokens) * matrix.rows);
   cublas_gemm(x, weights, op.tokens, direct ? op.outputs : matrix.rows, matrix.columns, sums, sizeof(Sum) == 4,
               scratch);
@@ -80,6 +81,10 @@ bool prefers_gemm_tma(const Linear& op) {
 void split_k_reduce(const Linear& op, const float* sums, int splits) { epilogue(op, sums, splits); }
 
 void linear(const Linear& op, Scratch scratch) {
+  if (op.lora.slots) {
+    const Linear rest = with_lora_term(op, scratch);
+    return linear(rest, scratch);
+  }
   if (op.tokens <= kGemvTokens) {
     if constexpr (kWgmma) {
       if (gemv_tma_supports(op)) {

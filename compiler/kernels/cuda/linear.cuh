@@ -138,8 +138,16 @@ __device__ __forceinline__ void activate(Activation activation, float* values) {
   }
 }
 
+__device__ __forceinline__ const Real* added_at(const Linear& op, int token, int row) {
+  return static_cast<const Real*>(op.added) + int64_t(token) * op.weight.rows + row;
+}
+
 // The epilogue without the residual. If gated, `value` is the gate's sum and `other` the up projection's.
-__device__ __forceinline__ float activated(const Linear& op, int row, float value, float other) {
+__device__ __forceinline__ float activated(const Linear& op, int token, int row, float value, float other) {
+  if (op.added) {
+    const Real* added = added_at(op, token, row);
+    value += float(added[0]), other += float(added[op.gated * kBandRows]);
+  }
   if (op.bias) {
     value += op.bias[row];
     if (op.gated) other += op.bias[row + kBandRows];
@@ -168,6 +176,12 @@ __device__ __forceinline__ void epilogue_eight(const Linear& op, int token, int 
   if (op.bias) {
     const float* bias = op.bias + row_of(op, output);
     const Floats first = load<Floats>(bias), second = load<Floats>(bias + op.gated * kBandRows);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) value.at[i] += first.at[i], other.at[i] += second.at[i];
+  }
+  if (op.added) {
+    const Real* added = added_at(op, token, row_of(op, output));
+    const Floats first = load_floats(added), second = load_floats(added + op.gated * kBandRows);
 #pragma unroll
     for (int i = 0; i < 8; ++i) value.at[i] += first.at[i], other.at[i] += second.at[i];
   }

@@ -54,7 +54,7 @@ class CacheManager:
         """The longest prefix, in tokens, from which every group can resume."""
         if not self._prefix_cache:
             return 0
-        extend_digests(sequence.digests, sequence.tokens)
+        extend_digests(sequence.digests, sequence.tokens, sequence.request.adapter.identity)
         digests, count = sequence.digests, sequence.reusable_tokens // PAGE_TOKENS
         if self._full.reusable:
             count = sequence.shared_pages = self._full.pool.first_missing(digests, 0, count)
@@ -75,7 +75,7 @@ class CacheManager:
         """False if `match` cannot reach so many tokens. Once the prompt is hashed, its length costs nothing here."""
         if tokens <= 0 or not self._prefix_cache:
             return tokens <= 0
-        extend_digests(sequence.digests, sequence.tokens)
+        extend_digests(sequence.digests, sequence.tokens, sequence.request.adapter.identity)
         ends = sequence.digests[pages_for(tokens) - 1 : sequence.reusable_tokens // PAGE_TOKENS]  # of such prefixes
         pools = [group.pool for group in self._groups if group.reusable]
         return all(any(pool.find(digest) is not None for digest in ends) for pool in pools)
@@ -138,7 +138,7 @@ class CacheManager:
         """
         before, whole = sequence.committed, min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS
         if self._prefix_cache and whole > before:
-            extend_digests(sequence.digests, sequence.tokens)
+            extend_digests(sequence.digests, sequence.tokens, sequence.request.adapter.identity)
         if self._snapshots:
             self._snapshots.commit(sequence)
         if whole <= before:

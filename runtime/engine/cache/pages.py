@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from llmc.runtime.messages.step import PAGE_TOKENS
 
 
-def extend_digests(digests: list[bytes], tokens: "array[int]") -> None:
+def extend_digests(digests: list[bytes], tokens: "array[int]", root: bytes = b"") -> None:
     """Add a digest for each whole page of `tokens` that lacks one. Each covers its page and all the pages before."""
     for start in range(len(digests) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
-        before = digests[-1] if digests else b""
+        before = digests[-1] if digests else root
         digests.append(hashlib.sha256(before + tokens[start : start + PAGE_TOKENS].tobytes()).digest())
 
 

@@ -50,11 +50,16 @@ class OpenAIReply(Reply):
     chunk_object: str
     around_text: tuple[str, str]  # the JSON of a streamed choice that has only text: after its index, and at its end
 
-    def __init__(self, api: Api, fields: GenerationRequest, with_logprobs: bool) -> None:
+    def __init__(self, api: Api, fields: GenerationRequest, prompt: Prompt) -> None:
         self.id, self.stream = self.id_prefix + secrets.token_hex(12), fields.stream
-        self._token_bytes, self._n, self._with_logprobs = api.client.token_bytes, fields.n, with_logprobs
+        self._token_bytes, self._n, self._with_logprobs = (
+            api.client.token_bytes,
+            fields.n,
+            prompt.top_logprobs is not None,
+        )
         self._include_usage = bool(fields.stream_options and fields.stream_options.include_usage)
-        self._head = {"id": self.id, "object": self.chunk_object, "created": int(time.time()), "model": api.model_name}
+        model = prompt.adapter or api.model_name
+        self._head = {"id": self.id, "object": self.chunk_object, "created": int(time.time()), "model": model}
         self._before = f'data: {dumps(self._head)[:-1]},"choices":['
         self._after = '],"usage":null}\n\n' if self._include_usage else "]}\n\n"
 
@@ -221,28 +226,30 @@ def _generating(kind: type[ChatRequest | CompletionRequest], reply: type[OpenAIR
     async def handler(api: Api, request: Request) -> Response:
         def read(body: Json) -> tuple[Prompt, Reply]:
             fields = parse_request(kind, body)
-            api.check_model(fields.model)
-            prompt = fields.to_prompt()
-            return prompt, reply(api, fields, with_logprobs=prompt.top_logprobs is not None)
+            prompt = api.for_model(fields.to_prompt(), fields.model)
+            return prompt, reply(api, fields, prompt)
 
         return await api.generate(request, read)
 
     return handler
 
 
-def _model_object(api: Api) -> Json:
-    model = {"id": api.model_name, "object": "model", "created": api.started_at, "owned_by": "llmc"}
-    return model | {"max_model_len": api.client.max_model_len}
+def _model_object(api: Api, name: str) -> Json:
+    model = {"id": name, "object": "model", "created": api.started_at, "owned_by": "llmc"}
+    return model | {
+        "max_model_len": api.client.max_model_len,
+        "parent": None if name == api.model_name else api.model_name,
+    }
 
 
 async def _models(api: Api, request: Request) -> Response:
-    return json_response({"object": "list", "data": [_model_object(api)]})
+    return json_response({"object": "list", "data": [_model_object(api, name) for name in api.model_names]})
 
 
 async def _model(api: Api, request: Request) -> Response:
-    if request.path_params["name"] != api.model_name:
-        raise api.unknown_model(request.path_params["name"])
-    return json_response(_model_object(api))
+    if (name := request.path_params["name"]) not in api.model_names:
+        raise api.unknown_model(name)
+    return json_response(_model_object(api, name))
 
 
 async def _tokenize(api: Api, request: Request) -> Response:

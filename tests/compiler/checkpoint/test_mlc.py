@@ -189,7 +189,6 @@ def test_its_hub_names_work(tmp_path):
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("convert_weight model --quantization q0f16 --lora-adapter lora -o out", "--lora-adapter"),
         ("gen_config model --quantization q0f16 --pipeline-parallel-stages 2 -o out", "--pipeline-parallel-stages"),
         ("gen_config model --quantization q0f16 --attention-sink-size 4 -o out", "--attention-sink-size"),
         ("compile model --host arm64-apple-ios -o lib.so", "--host"),

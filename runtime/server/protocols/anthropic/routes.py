@@ -14,8 +14,8 @@ from llmc.runtime.server.responses import json_response
 
 def _read(api: Api, body: Json) -> tuple[Prompt, Reply]:
     fields = parse_request(MessagesRequest, body)
-    api.check_model(fields.model)
-    return fields.to_prompt(), MessagesReply(api.model_name, fields.stream)
+    prompt = api.for_model(fields.to_prompt(), fields.model)
+    return prompt, MessagesReply(prompt.adapter or api.model_name, fields.stream)
 
 
 async def _create(api: Api, request: Request) -> Response:

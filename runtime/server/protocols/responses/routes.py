@@ -19,9 +19,9 @@ from llmc.runtime.server.responses import json_response
 async def _create(api: Api, request: Request) -> Response:
     def read(body: Json) -> tuple[Prompt, Reply]:
         fields, history = parse_request(ResponsesRequest, body), History(api.store)
-        api.check_model(fields.model)
         items, tools = [history.resolved(item) for item in fields.input], flatten(fields.tools)
         prompt = fields.to_prompt([*history.before(fields.previous_response_id), *items], [tool for tool, _ in tools])
+        prompt = api.for_model(prompt, fields.model)
         to_store = history_so_far(fields.previous_response_id, items) if fields.store else None
 
         def on_result(response: Json) -> None:
@@ -29,7 +29,7 @@ async def _create(api: Api, request: Request) -> Response:
                 save(api.store, to_store, response)
 
         callees = {tool.function.name: callee for tool, callee in tools}
-        reply = ResponsesReply(fields, api.model_name, callees, on_result)
+        reply = ResponsesReply(fields, prompt.adapter or api.model_name, callees, on_result)
         reply.nbytes = len(to_store or b"")
         return prompt, reply
 
