@@ -166,6 +166,16 @@ JOIN = Op(
 # out[r] = x[rows[r]], for rows of `words` 32-bit words
 GATHER_ROWS = Op("gather_rows", x=In("u32"), words=int, rows=In("i32", "count"), out=Out("u32"))
 
+# out[s] = the mean, or the maximum, of x from row first[s] to the last new token of sequence s. That is never no row.
+POOL_ROWS = Op(
+    "pool_rows",
+    x=In("f32", "_, width"),
+    first=In("i32"),
+    sequence=In(SEQUENCE, "sequences"),
+    maximum=False,
+    out=Out("f32"),
+)
+
 # Norms and rotates queries and keys, writes keys and values to the cache, and attends. New token i of a sequence has
 # index length - count + i. It sees the indices up to its own, except those that its tree mask hides and, if there is a
 # window, those at or below its position - window.
@@ -300,6 +310,7 @@ HAND_WRITTEN: tuple[Op, ...] = (
     EMBED,
     NORMALIZE,
     GATHER_ROWS,
+    POOL_ROWS,
     ATTENTION,
     SAMPLE,
     ALL_REDUCE,
