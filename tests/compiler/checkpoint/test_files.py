@@ -202,7 +202,7 @@ def test_tied_weights_may_be_stored_under_the_heads_name(tmp_path, model_type):
 
 
 @pytest.mark.parametrize(
-    ("file", "word"), [("adapter_config.json", "adapter.s weights"), ("params.json", "no config.json")]
+    ("file", "word"), [("adapter_config.json", "adapter's weights"), ("params.json", "no config.json")]
 )
 def test_what_is_not_a_checkpoint_is_called_by_its_name(source, file, word):
     (source / "config.json").rename(source / file)
