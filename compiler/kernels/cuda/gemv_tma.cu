@@ -1,5 +1,5 @@
-// Hopper's GEMV for large 4-bit matrices. Its DRAM is so fast that instruction issue becomes the limit, so a warp keeps
-// its inputs in registers and reuses them for many bands, while TMA brings the weights.
+// Hopper's GEMV for large quantized matrices. Its DRAM is so fast that instruction issue becomes the limit, so a warp
+// keeps its inputs in registers and reuses them for many bands, while TMA brings the weights.
 //
 // One block fills an SM, so that PDL cannot pile two on one and leave another empty. The warps split K into slices of
 // 256 columns, one each; a matrix with more slices than warps takes several rounds. A pass takes as many of the block's
@@ -17,7 +17,8 @@ namespace {
 
 constexpr int kWarps = kTmaWarps, kThreads = 32 * kWarps;
 // Slices that a warp has in flight. More are slower: loads in flight delay all behind them, the inputs' included.
-constexpr int kStages = 3;
+template <class Tile>
+constexpr int kStagesOf = kSliceTiles * Tile::kSlotBytes < 3072 ? 3 : 2;
 constexpr int kBandSums = kWarps * 32;  // floats for a band and two tokens: [kWarps][8 g][4]
 constexpr int kMaxSums = 32;            // bands times pairs of tokens in a pass
 constexpr int kPrefetchBytes = 2304;    // of the next matrix, by each warp
@@ -38,6 +39,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     gemv_tma_kernel(Linear op, Grouped x, Partition own, Partition next, Pass pass, int sums_at) {
   using Mma = WarpMma<Tile, TokenGroups>;
   constexpr bool kRounds = Inputs::kRounds;
+  constexpr int kStages = kStagesOf<Tile>;
   extern __shared__ __align__(128) char shared[];
   __shared__ uint64_t mbarriers[kWarps][kStages];
   pdl_launch_dependents();
@@ -75,14 +77,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   };
   // The inputs' loads would queue behind these, so the last stage is requested only after them.
   request(0);
-  request(1);
+  if constexpr (kStages == 3) request(1);
   Inputs inputs(op, warp, shared + kWarps * kStages * Mma::kBytes);
   pdl_wait();
 
   float* const partial = reinterpret_cast<float*>(shared + sums_at);
   Mma warp_mma(pipeline);
   inputs.start(op, x, min(warp, slices - 1), warp_mma);
-  request(2);
+  request(kStages - 1);
   if (!kRounds) warp_mma.compute_zero_terms();
 
   const unsigned own_sums = shared_address(partial + lane % 4 * pass.pair_sums() + warp * 32 + lane / 4 * 4);
@@ -155,7 +157,7 @@ struct Layout {
     const int pairs = ceil_div(op.tokens, 2), max_bands = (own.units_each + !!own.larger_blocks) << op.gated;
     pass = {std::min(max_bands, kMaxSums / pairs / 2 * 2), 0};
     while (1 << pass.shift < pass.bands * kBandRows >> op.gated) ++pass.shift;
-    sums_at = kWarps * kStages * WarpMma<Tile, TokenGroups>::kBytes + Inputs::shared_bytes(op.tokens);
+    sums_at = kWarps * kStagesOf<Tile> * WarpMma<Tile, TokenGroups>::kBytes + Inputs::shared_bytes(op.tokens);
     bytes = sums_at + pairs * pass.pair_sums() * sizeof(float);
   }
 };
@@ -165,7 +167,7 @@ void run(const Linear& op, const Grouped& x) {
   const auto [own, pass, sums_at, bytes] = Layout<Tile, TokenGroups, Inputs>(op);
   constexpr int kSumBytes = (kMaxSums * kBandSums + 4 * kGemvTokens / 2) * sizeof(float);
   constexpr int kWorstCase =
-      kWarps * kStages * WarpMma<Tile, TokenGroups>::kBytes + Inputs::shared_bytes(8 * TokenGroups) + kSumBytes;
+      kWarps * kStagesOf<Tile> * WarpMma<Tile, TokenGroups>::kBytes + Inputs::shared_bytes(8 * TokenGroups) + kSumBytes;
   // choose() takes TmaInputs only where they fit.
   constexpr int kMaxShared = (std::is_same_v<Inputs, TmaInputs> ? kMaxDynamicShared : kWorstCase) + kStaticBytes;
   launch<gemv_tma_kernel<Tile, TokenGroups, Inputs>, kMaxShared>(own.blocks, kThreads, bytes, op, x, own,
@@ -186,11 +188,14 @@ void choose(const Linear& op, const Grouped& x) {
   op.tokens == 1 ? run<Tile, 1, NormedToken>(op, x) : run<Tile, 1, NormedInputs>(op, x);
 }
 
+constexpr bool has_kernel(int bits, Coding coding) { return (bits >= 4 && bits <= 6) || coding == kFp8; }
+
 }  // namespace
 
 bool gemv_tma_supports(const Linear& op) {
   const Matrix& matrix = op.weight;
-  return matrix.bits == 4 && matrix.columns % kSliceColumns == 0 && matrix.columns >= kRoundColumns / 2;
+  if (!has_kernel(matrix.bits, Coding(matrix.coding))) return false;
+  return matrix.columns % kSliceColumns == 0 && matrix.columns >= kRoundColumns / 2;
 }
 
 bool gemv_tma_fuses_norm(const Linear& op) {
@@ -201,7 +206,7 @@ bool gemv_tma_fuses_norm(const Linear& op) {
 void gemv_tma(const Linear& op, const Grouped& x) {
   with_tile(op.weight, [&](auto kind) {
     using Tile = typename decltype(kind)::Type;
-    if constexpr (Tile::kBits == 4) choose<Tile>(op, x);
+    if constexpr (has_kernel(Tile::kBits, Tile::kCoding)) choose<Tile>(op, x);
   });
 }
 

@@ -95,17 +95,17 @@ struct NormedInputs {
   template <class Mma>
   __device__ __forceinline__ void start(const Linear& op, const Grouped&, int slice, Mma& warp_mma) {
     __shared__ float4 squares[8][kTmaWarps / 4];
-    const int token = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+    const int token = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4, first = Mma::first_input(kGroup);
     const float* row = static_cast<const float*>(op.x) + min(token, op.tokens - 1) * op.width;
     Floats values[kSliceGroups];
 #pragma unroll
     for (int group = 0; group < kSliceGroups; ++group) {
-      values[group] = load<Floats>(row + slice * kSliceColumns + group * kGroup + quarter * 8);
+      values[group] = load<Floats>(row + slice * kSliceColumns + Mma::input_after(group, kGroup) + first);
     }
     float sums[4] = {};
 #pragma unroll
     for (int group = 0; group < kSliceGroups; ++group) {
-      const Floats weight = load<Floats>(gamma + group * kGroup + quarter * 8);
+      const Floats weight = load<Floats>(gamma + Mma::input_after(group, kGroup) + first);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         sums[i % 4] += values[group].at[i] * values[group].at[i];

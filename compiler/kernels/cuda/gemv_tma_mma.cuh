@@ -1,8 +1,9 @@
-// The TMA GEMV's inner loop: a warp multiplies a slice (four tiles of a 4-bit band, in shared memory) by inputs that it
-// holds in registers.
+// The TMA GEMV's inner loop: a warp multiplies a slice (four tiles of a band, in shared memory) by inputs that it holds
+// in registers.
 //
-// Unlike QuantizedTile, it goes a quantization group at a time: lane (g, t) has columns 8t to 8t + 7 of the group, in
-// rows g and g + 8. So each MMA has one scale for each row, and can take the raw codes: its result is scaled instead.
+// With 4 bits it goes a quantization group at a time: lane (g, t) has columns 8t to 8t + 7 of the group, in rows g and
+// g + 8. So each MMA has one scale for each row, and can take the raw codes: its result is scaled instead. Wider codes
+// go a tile at a time, and a lane has the columns that QuantizedTile gives it.
 #pragma once
 
 #include "linear.cuh"
@@ -17,6 +18,7 @@ struct WarpMma {
   static constexpr bool kZeros = Tile::kZeros, kSmallGroups = Tile::kGroupSize < kGroup;
   static constexpr int kCodeBytes = kSliceTiles * Tile::kCodeBytes, kScaleBytes = kSliceTiles * Tile::kScaleBytes;
   static constexpr int kBytes = kSliceTiles * Tile::kSlotBytes;
+  static constexpr bool kByTiles = Tile::kBits != 4;
   // For more tokens, dequantizing the codes costs less; and other formats' codes cannot be multiplied raw.
   static constexpr bool kScalesSums = TokenGroups == 1 && Tile::kPlainInt4;
   // Read as float16, a raw code is a subnormal in units of 2^-24, or 2^-20 in row g + 8. In bfloat16 it has 128 added.
@@ -32,6 +34,11 @@ struct WarpMma {
   // `stages` is the address of the warp's pipeline in shared memory.
   __device__ __forceinline__ explicit WarpMma(unsigned stages) {
     const int lane = threadIdx.x % 32;
+    if constexpr (kByTiles) {
+      own_words[0] = own_words[1] = keep_in_register(stages + Tile::place_of(lane) * 16);
+      own_scales = keep_in_register(stages + kCodeBytes + lane / Tile::kScaleLanes * 4);
+      return;
+    }
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       own_words[odd] =
@@ -41,15 +48,25 @@ struct WarpMma {
         keep_in_register(stages + kCodeBytes + (kSmallGroups ? lane / 4 * 16 + lane % 4 / 2 * 4 : lane / 4 * 8));
   }
 
+  // The lane's inputs[i] start at first_input() + input_after(i), in a slice whose groups are `stride` apart.
+  static __device__ __forceinline__ int first_input(int stride) {
+    const int t = threadIdx.x % 4;
+    return kByTiles ? t / 2 * stride + t % 2 * 16 : t * 8;
+  }
+  static __device__ __forceinline__ int input_after(int i, int stride) {
+    return kByTiles ? i / 2 * 2 * stride + i % 2 * 8 : i * stride;
+  }
+
   // `x` starts at the slice. Lanes beyond the last token repeat it.
   __device__ __forceinline__ void read_inputs(const Grouped& x, int tokens) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int token_group = 0; token_group < TokenGroups; ++token_group) {
-      const Real* own = x.first + (min(8 * token_group + lane / 4, tokens - 1) * x.token_stride + lane % 4 * 8);
+      const int token = min(8 * token_group + lane / 4, tokens - 1);
+      const Real* own = x.first + (token * x.token_stride + first_input(x.group_stride));
 #pragma unroll
       for (int group = 0; group < kSliceGroups; ++group)
-        inputs[group][token_group] = load<Eight>(own + group * x.group_stride);
+        inputs[group][token_group] = load<Eight>(own + input_after(group, x.group_stride));
     }
   }
 
@@ -65,6 +82,30 @@ struct WarpMma {
 
   // Accumulates into `sums`. The caller multiplies row g by kUpperFactor, and row g + 8 by kLowerFactor.
   __device__ __forceinline__ void multiply(int stage_at, float (&sums)[TokenGroups][4]) const {
+    if constexpr (kByTiles) {
+      multiply_tiles(stage_at, sums);
+    } else {
+      multiply_groups(stage_at, sums);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void multiply_tiles(int stage_at, float (&sums)[TokenGroups][4]) const {
+#pragma unroll
+    for (int tile = 0; tile < kSliceTiles; ++tile) {
+      const Tile weights = Tile::from_shared(own_words[0] + stage_at + tile * Tile::kCodeBytes,
+                                             own_scales + stage_at + tile * Tile::kScaleBytes, kScaleBytes);
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        Pair a[4];
+        weights.unpack(step, a);
+#pragma unroll
+        for (int i = 0; i < TokenGroups; ++i) add_step(sums[i], a, inputs[2 * tile + step / 2][i], step % 2);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void multiply_groups(int stage_at, float (&sums)[TokenGroups][4]) const {
 #pragma unroll
     for (int group = 0; group < kSliceGroups; ++group) {
       const uint2 words = in_shared<uint2>(own_words[group % 2] + stage_at + group / 2 * Tile::kCodeBytes);
@@ -96,7 +137,6 @@ struct WarpMma {
     }
   }
 
- private:
   static __device__ __forceinline__ void add_step(float (&c)[4], const Pair (&a)[4], const Eight& x, int step) {
     mma(c, a, x.pair[2 * step], x.pair[2 * step + 1]);
   }

@@ -29,6 +29,7 @@ __device__ __forceinline__ uint4 load_streaming(const void* address) {
 
 struct DenseTile {
   static constexpr int kBits = 0;
+  static constexpr Coding kCoding = kInteger;
   static constexpr int kSlotRow = kColumnTile * 2 + 16;  // padded, so that neighbouring rows use other banks
   // float32 tiles would not fit every GPU's shared memory, so they are only prefetched into L2.
   static constexpr int kSlotBytes = sizeof(Real) == 2 ? kBandRows * kSlotRow : 0;
@@ -101,6 +102,7 @@ struct DenseTile {
 template <int Bits, bool Zeros, Coding Codes = kInteger, int GroupSize = kGroup>
 struct QuantizedTile {
   static constexpr int kBits = Bits, kGroupSize = GroupSize;
+  static constexpr Coding kCoding = Codes;
   static constexpr bool kZeros = Zeros, kPlainInt4 = Bits == 4 && Codes == kInteger && GroupSize == kGroup;
   static constexpr int kLowBits = low_plane_bits(Bits), kHighBits = Bits - kLowBits;
   static constexpr int kScaleLanes = GroupSize / 16, kScalePairs = 32 / kScaleLanes;  // that share a pair; in a tile
