@@ -24,6 +24,7 @@ from llmc.files import parse, replacing
 from llmc.heads import HeadsConfig
 from llmc.metadata import KV_CACHE_DTYPE, SECTION, Metadata, fingerprint
 from llmc.targets import Target
+from llmc.weight_format import INT4
 
 
 def plan_library(
@@ -115,7 +116,8 @@ def _unused_operations(module: tvm.IRModule) -> tuple[str, ...]:
 
 def _formats(metadata: Metadata) -> Formats:
     matrices = [parameter for parameter in metadata.parameters if parameter.kind == "matrix"]
-    return Formats(*(tuple(m.format for m in matrices if bool(m.experts) == routed) for routed in (False, True)))
+    dense, experts = (tuple(m.format for m in matrices if bool(m.experts) == routed) for routed in (False, True))
+    return Formats((*dense, INT4), experts)  # Medusa heads run on their model's kernels
 
 
 def _head_shapes(module: tvm.IRModule) -> list[HeadShape]:

@@ -101,6 +101,9 @@ class MatrixFormat(Frozen):
 
 FLOAT, FP4, FP8, NL4 = (MatrixFormat(element=element) for element in ("float", "fp4", "fp8", "nl4"))
 NVFP4 = MatrixFormat(element="fp4", group=_SMALL_GROUP)
+INT4 = MatrixFormat.of_bits(4)
+# Libraries of models that have no other formats than these share their kernels, and have them all.
+USUAL_FORMATS = (FLOAT, *(MatrixFormat.of_bits(bits, zeros) for bits in (4, 8) for zeros in (False, True)))
 # All that the kernels implement. A library is compiled for those that its model has.
 KERNEL_FORMATS = (
     *(FLOAT, FP4, NVFP4, NL4, FP8),
@@ -144,6 +147,12 @@ class WeightFormat(Frozen):
     def quantizes(self) -> bool:
         """Whether any matrix is quantized."""
         return any(format.bits for format in (self.default, *self.matrices.values()))
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether its library has kernels for all the USUAL_FORMATS. Any other has its own formats and INT4."""
+        dense = (format for name, format in self.matrices.items() if (format, "experts" in name) != (FP4, True))
+        return all(format.model_copy(update={"permuted": False}) in USUAL_FORMATS for format in (self.default, *dense))
 
     @property
     def embedding_bits(self) -> int:

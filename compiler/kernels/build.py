@@ -18,12 +18,10 @@ from llmc.compiler.kernels.sizes import Formats, HeadShape
 from llmc.compiler.kernels.tools import cxx, run_tool
 from llmc.files import cache_home, replacing
 from llmc.targets import Target
-from llmc.weight_format import FLOAT, FP4, KERNEL_FORMATS, MatrixFormat
+from llmc.weight_format import FP4, KERNEL_FORMATS, USUAL_FORMATS
 
 FOLDER = Path(__file__).parent
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
-# Models that have no other formats than the schemes' share their objects.
-_USUAL_FORMATS = (FLOAT, *(MatrixFormat.of_bits(bits, zeros) for bits in (4, 8) for zeros in (False, True)))
 _CHOOSES_FORMAT = re.compile(r"\bwith_\w*(format|tile)\(")
 
 
@@ -77,11 +75,11 @@ def _formats_macro(target: Target, source: Path, formats: Formats) -> list[str]:
     """Which formats the source is to have kernels for; see with_format() in backend.h."""
     if not _CHOOSES_FORMAT.search(source.read_text(encoding="utf-8")):
         return []
-    needed, usual = (*formats.dense, *formats.experts), {*_USUAL_FORMATS, FP4}
+    needed, usual = (*formats.dense, *formats.experts), {*USUAL_FORMATS, FP4}
     if source.suffix == ".cu" and source.stem.startswith("experts"):
         needed = formats.experts
     elif source.suffix == ".cu" and source.stem.startswith(("gemv", "gemm")):
-        needed, usual = formats.dense, {*_USUAL_FORMATS}
+        needed, usual = formats.dense, {*USUAL_FORMATS}
     chosen = {format.model_copy(update={"permuted": False}) for format in needed}
     return [
         f"-DLLMC_FORMATS={sum(1 << KERNEL_FORMATS.index(format) for format in (usual if chosen <= usual else chosen))}"

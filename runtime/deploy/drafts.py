@@ -74,6 +74,11 @@ def check_heads(heads: HeadsConfig, config: ModelConfig, source: str) -> None:
             f"the Medusa heads in {source} are in {heads.quantization.dtype} and the model in "
             f"{config.quantization.dtype}. Convert them with --quantization {scheme_like(config.quantization)}."
         )
+    if not config.quantization.is_usual and heads.quantization.bits != 4:
+        raise LlmcError(
+            f"the Medusa heads in {source} are in {heads.quantization.name}, and a model in {config.quantization.name} "
+            f"runs only heads of 4 bits. Convert them with --quantization {scheme_like(config.quantization)}."
+        )
 
 
 def scheme_like(weights: WeightFormat) -> str:
@@ -81,7 +86,7 @@ def scheme_like(weights: WeightFormat) -> str:
     alike: dict[int, str] = {
         scheme.bits: name for name, scheme in SCHEMES.items() if scheme.dtype == weights.dtype and not scheme.calibrated
     }
-    return alike.get(weights.bits, alike[0])
+    return alike.get(weights.bits, alike[0]) if weights.is_usual else alike[4]
 
 
 def check_same_vocabulary(folder: Path, config: ModelConfig, draft_folder: Path, draft: ModelConfig, name: str) -> None:
