@@ -1,6 +1,6 @@
 """The grammar that a prompt's output format and tools impose on its answer. Reasoning before the answer is free."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from llmc.runtime.frontend.answer_plan import AnswerPlan
 from llmc.runtime.frontend.prompt import ANY_OBJECT, Lark
@@ -30,8 +30,9 @@ def grammar_for(plan: AnswerPlan, tokenizer: Tokenizer, stop_tokens: Collection[
     if enforced:
         schemas = {name: schema if name in enforced else ANY_OBJECT for name, schema in plan.callable.items()}
         parallel = prompt.tools.parallel and isinstance(prompt.tools.choice, str)
-        calls = plan.tool_format.grammar(rules, schemas, parallel)
-        answers += [" ".join(calls)] if plan.structured else _text_or_calls(plan, rules, opening, calls)
+        forms = (plan.tool_format, *(() if plan.forces_call else plan.tool_format.other_spellings))
+        calls = {form.trigger: form.grammar(rules, schemas, parallel) for form in forms}
+        answers += map(" ".join, calls.values()) if plan.structured else _text_or_calls(plan, rules, opening, calls)
     # Programs that get reasoning inline expect a structured answer to be the whole text.
     before = reasoning.grammar(rules, plan.stage) if reasoning and not (plan.inline and plan.structured) else ""
     start = f"{before} ({' | '.join(answers)})"
@@ -43,13 +44,16 @@ def grammar_for(plan: AnswerPlan, tokenizer: Tokenizer, stop_tokens: Collection[
     return without_forcing_if_needed(grammar, tokenizer.added)
 
 
-def _text_or_calls(plan: AnswerPlan, rules: Rules, opening: str, calls: list[str]) -> list[str]:
-    """Free text, which becomes calls at the format's trigger. It must not pass for the start of reasoning."""
+def _text_or_calls(plan: AnswerPlan, rules: Rules, opening: str, calls: Mapping[str, list[str]]) -> list[str]:
+    """Free text, which becomes calls at a trigger, a key of `calls`. It must not pass for the start of reasoning."""
     form, reasoning = plan.tool_format, plan.reasoning_format
     if opening:  # each message has a header, which says whether it is text or a call
-        return [f"{opening} {rules.text(form.markers, other_tokens=True)}", " ".join(calls)]
+        return [f"{opening} {rules.text(form.markers, other_tokens=True)}", *map(" ".join, calls.values())]
     starts = [reasoning.trigger] if reasoning else []
     if not form.after_text:
-        return [rules.text((), [*starts, form.trigger], other_tokens=True), " ".join(calls)]
-    text = rules.text([form.trigger], starts, other_tokens=True)
-    return [text, " ".join([rules.text_until(form.trigger, starts, other_tokens=True), *calls[1:]])]
+        return [rules.text((), [*starts, *calls], other_tokens=True), *map(" ".join, calls.values())]
+    answers = [rules.text(calls, starts, other_tokens=True)]
+    for trigger, (_, *rest) in calls.items():
+        others = [other for other in calls if other != trigger]
+        answers.append(" ".join([rules.text_until(trigger, starts, without=others, other_tokens=True), *rest]))
+    return answers

@@ -21,10 +21,18 @@ def _parsed(value: Any) -> Any:
 SchemaOrText = Annotated[Schema, BeforeValidator(_parsed)]
 Source = Annotated[str, Field(min_length=1, max_length=MAX_SCHEMA_BYTES)]
 Choices = Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)]
+SCHEMA_KEYWORDS = ("properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref")
 
 
 class NamedSchema(Fields):
     schema_: Schema = Field(ANY_OBJECT, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_nesting(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("schema") is None and value.keys() & SCHEMA_KEYWORDS:
+            raise ValueError('the schema belongs one level down, as in {"name": "answer", "schema": {...}}')
+        return value
 
 
 class ResponseFormat(Fields):

@@ -105,7 +105,10 @@ def tool_use(tools: Sequence[Tool], choice: Literal["none", "auto", "required"] 
     if len(set(names)) < len(names):
         raise RequestError("tools: two functions have the same name.", "tools")
     if choice == "required" and not names:
-        raise RequestError("tool_choice: a call is required, but there are no tools.", "tool_choice")
+        message = (
+            "tool_choice: a call is required, but there are no tools. Hosted ones, such as web search, are skipped."
+        )
+        raise RequestError(message, "tool_choice")
     if isinstance(choice, Tool) and choice.function.name not in names:
         raise RequestError(f"tool_choice: {choice.function.name} is not among the tools.", "tool_choice")
     return ToolUse(tools, choice, parallel)

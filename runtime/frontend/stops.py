@@ -35,7 +35,7 @@ def detokenizer_factory(plan: AnswerPlan, tokenizer: Tokenizer, stops: Stops) ->
     schemas, enforced, parallel = plan.callable, plan.enforced, plan.prompt.tools.parallel
     stage, inline = plan.stage, plan.inline
     stray = None if enforced else STRAYS.get(plan.tool_format)
-    formats = [plan.tool_format, *filter(None, [stray])] if schemas else []
+    formats = [plan.tool_format, *plan.tool_format.other_spellings, *filter(None, [stray])] if schemas else []
     own = [stop for stop in sampling.stop if stop]
     kept = own if sampling.include_stop_str_in_output else ()
     # Reasoning that is kept apart is not the answer, so the request's stop strings do not cut it.

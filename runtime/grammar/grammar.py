@@ -69,7 +69,7 @@ def check_grammar(grammar: str, param: str, noun: str = "schema") -> None:
     problem = find_problem(_schemas_in(grammar))
     if not problem:
         failed, messages = _on_deep_stack(grammar, lambda: LLMatcher.validate_grammar_with_warnings(grammar))
-        problem = _first_line(messages[0]) if failed else None
+        problem = _summary(messages[0]) if failed else None
     if problem is not None:
         raise RequestError(f"{param}: the {noun} cannot be enforced: {problem}", param)
 
@@ -84,8 +84,10 @@ def _schemas_in(grammar: str) -> list[dict[str, Any]]:
     return schemas
 
 
-def _first_line(message: str) -> str:
-    return message.partition("\n")[0][:300]
+def _summary(message: str) -> str:
+    """Without llguidance's position, which is in a grammar of llmc's making. A regex's fault is on a later line."""
+    first, *rest = re.sub(r"^at \d+\(\d+\): ", "", message).split("\n")
+    return " ".join([first[:300], *(line[7:300] for line in rest if line.startswith("error: "))])
 
 
 class LlguidanceMatcher:
@@ -118,7 +120,7 @@ class LlguidanceMatcher:
 
 def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
-        raise RequestError(f"{CANNOT_FOLLOW}{_first_line(matcher.get_error())}")
+        raise RequestError(f"{CANNOT_FOLLOW}{_summary(matcher.get_error())}")
 
 
 class Grammars:
@@ -154,7 +156,7 @@ class Grammars:
         try:
             return LLTokenizer(read_text(self._tokenizer_file), size, ends or None)
         except (OSError, ValueError) as error:
-            raise RequestError(f"{CANNOT_FOLLOW}this tokenizer will not do: {_first_line(str(error))}") from error
+            raise RequestError(f"{CANNOT_FOLLOW}this tokenizer will not do: {_summary(str(error))}") from error
 
     def _compile_uncached(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher

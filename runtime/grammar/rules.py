@@ -59,19 +59,21 @@ class Rules:
         self, without: Collection[str] = (), not_starting: Collection[str] = (), *, other_tokens: bool = False
     ) -> str:
         """Any text that holds none of `without`. With `other_tokens`, added tokens can be among it, but for stops."""
-        conditions = [f"~({ANY} {json.dumps(marker)} {ANY})" for marker in without]
-        plain = self.add(" & ".join(["/(?s:.+)/", *conditions, *_not_starting(not_starting)]), prefix="TEXT")
+        plain = self.add(" & ".join(["/(?s:.+)/", *_without(without), *_not_starting(not_starting)]), prefix="TEXT")
         tokens = self._tokens_but([*without, *not_starting]) if other_tokens else ""
         return f"{plain}? ({tokens} {plain}?)*" if tokens else f"{plain}?"
 
-    def text_until(self, end: str, not_starting: Collection[str] = (), *, other_tokens: bool = False) -> str:
-        """Any text, and then the first `end`."""
-        before = self.text([end], not_starting, other_tokens=other_tokens)
+    def text_until(
+        self, end: str, not_starting: Collection[str] = (), *, without: Collection[str] = (), other_tokens: bool = False
+    ) -> str:
+        """Any text that holds none of `without`, and then the first `end`."""
+        before = self.text([end, *without], not_starting, other_tokens=other_tokens)
         if end in self._added:
             return f"{before} <[{self._added[end]}]>"
-        whole = self.add(" & ".join([f"({ANY} {json.dumps(end)})", *_not_starting(not_starting)]), prefix="TEXT")
-        tokens = self._tokens_but([end, *not_starting]) if other_tokens else ""
-        earlier = f"({self.text([end], not_starting)} {tokens})* " if tokens else ""
+        conditions = [f"({ANY} {json.dumps(end)})", *_without(without), *_not_starting(not_starting)]
+        whole = self.add(" & ".join(conditions), prefix="TEXT")
+        tokens = self._tokens_but([end, *without, *not_starting]) if other_tokens else ""
+        earlier = f"({self.text([end, *without], not_starting)} {tokens})* " if tokens else ""
         return earlier + self.add(whole, "[lazy]")
 
     def _tokens_but(self, markers: Collection[str]) -> str:
@@ -79,6 +81,10 @@ class Rules:
         ids = sorted(token for text, token in self._added.items() if text not in markers and token not in self._stops)
         runs = [[token for _, token in run] for _, run in itertools.groupby(enumerate(ids), lambda at: at[1] - at[0])]
         return f"<[{','.join(f'{run[0]}-{run[-1]}' for run in runs)}]>" if runs else ""
+
+
+def _without(markers: Iterable[str]) -> list[str]:
+    return [f"~({ANY} {json.dumps(marker)} {ANY})" for marker in markers]
 
 
 def _not_starting(markers: Iterable[str]) -> list[str]:

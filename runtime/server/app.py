@@ -75,8 +75,11 @@ def _authenticate(request: Request, api_key: str) -> None:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    message = f"{error.detail}: {request.method} {request.scope['path'][:100]!r}. The routes are under /v1."
-    if request.scope["path"].startswith("/v1/v1/"):
+    path = request.scope["path"]
+    message = f"{error.detail}: llmc has no route {request.method} {path[:100]!r}."
+    if not path.startswith("/v1/") or path.startswith("/v1/v1/"):
+        message += " The routes are under /v1."
+    if path.startswith("/v1/v1/"):
         message += " Anthropic's clients add that themselves, so leave it out of their base URL."
     body = PROTOCOLS[0].error_object(RequestError(message, status=error.status_code))
     return json_response(body, error.status_code, dict(error.headers or {}))

@@ -6,11 +6,18 @@ from llmc.runtime.frontend.parsers.reasoning import ReasoningParser
 from llmc.runtime.frontend.parsers.think import Think
 
 
+class PlainGranite(ListFormat):
+    """Granite 3.1 writes this, as plain text, although its template asks for the control token."""
+
+    opening = "<tool_call>["
+
+
 class Granite(ListFormat):
     """<|tool_call|>[{"name": "f", "arguments": {"s": "x"}}]"""
 
     signs = markers = ("<|tool_call|>",)
     opening = "<|tool_call|>["
+    other_spellings = (PlainGranite(),)
 
 
 class GraniteReasoning(Think):

@@ -29,6 +29,7 @@ class ToolFormat:
     separator: ClassVar[str | None] = ""  # None: an answer has one call at most
     closing: ClassVar[str] = ""
     after_text: ClassVar[bool] = True  # whether calls may follow text
+    other_spellings: ClassVar[tuple["ToolFormat", ...]] = ()  # read and enforced too, but never written or forced
 
     @property
     def trigger(self) -> str:

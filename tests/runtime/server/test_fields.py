@@ -106,6 +106,8 @@ def test_what_is_not_implemented_is_refused_by_name_unless_it_asks_for_nothing(s
         ({"structured_outputs": {}}, "exactly one of"),
         ({"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "whitespace_pattern"),
         ({"guided_regex": "a", "guided_choice": ["b"]}, "not both"),
+        ({"guided_regex": "(?=a)b"}, "look-around"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"properties": {}}}}, "one level down"),
         ({"guided_regex": "(a"}, "guided_regex: the grammar cannot be enforced"),
         ({"guided_grammar": "root ::= ("}, "guided_grammar"),
         ({"guided_grammar": "start: %json {]"}, "guided_grammar"),

@@ -149,6 +149,18 @@ def test_strict_tools_are_enforced_under_auto_and_the_others_are_not(model):
     Trip.model_validate_json(output.tool_calls[0].arguments, strict=True)
 
 
+def test_other_spellings_are_read_and_enforced(model):
+    if not model.tool_format.other_spellings:
+        pytest.skip("the format has one spelling")
+    (form,), choose, calls = model.tool_format.other_spellings, random.Random(3), [("note", {"text": "12"})]
+    lax = [{"type": "function", "function": {"name": "note", "parameters": NOTE}}]
+    for tools in (lax, STRICT):
+        output = generate(model, model.prepare(tools=tools), "So." + form.write(calls), choose)
+        assert as_answer(output)[1:] == ("So.", calls)
+    output = generate(model, model.prepare(tools=[BOOK]), '<tool_call>[{"arguments": {"city": "Oslo"}}]', choose)
+    Trip.model_validate_json(output.tool_calls[0].arguments, strict=True)
+
+
 @pytest.mark.parametrize("budget", [0, 5])
 def test_a_budget_ends_the_reasoning_and_a_schema_binds_what_follows(model, budget):
     if not model.reasoning_format:
