@@ -20,6 +20,7 @@ from llmc.compiler.nn.encoder import Encoder
 from llmc.compiler.nn.layers import Linear, Weighted
 from llmc.compiler.nn.medusa import Head
 from llmc.compiler.nn.ops import Trace
+from llmc.compiler.nn.text_encoder import TextEncoder, pooled_step
 from llmc.compiler.passes.lora import add_lora
 from llmc.compiler.passes.quantize import quantize
 from llmc.compiler.passes.shard import shard
@@ -41,12 +42,12 @@ def trace_model(
     config: ModelConfig, target: Target, capture: str = "", fp8_cache: bool = False, lora_rank: int = 0
 ) -> Graph:
     arch, dtype, ranks = config.architecture, config.quantization.dtype, config.tensor_parallel_shards
-    model = Decoder(arch)
+    model, pooling = TextEncoder(arch) if arch.bidirectional else Decoder(arch), config.pooling
     encoder = Encoder(config.vision.encoder, arch.hidden_size) if config.vision else None
     layers = _fit([model, encoder] if encoder else [model], config)
     lora = add_lora(model, lora_rank, dtype) if lora_rank else None
     groups = model.cache_groups(FP8 if fp8_cache else dtype, config.context_window_size)
-    stride = model.head.packed_rows * ranks
+    stride = 0 if pooling else model.head.packed_rows * ranks
 
     chunk = config.prefill_chunk_size
     bounds = {"tokens": chunk, "wanted": chunk, "rows": min(SAMPLE_ROWS, chunk)}
@@ -55,6 +56,8 @@ def trace_model(
 
     def step(**inputs: nn.Tensor) -> tuple[nn.Tensor, ...]:
         trace.lora = {"weights": inputs["adapters"], "groups": inputs["tail"]} if lora else None
+        if pooling:
+            return (pooled_step(trace, model, inputs, groups, pooling.mode),)
         hidden = model.step(trace, inputs, groups)
         captured, trace.captured = trace.captured or {}, None
         if capture:
@@ -86,7 +89,7 @@ def trace_model(
         "logits": _method(trace, functools.partial(model.logits, trace), {"hidden": _floats("rows", arch.hidden_size)}),
         "sample": _method(trace, sample, sampling),
     }
-    encoder_sizes = None
+    methods, encoder_sizes = {"step": methods["step"]} if pooling else methods, None
     if encoder:
         methods["encode"], encoder_sizes = _encode_method(encoder, trace)
     module, parameters = _export(layers, methods, trace)
@@ -107,6 +110,8 @@ def trace_model(
         "padding_share": 1 - stored / laid_out,
         "captured": tuple(captured_names),
         "encoder": encoder_sizes,
+        "pooled": pooling is not None,
+        "whole_prompts": config.whole_prompts,
         "lora": lora,
     }
     return Graph(module, facts)

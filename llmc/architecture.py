@@ -79,7 +79,7 @@ class Attention(Frozen):
 class Mlp(Frozen):
     type: Literal["mlp"] = "mlp"
     intermediate_size: PositiveInt
-    activation: Literal["silu", "gelu_tanh", "relu2"] = "silu"
+    activation: Literal["silu", "gelu_tanh", "gelu", "relu2"] = "silu"
     gated: bool = True
     bias: bool = False
 
@@ -197,6 +197,10 @@ class Architecture(Frozen):
     tied_embeddings: bool = False
     embedding_scale: PositiveFloat = 1.0
     learned_positions: NonNegativeInt = 0  # rows of a position table that is added to the embeddings
+    token_types: PositiveInt = 1  # that table has so many rows for each type in turn; a pair's second text has type 1
+    # An encoder such as BERT: a token sees its whole text, `norm` follows the embeddings, and post-norms replace the
+    # residual stream with the norm of each sum.
+    bidirectional: bool = False
     layer_inputs: LayerInputs | None = None
     norm: Literal["rms", "layer"] = "rms"  # layer norms have a bias
     norm_eps: PositiveFloat = 1e-5
@@ -255,7 +259,9 @@ class Architecture(Frozen):
         hidden, vocabulary = Extent(self.hidden_size), (Extent(self.vocab_size, "vocabulary"),)
         yield WeightSpec("embed", vocabulary, hidden)
         if self.learned_positions:
-            yield WeightSpec("positions", (Extent(self.learned_positions),), hidden, quantizable=False)
+            yield WeightSpec(
+                "positions", (Extent(self.token_types * self.learned_positions),), hidden, quantizable=False
+            )
         yield vector("norm", hidden, self.norm == "layer")
         if not self.tied_embeddings:
             yield WeightSpec("head", vocabulary, hidden)

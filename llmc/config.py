@@ -16,6 +16,7 @@ from llmc import format_1
 from llmc.architecture import Architecture
 from llmc.errors import LlmcError
 from llmc.files import Frozen, parse, read_json, replacing
+from llmc.pooling import Pooling
 from llmc.vision import Vision
 from llmc.weight_format import WeightFormat
 
@@ -54,13 +55,16 @@ class ModelConfig(Frozen):
     sampling: SamplingDefaults = SamplingDefaults()
     vision_left_out: bool = False  # the checkpoint has a vision tower, and only its text model was converted
     vision: Vision | None = None  # not written for a text model
+    pooling: Pooling | None = None  # likewise for a model that generates
 
     @model_serializer(mode="wrap")
     def _fields(self, usual: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in usual(self).items() if key != "vision" or value}
+        return {key: value for key, value in usual(self).items() if key not in ("vision", "pooling") or value}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.architecture.bidirectional and not self.pooling:
+            raise ValueError("an encoder needs pooling")
         if 0 < (positions := self.architecture.learned_positions) < self.context_window_size:
             raise ValueError(f"context_window_size is {self.context_window_size}; the model has {positions} positions")
         if (stop := max(self.stop_token_ids, default=0)) >= (size := self.architecture.vocab_size):
@@ -74,6 +78,11 @@ class ModelConfig(Frozen):
                     f"only up to {rope.longest_context} tokens; `llmc gen_config --context-window-size` chooses them"
                 )
         return self
+
+    @property
+    def whole_prompts(self) -> bool:
+        """Whether a text must go through the model in one step, since its result needs more than the last token."""
+        return self.pooling is not None and (self.pooling.mode != "last" or self.architecture.bidirectional)
 
     @classmethod
     def load(cls, path: Path) -> Self:

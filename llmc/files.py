@@ -37,12 +37,20 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return _read_json(path, dict, "object")
+
+
+def read_list(path: Path) -> list[Any]:
+    return _read_json(path, list, "list")
+
+
+def _read_json(path: Path, kind: type, name: str) -> Any:
     try:
         value = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise LlmcError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}.") from error
-    if not isinstance(value, dict):
-        raise LlmcError(f"{path} should hold a JSON object, not a {type(value).__name__}.")
+    if not isinstance(value, kind):
+        raise LlmcError(f"{path} should hold a JSON {name}, not a {type(value).__name__}.")
     return value
 
 

@@ -82,6 +82,8 @@ def fingerprint(config: ModelConfig | HeadsConfig) -> dict[str, Any]:
     dumped = config.model_dump(mode="json", include=fields)
     if isinstance(config, ModelConfig) and config.vision:
         dumped["vision"] = config.vision.encoder.model_dump(mode="json")
+    if isinstance(config, ModelConfig) and config.pooling:
+        dumped["pooling"] = config.pooling.mode
     return flatten(dumped)
 
 
@@ -162,6 +164,8 @@ class Metadata(Frozen):
     captured: tuple[str, ...] = ()  # the activations that `step` returns after the hidden states
     heads: int = 0  # in a library of Medusa heads, which has no cache and no kernels; each has as many parameters
     encoder: EncoderSizes | None = None
+    pooled: bool = False  # `step` gives a vector for each sequence, and is the only function
+    whole_prompts: bool = False  # see ModelConfig
     lora: LoraLayout | None = None  # with it, `step` takes the adapters' slots last
 
     def size(self, field: str) -> int:

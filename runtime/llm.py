@@ -22,6 +22,8 @@ from llmc.runtime.client.generation import Generation
 from llmc.runtime.client.outputs import Delta, Output, to_delta
 from llmc.runtime.deploy.deployment import Deployment, prepare
 from llmc.runtime.frontend.chat_settings import ChatSettings
+from llmc.runtime.frontend.events import Update, vectors_of
+from llmc.runtime.frontend.pooling_requests import EmbeddingRequest, RerankRequest, TextsRequest
 from llmc.runtime.frontend.prepared import PreparedRequest
 from llmc.runtime.frontend.prompt import Prompt, Text
 from llmc.runtime.frontend.requests import ChatRequest, CompletionRequest, DetokenizeRequest
@@ -31,6 +33,7 @@ from llmc.runtime.messages.request import RequestError
 Messages = Sequence[Mapping[str, Any]]
 Result = TypeVar("Result")
 NOT_OPTIONS = frozenset({"prompt", "messages", "stream", "stream_options"})
+NOT_OPTIONS |= {"input", "encoding_format", "query", "documents", "top_n", "return_documents"}
 URL = re.compile(r"data:|[a-z]+://", re.IGNORECASE)
 
 
@@ -183,6 +186,20 @@ class LLM:
         is_chat = isinstance(given[0] if isinstance(given, list) and given else given, Mapping)
         return self._stream(self._chat(given, options) if is_chat else self._completion(given, options))
 
+    def embed(self, texts: Text | Sequence[Text], **options: Any) -> np.ndarray:
+        """float32 [texts, dimensions], for a text or each of a list."""
+        self._client.check_task("embed")
+        given = _plain(texts)
+        many = isinstance(given, list) and not (given and isinstance(given[0], int))
+        request = _parse(EmbeddingRequest, options, input=[_plain(text) for text in given] if many else [given])
+        return self._client.head.embeddings(self._pool(request), request.dimensions)
+
+    def rerank(self, query: str, documents: Sequence[str], **options: Any) -> np.ndarray:
+        """Each document's score for the query, in the order given. The higher, the more relevant."""
+        self._client.check_task("rerank")
+        request = _parse(RerankRequest, options, query=query, documents=_plain(documents))
+        return self._client.head.scores(self._pool(request))
+
     def load_lora(self, name: str, adapter: str | Path) -> None:
         """Make a PEFT adapter available as `model=name`. It needs a free slot: see the override max_loras."""
         self._thread.call(self._client.load_adapter(name, str(adapter)))
@@ -224,6 +241,10 @@ class LLM:
 
     def _prepare(self, request: ChatRequest | CompletionRequest) -> PreparedRequest:
         return self._client.prepare(dataclasses.replace(request.to_prompt(), adapter=request.model))
+
+    def _pool(self, request: TextsRequest) -> list[bytes]:
+        prepared = self._client.prepare_pooled(request, request.model)
+        return vectors_of(self._thread.call(_updates(self._client, prepared)))
 
     def _run(self, requests: list[PreparedRequest]) -> list[Output]:
         outputs = self._thread.call(_gather(self._client, requests))
@@ -274,6 +295,14 @@ def _parse(kind: type[Request], options: dict[str, Any], **subject: object) -> R
 
 async def _submit(client: EngineClient, prepared: PreparedRequest) -> Generation:
     return client.submit(prepared, f"request-{prepared.engine_requests[0].id}")
+
+
+async def _updates(client: EngineClient, prepared: PreparedRequest) -> list[Update]:
+    generation = await _submit(client, prepared)
+    try:
+        return await generation.read_all()
+    finally:
+        generation.cancel()
 
 
 async def _unload(client: EngineClient, name: str) -> None:

@@ -15,6 +15,7 @@ from llmc.compiler.checkpoint.matrix_formats import format_of
 from llmc.compiler.checkpoint.mixed import Mixed
 from llmc.compiler.checkpoint.modules import Modules
 from llmc.compiler.checkpoint.peft import PeftAdapter
+from llmc.compiler.checkpoint.pooling import PooledCheckpoint
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.checkpoint.tokenizer import read_tokenizer, tokenizer_settings
 from llmc.compiler.families.registry import VISION_FAMILIES, describe, describe_vision
@@ -23,6 +24,7 @@ from llmc.config import MLC_CONFIG
 from llmc.errors import LlmcError
 from llmc.files import nearest_existing
 from llmc.hub import ADAPTER_CONFIG
+from llmc.pooling import MODULES_FILE, default_scheme, pools
 from llmc.quantization.importer import Importer, Tensor
 from llmc.weight_format import MatrixFormat, WeightFormat
 
@@ -57,6 +59,8 @@ class Checkpoint:
         self.is_mlc = self.source.config_file.name == MLC_CONFIG
         self.sizes = mlc.sizes(self.config) if self.is_mlc else {}  # fields of ModelConfig
         packing: Importer | Mixed | None = None
+        self.pooled: PooledCheckpoint | None = None
+        self.source.fetch(MODULES_FILE)
         if self.gguf:
             self.described = self.gguf.renamed(describe(self.config, context, model_type))
         elif self.is_mlc:
@@ -67,6 +71,10 @@ class Checkpoint:
         elif (kind := str(model_type or self.config.values.get("model_type"))) in VISION_FAMILIES:
             self.described = describe_vision(self.config, self._image_processor(), context, kind)
             packing = find_importer(self.source, self.config) or find_importer(self.source, self.described.text)
+        elif pools({**self.config.values, "model_type": kind}, self.source.folder):
+            self.pooled = PooledCheckpoint(self.source, self.config, context, model_type)
+            self.described, self.sizes = self.pooled.described, self.pooled.sizes
+            packing = find_importer(self.source, self.config)
         else:
             self.described = describe(self.config, context, model_type)
             packing = find_importer(self.source, self.config)
@@ -85,6 +93,8 @@ class Checkpoint:
             named = modules or Modules(self.source.name, None, self.described.family, self.described.architecture)
             found = functools.partial(named.formats, of_source=None if modules else self._stated_format)
             own = format_of(self.mixed.name, self.mixed.dtype, named.all, found)
+        if self.pooled and not own:
+            quantization = quantization or default_scheme(self.described.model_type)
         format = choose_format(
             own, quantization, (modules or self.described).architecture.tied_embeddings, embedding_bits
         )
@@ -105,8 +115,11 @@ class Checkpoint:
             found = mlc.open_tensors(source) if self.is_mlc else tensors.open_tensors(source)
         found = self.mixed.gather(found) if self.mixed else found
         found = self._merged(self._adapter, found) if self._adapter else found
+        found, projections = self.pooled.split(found) if self.pooled else (found, {})
         encoder = vision_source and EncoderModules(source.name, _plain(found), vision_source, architecture.hidden_size)
-        return Modules(source.name, found, self.described.family, architecture, self.importer, encoder)
+        modules = Modules(source.name, found, self.described.family, architecture, self.importer, encoder)
+        modules.extras = projections
+        return modules
 
     def tokenizer(self) -> tuple[Tokenizer | None, dict[str, Any]]:
         """With its settings, as tokenizer_config.json has them."""

@@ -81,6 +81,7 @@ class Modules:
             self.architecture = architecture.model_copy(update={"tied_embeddings": False})
         self.all = list(self.architecture.weights())
         self.left_out: list[str] = []  # the parts of the checkpoint that llmc does not run
+        self.extras: dict[str, np.ndarray] = {}  # stored as they are
         self.named = {module.name: module for module in self.all}
         if tensors is not None:
             used = {name for module in self.all for one in module.each() for name in self._check(one)}

@@ -84,8 +84,8 @@ def convert_weight(
 def _store(modules: Modules, format: WeightFormat, output: Path, fit: Fit | None) -> Converted:
     encoder = modules.encoder
     specs = [*modules.all, *(encoder.all if encoder else ())]
-    orders = _folded_orders(modules, format)
-    tensors = layout(specs, format) | {name: (order.dtype, order.shape) for name, order in orders.items()}
+    extras = modules.extras | _folded_orders(modules, format)
+    tensors = layout(specs, format) | {name: (array.dtype, array.shape) for name, array in extras.items()}
     converted = Converted(format, stored_bytes(tensors), parameter_count(specs))
     _check_room(output, converted.size)
     with (
@@ -99,8 +99,8 @@ def _store(modules: Modules, format: WeightFormat, output: Path, fit: Fit | None
                 write(name, _narrow(array, tensors[name][0], origin))
             advance(math.prod(module.shape))
 
-        for name, order in orders.items():
-            write(name, order)
+        for name, array in extras.items():
+            write(name, _narrow(array, array.dtype, name))
         for module in modules.all:
             for one in module.each():
                 for piece in format.pieces(one):

@@ -9,6 +9,7 @@ import pydantic
 
 from llmc.architecture import Architecture
 from llmc.compiler.families import (
+    bert,
     gemma,
     glm,
     glm4_moe,
@@ -37,6 +38,7 @@ from llmc.compiler.families.family import Family, VisionFamily
 from llmc.compiler.families.rope import default_context
 from llmc.compiler.families.settings import Settings
 from llmc.errors import LlmcError
+from llmc.pooling import ENCODER_TYPES
 from llmc.vision import Vision
 
 FAMILIES = {
@@ -73,6 +75,7 @@ FAMILIES = {
     "ministral3": ministral3.MINISTRAL3,
     "mistral3": ministral3.MINISTRAL3,
     "olmo3": olmo3.OLMO3,
+    **dict.fromkeys(ENCODER_TYPES, bert.BERT),
 }
 VISION_FAMILIES = {
     "internvl_chat": internvl.INTERNVL_CHAT,

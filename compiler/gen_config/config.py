@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llmc.compiler.checkpoint.checkpoint import Checkpoint
+from llmc.compiler.gen_config.pooling import read_pooled_text_files
 from llmc.compiler.gen_config.text import read_text_files
 from llmc.config import ModelConfig, SamplingDefaults
 from llmc.errors import LlmcError
@@ -59,7 +60,10 @@ def gen_config(
     generation_file = source.config_file.name if checkpoint.is_mlc else "generation_config.json"
     generation = checkpoint.gguf.generation if checkpoint.gguf else source.json(generation_file)
     fields["sampling"] = _sampling(generation, source.folder / generation_file)
-    text = read_text_files(checkpoint, conv_template, generation)
+    if checkpoint.pooled:
+        text = read_pooled_text_files(checkpoint, checkpoint.pooled, conv_template)
+    else:
+        text = read_text_files(checkpoint, conv_template, generation)
     config = parse(ModelConfig, fields | text.fields, model)
     if config.context_window_size > described.trained_context:
         log.warning(f"Note: the model was made for {described.trained_context} tokens, and may do badly past that.")
@@ -74,6 +78,7 @@ def _fields(checkpoint: Checkpoint, format: WeightFormat) -> dict[str, Any]:
         "model_type": (vision_source or described).model_type,
         "vision": vision_source and vision_source.vision,
         "vision_left_out": not vision_source and "vision_config" in checkpoint.config,
+        "pooling": checkpoint.pooled and checkpoint.pooled.pooling,
         "architecture": described.architecture,
         "quantization": format,
         "context_window_size": described.context_window_size,

@@ -85,7 +85,7 @@ def read_text_files(checkpoint: Checkpoint, conv_template: str | None, generatio
             template = choose_template(stated)
     if (vision_source := described.vision_source) and vision_source.family.template and not template:
         template = vision_source.family.template(checkpoint.config, opening)
-    template = template or _own_template(checkpoint, settings, tokenizer) or _family_template(checkpoint, tokenizer)
+    template = template or own_template(checkpoint, settings, tokenizer) or _family_template(checkpoint, tokenizer)
     if vision_source:
         mark_image_tokens(tokenizer, vision_source.vision.tiling, source.name)
         template = template and with_images(template, vision_source.vision.tiling, tokens)
@@ -129,7 +129,7 @@ def _opening(tokenizer: Tokenizer) -> str:
     return "".join(encoded.tokens[: encoded.special_tokens_mask.index(0)])
 
 
-def _own_template(checkpoint: Checkpoint, settings: Mapping[str, Any], tokenizer: Tokenizer) -> Template | None:
+def own_template(checkpoint: Checkpoint, settings: Mapping[str, Any], tokenizer: Tokenizer) -> Template | None:
     source = checkpoint.tokenizer_source
     source.fetch(TEMPLATE_FILE, "chat_template.json", _TOOL_USE_FILE)
     path = source.find(TEMPLATE_FILE)

@@ -76,6 +76,7 @@ class Attention(Block):
         super().__init__(weights, norm_eps)
         self.spec, self.output = spec, self.matrices["out"]
         self.heads, self.kv_heads = spec.heads, spec.kv_heads  # on this rank
+        self.causal = True
 
     def split(self, ranks: int) -> dict[str, Split]:
         heads = splits.by_heads(self.heads, self.kv_heads, 1, ranks).axes["queries"]
@@ -106,6 +107,7 @@ class Attention(Block):
             qkv=qkv,
             heads=self.heads,
             head_dim=spec.head_dim,
+            causal=self.causal,
             **{kind: self.norms[kind].arguments for kind in ("query_norm", "key_norm") if spec.qk_norm},
             rope=spec.rope and inputs.ropes[spec.rope],
             **inputs.cache_arguments,

@@ -111,7 +111,7 @@ class Decoder(Block):
             if rows is not None and layer_inputs is not None:
                 layer_inputs = ops.gather_rows(trace, layer_inputs, rows)
             layer.finish(trace, stream, layer_inputs)
-        if all_tokens:
+        if all_tokens and inputs["rows"] is not None:
             stream.keep(inputs["rows"])
         return stream.settled()
 

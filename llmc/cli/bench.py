@@ -98,7 +98,7 @@ def command(
     longest = prompt_tokens + bench.most_new_tokens(largest, prompt_tokens, new_tokens)
     sizes = {"max_num_sequence": largest, "max_total_seq_length": largest * (longest + PAGE_TOKENS)}
     model["overrides"] = sizes | parse_overrides(model["overrides"], OVERRIDE_KEYS)
-    deployment = prepare(**model)
+    deployment = prepare(**model, generating=True)
     sampling, vocabulary = SamplingParams(temperature=temperature, top_p=top_p), deployment.config.tokenizer_size
     with contextlib.closing(Executor(deployment)) as executor:
         bench.check_room(executor.limits, largest, prompt_tokens, new_tokens)

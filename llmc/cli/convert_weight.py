@@ -69,6 +69,8 @@ def command(
             checkpoint = Checkpoint(model, model_type=model_type)  # faults in the flags show before the long work
             checkpoint.format(quantization, embedding_bits)
             checkpoint.check_output(output)
+            if checkpoint.pooled:
+                raise LlmcError("q4f16_cal is for models that generate. Leave --quantization out, for 8 bits.")
             if weights:
                 raise LlmcError("q4f16_cal takes no --source. Give the folder that has the weights as MODEL.")
             if lora_adapter:

@@ -70,7 +70,7 @@ def command(
         sizes = {ModelConfig.load(each).tokenizer_size for each in (folder, other)}
         if cut(reference, other) != tokens or len(sizes) > 1:
             raise LlmcError(f"{reference} has another tokenizer than {model}. Give the checkpoint that it came from.")
-        baseline = prepare(other, device=device, mode="interactive", overrides=room)
-    scored = prepare(folder, model_lib=model_lib, device=device, mode="interactive", overrides=room)
+        baseline = prepare(other, device=device, mode="interactive", overrides=room, generating=True)
+    scored = prepare(folder, model_lib=model_lib, device=device, mode="interactive", overrides=room, generating=True)
     report = score(scored, baseline, tokens)
     click.echo(json.dumps(report) if as_json else "\n".join(_LINES[key].format(value) for key, value in report.items()))

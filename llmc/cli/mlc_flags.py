@@ -67,8 +67,8 @@ SERVE = together(
     meaningless("--allow-credentials", "llmc uses no cookies", is_flag=True),
     meaningless("--allow-methods", "--allow-origins alone decides who is let in"),
     meaningless("--allow-headers", "--allow-origins alone decides who is let in"),
-    unsupported("--embedding-model", "It serves no embeddings."),
-    unsupported("--embedding-model-lib", "It serves no embeddings."),
+    unsupported("--embedding-model", "Give that model a server of its own."),
+    unsupported("--embedding-model-lib", "Give that model a server of its own."),
 )
 MODEL_TYPE = click.option(
     "--model-type",

@@ -72,7 +72,7 @@ def command(
 
     requests = _read_prompts(prompts) if prompts else None
     _check_output(output)
-    deployment = prepare(model, overrides={"max_num_sequence": own_text.BATCH}, **library)
+    deployment = prepare(model, overrides={"max_num_sequence": own_text.BATCH}, generating=True, **library)
     arch = deployment.config.architecture
     if tokens > (most := available_host_memory() // 2 // (4 * arch.hidden_size)):
         raise LlmcError(f"the hidden states of {tokens:,} tokens do not fit in memory. Give --tokens {most} or less.")

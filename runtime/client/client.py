@@ -22,12 +22,20 @@ if TYPE_CHECKING:  # slow to import, so that is put off until the engine is load
     from llmc.runtime.client.generation import Generation
     from llmc.runtime.deploy.deployment import Deployment
     from llmc.runtime.frontend.chat_settings import ChatSettings
+    from llmc.runtime.frontend.pooling_head import PoolingHead
+    from llmc.runtime.frontend.pooling_requests import TextsRequest
     from llmc.runtime.frontend.prepared import PreparedRequest
     from llmc.runtime.frontend.processor import InputProcessor
     from llmc.runtime.frontend.prompt import Prompt
 
 log = logging.getLogger("llmc")
 Observer = Callable[["Generation"], None]
+Task = Literal["generate", "embed", "rerank"]
+WAYS = {
+    "generate": "/v1/chat/completions, /v1/completions, /v1/responses and /v1/messages, or LLM.chat and LLM.generate",
+    "embed": "/v1/embeddings, or LLM.embed",
+    "rerank": "/v1/rerank, /v2/rerank and /rerank, or LLM.rerank",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +55,7 @@ class EngineClient:
     """
 
     _processor: "InputProcessor"
+    head: "PoolingHead"  # only if the model embeds or reranks
 
     def __init__(self, engine: EngineHandle, deployment: "Deployment", settings: EngineSettings) -> None:
         self.model_name, self.takes_images = deployment.name, deployment.config.vision is not None
@@ -71,6 +80,12 @@ class EngineClient:
         from llmc.runtime.frontend.processor import InputProcessor
 
         self._processor = InputProcessor(self._deployment.folder, self._deployment.config, self._settings.chat)
+        deployment = self._deployment
+        if pooling := deployment.config.pooling:
+            from llmc.runtime.frontend.pooling_head import PoolingHead
+
+            weights = None if deployment.random_weights else deployment.stored_weights()
+            self.head = PoolingHead(pooling, deployment.config.architecture.hidden_size, weights)
         meanwhile()
         await self._supervisor.wait_ready()
         log.info("%s", self._processor.describe_chat())
@@ -148,8 +163,20 @@ class EngineClient:
 
     # ---- Requests
 
+    def check_task(self, task: Task) -> None:
+        own = pooling.task if (pooling := self._deployment.config.pooling) else "generate"
+        if task != own:
+            raise RequestError(f"This model cannot {task}. It can {own}, through {WAYS[own]}.", "model")
+
+    def prepare_pooled(self, request: "TextsRequest", adapter: str | None) -> "PreparedRequest":
+        """As `prepare`, for a model that has passed `check_task`. `head` makes the results of its vectors."""
+        if (dimensions := getattr(request, "dimensions", None) or 0) > self.head.width:
+            raise RequestError(f"dimensions: {dimensions} is more than the model's {self.head.width}.", "dimensions")
+        return dataclasses.replace(self._processor.prepare_pooled(request, self.limits), adapter=adapter)
+
     def prepare(self, prompt: "Prompt") -> "PreparedRequest":
         """Check, render and tokenize. Raises RequestError if the model cannot take the prompt."""
+        self.check_task("generate")
         prepared = self._processor.prepare(prompt, self.limits)
         return prepared if prompt.adapter is None else dataclasses.replace(prepared, adapter=prompt.adapter)
 

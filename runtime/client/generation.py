@@ -6,7 +6,7 @@ import math
 import time
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llmc.runtime.client.outputs import Output, fill_outputs
 from llmc.runtime.client.supervisor import Supervisor
@@ -34,6 +34,7 @@ class Choice:
         # Weak, so that prompts and pixels are freed when the request ends, without waiting for the cycle collector.
         self._generation: Generation = weakref.proxy(generation)
         self._index, self._supervisor = index, supervisor
+        assert prepared.new_detokenizer
         self._detokenizer = prepared.new_detokenizer()
         self._text = self._detokenizer.text
         self._without_logprob = frozenset() if prepared.stop_token_logprob else request.stop_tokens
@@ -115,6 +116,22 @@ class Choice:
         self._generation.put(update, len(text))
 
 
+class PooledChoice(Choice):
+    """Its one update has a vector."""
+
+    reasoning_tokens = 0
+
+    def __init__(self, generation: "Generation", index: int, request: EngineRequest, supervisor: Supervisor) -> None:
+        self.request, self._index, self._generation = request, index, weakref.proxy(generation)
+        self.tokens = self.cached_tokens = 0
+
+    def on_scores(self, samples: list[Any]) -> None:
+        self._generation.put(Update(self._index, (), vector=samples[0]), len(samples[0]))
+
+    def on_finish(self, reason: Finish) -> None:
+        self._generation.finish_choice()
+
+
 class Generation:
     """For the event loop's thread only. Whoever submits a request must wait for its end, or `cancel` it."""
 
@@ -132,7 +149,8 @@ class Generation:
         self.on_unread: Callable[[int], None] = lambda nbytes: None
         self.reads = 0
         self.read_bytes = 0  # that the updates of the last read take
-        self.choices = [Choice(self, at, request, supervisor) for at, request in enumerate(prepared.engine_requests)]
+        kind = Choice if prepared.new_detokenizer else PooledChoice
+        self.choices = [kind(self, at, request, supervisor) for at, request in enumerate(prepared.engine_requests)]
         self._unfinished = len(self.choices)
         self._supervisor, self._on_end = supervisor, on_end
         self._unread: list[Update] = []
@@ -205,7 +223,7 @@ class Generation:
     def put(self, update: Update, echoed: int = 0) -> int:
         """Queue an update for the reader. Returns `reads`, which changes when that has taken it.
 
-        `echoed` counts the characters of a prompt that it repeats.
+        `echoed` counts the characters of a prompt that it repeats, or the bytes of its vector.
         """
         self._unread.append(update)
         if update.logprobs or echoed or not len(self._unread) % 256:

@@ -36,6 +36,11 @@ def scratch_size(metadata: Metadata) -> int:
     return round_up(max(metadata.scratch_bytes, widest_strip + 3 * ALIGNMENT), ALIGNMENT)
 
 
+def result_bytes(metadata: Metadata) -> int:
+    """Of what a step gives for each of its rows."""
+    return 4 * metadata.hidden_size if metadata.pooled else SAMPLED_TOKEN.struct.size
+
+
 def journal_shapes(metadata: Metadata, spare_indices: int) -> list[tuple[int, ...]]:
     """For each group of states. Without speculation they are empty."""
     return [group.journal_shape(MAX_TREE_TOKENS if spare_indices else 0) for group in metadata.state_groups]
@@ -56,7 +61,7 @@ def buffer_sizes(metadata: Metadata, limits: EngineLimits, spare_indices: int = 
         workspace=metadata.workspace_bytes + metadata.logits_bytes,
         scratch=scratch_size(metadata),
         inputs=4 * packing.most_words(limits, metadata.logit_stride, spare_indices),
-        samples=SAMPLED_TOKEN.struct.size * limits.prefill_chunk_size,
+        samples=result_bytes(metadata) * (limits.max_num_sequence if metadata.pooled else limits.prefill_chunk_size),
         counts=4 * seq_indices * metadata.logit_stride,
         last_tokens=4 * seq_indices,
     )

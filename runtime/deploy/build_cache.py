@@ -22,6 +22,7 @@ from llmc.files import cache_home, read_json
 from llmc.heads import HEADS_FILE, MODEL_TYPE, HeadsConfig
 from llmc.hub import CONFIG, Snapshot, hub_name
 from llmc.metadata import fingerprint
+from llmc.pooling import MODULES_FILE, default_scheme, pools
 from llmc.quantization.importer import CONFIG_KEYS, SIDE_FILES
 from llmc.runtime.system.children import start_module
 from llmc.targets import Target
@@ -93,7 +94,8 @@ def _default_for(source: Path | None) -> str | None:
     parts = [part for part in (config, config.get("text_config"), config.get("llm_config")) if isinstance(part, dict)]
     stated = any(part.get(key) is not None for part in parts for key in CONFIG_KEYS)
     beside = any(source.with_name(name).exists() for name in SIDE_FILES)
-    return None if stated or beside or source.name == MLC_CONFIG else DEFAULT_QUANTIZATION
+    usual = default_scheme(config.get("model_type")) if pools(config, source.parent) else DEFAULT_QUANTIZATION
+    return None if stated or beside or source.name == MLC_CONFIG else usual
 
 
 def library(folder: Path, config: ModelConfig | HeadsConfig, target: Target, overrides: Mapping[str, Any]) -> Path:
@@ -119,6 +121,7 @@ def _local_source(path: Path) -> tuple[Path | None, Any]:
         files = [file for file in map(gguf.with_name, gguf_names.part_names(gguf.name)) if file.exists()]
     else:
         files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
+        files += sorted(file for file in path.glob("[0-9]*_*/*") if file.is_file())  # sentence-transformers' modules
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return gguf or _config_in(path), (path.resolve(), stamps)
 
@@ -131,7 +134,7 @@ def _hub_source(model: str) -> tuple[Path | None, Any]:
     snapshot = Snapshot(name)
     if snapshot.gguf:
         return snapshot.folder / snapshot.gguf, (snapshot.folder.parents[1].name, snapshot.folder.name, snapshot.gguf)
-    snapshot.fetch(*SIDE_FILES)
+    snapshot.fetch(*SIDE_FILES, MODULES_FILE)
     return _config_in(snapshot.folder), (name.partition("@")[0], snapshot.folder.name)
 
 

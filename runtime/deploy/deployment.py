@@ -119,8 +119,12 @@ def prepare(
     additional_models: str | Path | None = None,
     lora_modules: lora.Named | None = None,
     allow_lora_updates: bool = False,
+    generating: bool = False,
 ) -> Deployment:
-    """`model` is a converted folder, a checkpoint or a Hub name. What is missing is built once, into the cache."""
+    """`model` is a converted folder, a checkpoint or a Hub name. What is missing is built once, into the cache.
+
+    `generating` refuses a model that embeds or reranks.
+    """
     given = parse_overrides(overrides, OVERRIDE_KEYS)
     engine_config, (kind, gpus) = read_engine_config(mode, given, device_memory, speculative_mode), parse_device(device)
     proposer, proposer_lib = drafts.additional_model(
@@ -134,6 +138,8 @@ def prepare(
     _refuse_heads(folder, model)
     config = ModelConfig.load(folder)
     weights = None if random_weights else StoredWeights(folder)
+    if config.pooling and (speculative_mode != "disable" or generating):
+        raise LlmcError(f"{model} generates no text, which this needs. It can {config.pooling.task}: use `llmc serve`.")
     check_quantization(folder, config, quantization)
     if weights:
         check_format(folder, config.quantization, weights.format)
@@ -197,7 +203,9 @@ def _prepare_draft(main: Deployment, model: str, library: Path | None) -> Deploy
     drafts.check_same_vocabulary(main.folder, main.config, folder, config, model)
     device = f"cuda:{main.gpus[0]}" if main.gpus else "cpu"
     sizes = {"tensor_parallel_shards": 1} if library else DRAFT_SIZES
-    return prepare(folder, model_lib=library, device=device, overrides=sizes, random_weights=main.random_weights)
+    return prepare(
+        folder, model_lib=library, device=device, overrides=sizes, random_weights=main.random_weights, generating=True
+    )
 
 
 def _controller_address(text: str | None, hosts: int) -> tuple[str, int] | None:

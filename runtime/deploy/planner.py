@@ -115,12 +115,18 @@ def make_plan(
     context = engine_config.context_window_size or metadata.size("context_window_size")
     chunk = engine_config.prefill_chunk_size or metadata.size("prefill_chunk_size")
     by_mode = {"local": LOCAL_SEQUENCES, "interactive": 1, "server": metadata.size("max_batch_size")}
+    if metadata.pooled:  # a single request may bring many texts, which take little memory each
+        by_mode = dict.fromkeys(by_mode, by_mode["server"])
+    if metadata.whole_prompts:
+        context = min(context, chunk)
     sequences = min(
         engine_config.max_num_sequence or by_mode[engine_config.mode], metadata.size("max_batch_size"), chunk
     )
     while True:
         limits = EngineLimits(0, sequences, chunk, context, TILE_SLOTS if metadata.encoder else 0)
-        limits = limits._replace(lora_slots=engine_config.max_loras)
+        limits = limits._replace(
+            lora_slots=engine_config.max_loras, pooled=metadata.pooled, whole_prompts=metadata.whole_prompts
+        )
         cache = CacheSizes(metadata, limits, proposer)
         fixed = _fixed_lines(metadata, engine_config, cache.holding(0), memory, proposer)
         left = budget_of(memory, engine_config) - sum(line.nbytes for line in fixed)
@@ -134,6 +140,8 @@ def make_plan(
         limits = cache.exactly(pages_for(engine_config.max_total_seq_length), left)
     else:
         tokens = {"local": min(context, LOCAL_TOKENS), "interactive": context, "server": sequences * context}
+        if metadata.whole_prompts:  # two steps in flight, and the pages that their texts leave partly empty or spare
+            tokens = dict.fromkeys(tokens, 2 * (chunk + PAGE_TOKENS * sequences))
         for_snapshots = cache.snapshots_within(left * SNAPSHOT_SHARE) * cache.state_bytes
         limits = cache.within(pages_for(tokens[engine_config.mode]), left - for_snapshots)
         if limits.pages < (least := pages_for(min(context, LEAST_TOKENS))):

@@ -44,7 +44,7 @@ class Scheduler:
     """Batches are recorded in the order scheduled, and at most one may be unrecorded when `schedule` is called."""
 
     def __init__(self, limits: EngineLimits, *, prefix_cache: bool = True) -> None:
-        self.limits = limits
+        self.limits, prefix_cache = limits, prefix_cache and not limits.whole_prompts
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()  # likewise
         self.constrained = 0  # running sequences under a grammar
@@ -121,6 +121,8 @@ class Scheduler:
             admitting &= self._prefill(sequence, budget, batch)
         while admitting and self.waiting and self._free_indices and batch.prefill_tokens < budget:
             sequence = next(iter(self.waiting.values()))
+            if self.limits.whole_prompts and batch.prefill_tokens + sequence.prompt_length > budget:
+                break
             cached = self._cache.match(sequence)
             if sequence.next_digest(cached) in batch.written:
                 break  # one step from now it can share that page, rather than compute it again
@@ -151,7 +153,7 @@ class Scheduler:
                 cursor += span.sample_count
             elif span.sample:
                 if not sequence.ended:
-                    self._record_sample(sequence, samples[cursor])
+                    (self._record_vector if self.limits.pooled else self._record_sample)(sequence, samples[cursor])
                 cursor += 1
 
     def audit(self) -> None:
@@ -273,6 +275,10 @@ class Scheduler:
         self._output.scores.append((sequence.request.id, samples))
         if span.start + len(samples) + 1 == sequence.limit:
             self._finish(sequence, "length")
+
+    def _record_vector(self, sequence: Sequence, vector: object) -> None:
+        self._output.scores.append((sequence.request.id, [vector]))
+        self._finish(sequence, "length")
 
     def _record_sample(self, sequence: Sequence, sampled: SampledToken) -> None:
         request, token = sequence.request, sampled.token

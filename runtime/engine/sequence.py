@@ -21,6 +21,8 @@ class Sequence:
         self.matcher = matcher
         self.prompt_length = len(request.prompt)
         self.limit = min(self.prompt_length + request.max_tokens, longest)  # it ends when it has this many tokens
+        if request.pooled:  # its vector takes the place of one sample, which needs no room
+            self.limit = self.prompt_length + 1
         self.scored = self.prompt_length - 1 if request.scored is None else request.scored  # submitted, like `computed`
         self.pending = 0  # samples that have not come back
         self.digests: list[bytes] = []
@@ -82,6 +84,8 @@ class Sequence:
     def sample_in(self, span: Span) -> None:
         """Make `span`, which reaches the last token, sample the next."""
         span.sample = True
+        if pooled := self.request.pooled:
+            span.pooled = pooled
         early = len(self.tokens) + self.pending - self.prompt_length < self.request.min_tokens
         if self.matcher:
             span.mask = self.matcher.mask()

@@ -6,6 +6,7 @@ from array import array
 from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -75,9 +76,10 @@ class Executor:
             "start" if self.overlap_scheduling else "run", step.words, *step.shape, reply=not self.overlap_scheduling
         )
 
-    def collect(self) -> list[SampledToken]:
+    def collect(self) -> list[Any]:
         words = self._ranks.call("finish") if self.overlap_scheduling else self._ranks.receive()
-        return packing.unpack_samples(words, self._in_flight.popleft())
+        unpack = packing.unpack_vectors if self.limits.pooled else packing.unpack_samples
+        return unpack(words, self._in_flight.popleft())
 
     def keep(self, span: Span, path: Sequence[int]) -> None:
         self._edits.keep(span, path)
@@ -138,7 +140,9 @@ class Executor:
         """Sample one token, so that a model that can answer no request does not start."""
         pages = array("i", [0])
         self.submit([Span(0, [0], 0, pages, SamplingParams(), self.limits.window_pages_for(pages), sample=True)])
-        if self.collect()[0].token < 0:
+        (result,) = self.collect()
+        finite = np.isfinite(np.frombuffer(result, np.float32)).all() if self.limits.pooled else result.token >= 0
+        if not finite:
             overflows = self._metadata.dtype == "float16"
             remedy = "Its values overflow float16: use a scheme in bf16 or f32" if overflows else "Check its checkpoint"
             raise LlmcError(f"{self.deployment.name} gives logits that are not finite, so it cannot answer. {remedy}.")

@@ -70,3 +70,9 @@ class Update:
     events: Sequence[Event]
     token_ids: Sequence[int] = ()
     logprobs: Sequence[Logprob] = ()
+    vector: bytes = b""  # all that a model that pools gives
+
+
+def vectors_of(updates: Iterable[Update]) -> list[bytes]:
+    """In the order of the texts."""
+    return [update.vector for update in sorted(updates, key=lambda update: update.index)]

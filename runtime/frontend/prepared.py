@@ -23,7 +23,7 @@ class Echo:
 class PreparedRequest:
     engine_requests: list[EngineRequest]  # one for each choice: text by text, `n` for each
     n: int
-    new_detokenizer: Callable[[], Detokenizer]  # each choice needs its own
+    new_detokenizer: Callable[[], Detokenizer] | None  # each choice needs its own; None if the model pools
     echoes: Sequence[Echo] = ()  # one for each text, or none
     stop_token_logprob: bool = True
     grammar_param: str = "response_format"  # the field to blame if the engine cannot follow the grammar

@@ -15,6 +15,8 @@ from llmc.runtime.frontend.answer_plan import AnswerPlan, budget_tokens, reasoni
 from llmc.runtime.frontend.chat_prompt import ChatPrompts
 from llmc.runtime.frontend.chat_settings import INLINE_REASONING_FAMILIES, ChatSettings
 from llmc.runtime.frontend.constraints import grammar_for
+from llmc.runtime.frontend.pooling_inputs import PoolingInputs
+from llmc.runtime.frontend.pooling_requests import TextsRequest
 from llmc.runtime.frontend.prepared import Echo, PreparedRequest
 from llmc.runtime.frontend.prompt import Conversation, Prompt, Text
 from llmc.runtime.frontend.stops import Stops, detokenizer_factory, split_stops
@@ -51,6 +53,7 @@ class InputProcessor:
         handovers = [stop for stop in chat.tool_format.stops if stop in self.tokenizer.added]
         self._end_of_turn = split_stops([*config.stop_strings, *chat.stops, *handovers], self.tokenizer.controls)
         self._ids = itertools.count()
+        self._pooling = config.pooling and PoolingInputs(folder, config, config.pooling, self.tokenizer)
         self._images = None
         if config.vision:
             from llmc.runtime.frontend.images.prompt import ImagePrompts
@@ -60,6 +63,8 @@ class InputProcessor:
     def describe_chat(self) -> str:
         """For the start-up log."""
         chat = self._chat
+        if pooling := self._config.pooling:
+            return f"The model can {pooling.task} texts, and generates none."
         if chat.template is None:
             return "The model has no chat template."
         line = f"The tool-call parser is {chat.tool_parser}, and the reasoning parser is {chat.reasoning_parser}."
@@ -105,6 +110,12 @@ class InputProcessor:
             "tools" if plan.enforced else prompt.format_param,
             sum(len(tile.pixels) for tile in inputs[0].tiles),
         )
+
+    def prepare_pooled(self, request: TextsRequest, limits: EngineLimits) -> PreparedRequest:
+        assert self._pooling
+        inputs = self._pooling.encode(request, longest_sequence(limits))
+        requests = [EngineRequest(next(self._ids), ids, 0, pooled=pooled) for ids, pooled in inputs]
+        return PreparedRequest(requests, 1, None)
 
     def tokenize(self, prompt: Prompt, limits: EngineLimits) -> list[int]:
         """The ids that the model would read for a conversation or a single text, whether or not they fit."""

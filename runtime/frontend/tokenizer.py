@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -19,6 +19,7 @@ from llmc.runtime.messages.request import RequestError
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 BLOCK_CHARACTERS = 1 << 16
+BATCH_CHARACTERS = 1 << 19  # that are encoded at once, which bounds the memory that many texts take
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -114,6 +115,24 @@ class FileTokenizer(Tokenizer):
         )
         return [token_of.get(token, token) for token in _encode(inner, text, False)]
 
+    def encode_each(self, inputs: Sequence[tuple[str, ...]], most: int | None) -> Iterator[tuple[list[int], list[int]]]:
+        """Ids and token types, of texts or pairs. Beyond `most` tokens, the longer of a pair is cut first."""
+        given = [texts[0] if len(texts) == 1 else texts for texts in inputs]
+        longest = max((sum(map(len, texts)) for texts in inputs), default=0)
+        size = max(1, BATCH_CHARACTERS // (longest + 1))
+        batches = (self._inner.encode_batch_fast(given[at : at + size]) for at in range(0, len(given), size))
+        for encoding in itertools.chain.from_iterable(batches):
+            ids, types = encoding.ids, encoding.type_ids
+            if most is not None and len(ids) > most:
+                kept = _truncated(encoding.sequence_ids, most)
+                ids, types = [ids[index] for index in kept], [types[index] for index in kept]
+            yield ids, types
+
+    def head(self, text: str, tokens: int) -> str:
+        """The start of the text that has so many tokens."""
+        offsets = self._inner.encode_batch([text], add_special_tokens=False)[0].offsets
+        return text if len(offsets) <= tokens else text[: offsets[tokens][0]]
+
     def starts(self, text: str) -> list[int]:
         return [start for start, _ in self._inner.encode_batch([text])[0].offsets]
 
@@ -188,6 +207,15 @@ def any_of(strings: Iterable[str]) -> re.Pattern[str]:
         return re.escape(shared) + (f"(?:{'|'.join(reversed(groups))})" if len(groups) > 1 else "")
 
     return re.compile(branches(ordered) if (ordered := sorted(set(strings))) else "(?!)")
+
+
+def _truncated(owners: list[int | None], most: int) -> list[int]:
+    """The places to keep, given which text each is from. Special tokens are from neither, and all stay."""
+    places = [[index for index, owner in enumerate(owners) if owner == text] for text in (None, 0, 1)]
+    shorter, longer = sorted(places[1:], key=len)
+    room = max(0, most - len(places[0]))
+    shorter = shorter[: room // 2]
+    return sorted(places[0] + shorter + longer[: room - len(shorter)])
 
 
 def _encode(inner: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

@@ -55,7 +55,8 @@ def most_words(limits: EngineLimits, vocabulary: int, spare_indices: int) -> int
     """The size of the largest step, and of the biases that lie after it."""
     chunk, sequences, tables = limits.prefill_chunk_size, limits.max_num_sequence, limits.tables
     mask = -(-vocabulary // 32)
-    per_sequence = tables * max(2, pages_for(limits.context_window_size)) + 2 * MAX_SPAN_BIASES + mask
+    biases = 0 if limits.pooled else 2 * MAX_SPAN_BIASES
+    per_sequence = tables * max(2, pages_for(limits.context_window_size)) + biases + mask
     tail = sequences * per_sequence + spare_indices * mask + lora_groups(chunk, limits.lora_slots) * LORA_GROUP.words
     return sections(Shape(chunk, sequences, chunk), tables)["tail"][0] + round_up(tail, 4)
 
@@ -67,6 +68,8 @@ def _graph_batches(max_num_sequence: int) -> list[int]:
 
 def graph_shapes(limits: EngineLimits, draft_tokens: int) -> tuple[Shape, ...]:
     """The steps that get a CUDA graph: those that decode, with up to `draft_tokens` more tokens to a sequence."""
+    if limits.pooled:
+        return ()
     batches = _graph_batches(limits.max_num_sequence)
     shapes = {Shape(size, size, size) for size in batches}
     for sequences in (size for size in batches if draft_tokens and size <= MAX_DRAFTING_SEQUENCES):
@@ -121,7 +124,7 @@ def _tree(parents: tuple[int, ...]) -> tuple[list[int], list[int]]:
 class PackedStep(NamedTuple):
     shape: Shape
     words: bytes
-    top_logprobs: list[int]  # for each real row; -1 if it wants no logprobs
+    top_logprobs: list[int]  # for each real row; -1 if it wants no logprobs. If pooled, whether the row is wanted.
     spare_indices: dict[int, int]  # by the seq_index of each span with draft tokens, that of its first one
 
 
@@ -155,7 +158,14 @@ def pack_step(spans: Sequence[Span], limits: EngineLimits, graphs: tuple[Shape, 
             rows.append(first + index)
             tops.append(max(top, 0))
             settings += _unsampled_row(target, max(top, 0))
-        if span.sample:
+        if limits.pooled:  # every span has a row, which is dropped if its text goes on in a later step
+            pooled = span.pooled
+            rows.append(first + (count - 1 if pooled.first < 0 else pooled.first))
+            tops.append(span.sample)
+            settings += bytes(SAMPLE_ROW.struct.size)
+            if (second := pooled.second_text) < count:
+                positions[first + second :] = array("i", range(second + pooled.type_shift, count + pooled.type_shift))
+        elif span.sample:
             row = first if span.parents else first + count - 1
             bias = (bias_start(words, span.seq_index), len(span.bias)) if span.bias else (0, 0)
             rows.append(row)
@@ -302,6 +312,11 @@ def _draft_rows(
     for index, mask in enumerate(masks):
         words[index * width + word_of["mask_start"]] = _add_mask(mask, tail)
     return words
+
+
+def unpack_vectors(words: bytes, wanted: Sequence[int]) -> list[bytes]:
+    size = len(words) // len(wanted)
+    return [words[row * size : (row + 1) * size] for row, is_wanted in enumerate(wanted) if is_wanted]
 
 
 def unpack_samples(words: bytes, top_logprobs: Sequence[int]) -> list[SampledToken]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from llmc.errors import LlmcError
-from llmc.runtime.messages.step import NO_ADAPTER, PAGE_TOKENS, EngineLimits, SampledToken, SamplingParams, Tile
+from llmc.runtime.messages.step import NO_ADAPTER, PAGE_TOKENS, EngineLimits, Pooled, SampledToken, SamplingParams, Tile
 
 Finish = Literal["stop", "length"]
 CANNOT_FOLLOW = "The grammar cannot be followed: "  # marks an error in the engine as the client's, so a 400
@@ -61,6 +61,7 @@ class EngineRequest:
     reasoning_budget: ReasoningBudget | None = None
     bad_words: Sequence[Sequence[int]] = ()  # runs of tokens that the output may not hold
     adapter: AdapterRef = BASE_MODEL
+    pooled: Pooled | None = None  # with it `max_tokens` is 0, and the result is the request's one score
 
     @property
     def constrained(self) -> bool:
@@ -88,7 +89,7 @@ class GrammarMatcher(Protocol):
 class StepOutput(NamedTuple):
     """What one step brought, by request id, to be read in the order of these fields."""
 
-    scores: list[tuple[int, list[SampledToken]]]  # logprobs of the next prompt tokens
+    scores: list[tuple[int, list[Any]]]  # SampledTokens for the next prompt tokens, or a pooled vector's bytes
     tokens: list[
         tuple[int, int, SampledToken | None]
     ]  # a stop token is reported too; the sample, if logprobs are wanted

@@ -75,6 +75,17 @@ class Snapshot(NamedTuple):
     number: int  # below EngineLimits.snapshots
 
 
+class Pooled(NamedTuple):
+    """Asks for a text's pooled hidden state, in place of a sample."""
+
+    first: int = -1  # the first token that counts, or -1 for the last alone
+    second_text: int = 2**31  # where a pair's second text starts ...
+    type_shift: int = 0  # ... whose positions are so much higher, as that is how a token's type is given
+
+
+LAST_TOKEN = Pooled()
+
+
 @dataclass(slots=True)
 class Span:
     """One sequence's share of a step: `tokens` go into the cache at positions `start` and up."""
@@ -102,6 +113,7 @@ class Span:
     restore: int = NO_SNAPSHOT  # or from this snapshot
     snapshots: Sequence[Snapshot] = ()  # to be taken on the way; none is past the first token of a draft tree
     adapter: int = NO_ADAPTER  # the slot of its LoRA adapter
+    pooled: Pooled = LAST_TOKEN  # only for a model that pools
 
     @property
     def sample_count(self) -> int:
@@ -141,6 +153,8 @@ class EngineLimits(NamedTuple):
     snapshots: int = 0  # their slots follow those of the sequences
     memory_bound: bool = False  # `pages` is all that fitted, and no setting chose it
     lora_slots: int = 0
+    pooled: bool = False  # a span's sample is the bytes of a float32 vector
+    whole_prompts: bool = False  # no prompt is cut into chunks, or taken from the prefix cache
 
     @property
     def tables(self) -> int:

@@ -12,6 +12,8 @@ from starlette.responses import Response
 
 from llmc.errors import LlmcError
 from llmc.runtime.client.client import EngineClient
+from llmc.runtime.frontend.pooling_requests import TextsRequest
+from llmc.runtime.frontend.prepared import PreparedRequest
 from llmc.runtime.frontend.prompt import Prompt
 from llmc.runtime.messages.request import RequestError
 from llmc.runtime.server.body import BODY_WEIGHT, MAX_BODY_BYTES, parse_body, read_body
@@ -55,6 +57,17 @@ class Api:
         self._check_open()
         self.client.check_queue()
         prepared, reply = await self.process(request, read, self.client.prepare, reads_store=reads_store)
+        return self._submit(request, prepared, reply)
+
+    async def pool(self, request: Request, read: Callable[[Json], tuple[TextsRequest, Reply]]) -> Response:
+        """Likewise for a request to embed or rerank."""
+        self._check_open()
+        self.client.check_queue()
+        fields, reply = await self.parse(request, read, MAX_BODY_BYTES)
+        adapter, threads = self.adapter_for(fields.model), self._threads_for(fields.characters)
+        return self._submit(request, await _run(threads, lambda: self.client.prepare_pooled(fields, adapter)), reply)
+
+    def _submit(self, request: Request, prepared: PreparedRequest, reply: Reply) -> Response:
         self._check_open()  # a drain that began meanwhile is not waiting for this request
         claim: Claim = request.scope["claim"]
         # The reply and the parsers keep parts of the body, such as tools. Images have a limit of their own.
@@ -111,15 +124,15 @@ class Api:
         return [self.model_name, *self.client.adapters.names]
 
     def for_model(self, prompt: Prompt, name: str | None) -> Prompt:
-        """The prompt, with the adapter that a request's `model` names, if it names one."""
-        if name in self.client.adapters:
-            return dataclasses.replace(prompt, adapter=name)
-        self.check_model(name)
-        return prompt
+        return dataclasses.replace(prompt, adapter=name) if self.adapter_for(name) else prompt
 
-    def check_model(self, name: str | None) -> None:
+    def adapter_for(self, name: str | None) -> str | None:
+        """The adapter that a request's `model` names, or None for the base model."""
+        if name in self.client.adapters:
+            return name
         if self._check_name and name not in (None, self.model_name):
             raise self.unknown_model(name or "")
+        return None
 
     def unknown_model(self, name: str) -> RequestError:
         message = f"There is no model {name[:100]!r}. This server has {', '.join(map(repr, self.model_names))}."

@@ -20,12 +20,13 @@ from llmc.runtime.server.protocol import Handler, Protocol
 from llmc.runtime.server.protocols.adapters import ADAPTERS
 from llmc.runtime.server.protocols.anthropic.routes import ANTHROPIC
 from llmc.runtime.server.protocols.openai import OPENAI
+from llmc.runtime.server.protocols.pooling import POOLING
 from llmc.runtime.server.protocols.responses.routes import RESPONSES
 from llmc.runtime.server.responses import error_response, json_response
 
 log = logging.getLogger("llmc")
 
-PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC, ADAPTERS)  # errors on other routes take the form of the first
+PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC, POOLING, ADAPTERS)  # errors on other routes take the form of the first
 
 
 def make_app(api: Api, api_key: str | None = None, allowed_origins: Sequence[str] = ()) -> ASGIApp:

@@ -83,3 +83,14 @@ class Reply(ABC):
 
     @abstractmethod
     def failure(self, error: RequestError) -> str: ...
+
+
+class WholeReply(Reply):
+    """One that is never streamed."""
+
+    stream = False
+
+    def _unused(self, *_: Any) -> str:
+        raise NotImplementedError
+
+    opening = keep_alive = chunks = closing = failure = _unused  # type: ignore[assignment]

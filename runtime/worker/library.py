@@ -55,6 +55,8 @@ class Library:
         if instrument:
             vm["set_instrument"](instrument)
         encode = vm["encode"] if self.metadata.encoder else None
+        if self.metadata.pooled:
+            return Functions(vm["step"], None, None, None, None, vm)
         return Functions(vm["step"], vm["features"], vm["logits"], vm["sample"], encode, vm)
 
     def lend_kernels(self, compiled: Compiled) -> Any:

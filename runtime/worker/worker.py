@@ -10,7 +10,7 @@ import pydantic
 
 from llmc.abi import IN_PROMPT, SAMPLED_TOKEN
 from llmc.errors import LlmcError
-from llmc.runtime.deploy.buffers import buffer_sizes
+from llmc.runtime.deploy.buffers import buffer_sizes, result_bytes
 from llmc.runtime.deploy.deployment import Deployment
 from llmc.runtime.deploy.planner import estimated_overhead
 from llmc.runtime.messages import packing
@@ -238,7 +238,7 @@ class Worker:
         return staging
 
     def _download(self, samples: Tensor, rows: int, staging: StagingBuffers) -> None:
-        sample_bytes = SAMPLED_TOKEN.struct.size * rows
+        sample_bytes = result_bytes(self.metadata) * rows
         if self.rank == 0:
             self.library.copy(samples, staging.samples, sample_bytes)
             self._in_flight.append((staging, sample_bytes))
@@ -277,6 +277,10 @@ class Worker:
             kept |= {
                 name: [library.read(tensor)] for name, tensor in zip(self.metadata.captured, captured, strict=True)
             }
+
+        if self.metadata.pooled:
+            library.copy(hidden, self._samples, shape.rows * result_bytes(self.metadata))
+            return Outputs(hidden, None)
 
         def block(tensor: Tensor, first: int, count: int, dtype: str) -> Tensor:
             width = tensor.shape[1]

@@ -1,0 +1,145 @@
+"""Tiny models that embed or rerank, against sentence-transformers."""
+
+import json
+
+import numpy as np
+import pytest
+
+import llmc
+from llmc.compiler.convert.weights import convert_weight
+from llmc.compiler.gen_config.config import gen_config
+from tests import adapters, parity, pooled, tiny
+from tests.pooled import TEXTS
+
+PROMPTS = {"prompts": {"query": "The question: ", "document": "A book: "}, "default_prompt_name": "document"}
+QUERY = "Who counted the ships?"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
+def opened(build, checkpoint, device="cpu", shards=1, overrides="", adapter=None):
+    folder, scheme = checkpoint / "converted", "q0f32" if device == "cpu" else "q0f16"
+    convert_weight(str(checkpoint), folder, scheme)
+    gen_config(str(checkpoint), folder, scheme)
+    rank = {"max_lora_rank": 16} if adapter else {}
+    library = build.library(folder, device, tensor_parallel_shards=shards, **rank)
+    device = "cpu" if device == "cpu" else "cuda:" + ",".join("0" * shards)
+    return llmc.LLM(folder, model_lib=library, device=device, overrides=overrides, lora_modules=adapter)
+
+
+def assert_close(ours, theirs, device):
+    errors = np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)
+    assert errors.max() < (1e-5 if device == "cpu" else 5e-3)
+
+
+@pytest.mark.parametrize("device", parity.DEVICES)
+def test_an_encoder_with_projections_and_prompts(build, tmp_path, device):
+    model = pooled.save_embedder(tmp_path, "bert", "mean", dense=True, include_prompt=False, **PROMPTS)
+    with opened(build, tmp_path, device, shards=2 if device == "cpu" else 1, overrides="prefill_chunk_size=300") as llm:
+        together = llm.embed(TEXTS * 3)
+        assert_close(together, model.encode(TEXTS * 3), device)
+        assert_close(llm.embed(TEXTS, prompt_name="query"), model.encode_query(TEXTS), device)
+        assert_close(llm.embed(TEXTS, input_type="query"), model.encode_query(TEXTS), device)
+        assert_close(
+            llm.embed(TEXTS, dimensions=8), model.encode(TEXTS, truncate_dim=8, normalize_embeddings=True), device
+        )
+        assert_close(llm.embed(tiny.TEXT * 2, truncate=True), model.encode([tiny.TEXT * 2]), device)
+        alone = np.concatenate([llm.embed(text) for text in TEXTS])
+        assert_close(alone, together[: len(TEXTS)], device)
+        assert device != "cpu" or (alone == together[: len(TEXTS)]).all()
+        with pytest.raises(llmc.RequestError, match=r"cannot generate. It can embed"):
+            llm.generate("Hello")
+
+
+@pytest.mark.parametrize("device", parity.DEVICES)
+@pytest.mark.parametrize(
+    ("model_type", "mode"),
+    [("qwen3", "lasttoken"), slow("xlm-roberta", "cls"), slow("bert", "max"), slow("llama", "mean")],
+)
+def test_other_embedders(build, tmp_path, device, model_type, mode):
+    model = pooled.save_embedder(tmp_path, model_type, mode, normalized=False)
+    chunk = 50 if mode == "lasttoken" else 256  # only the last token's state can wait for a later step
+    with opened(build, tmp_path, device, overrides=f"prefill_chunk_size={chunk}") as llm:
+        for _ in range(2):  # the second time, a decoder finds its prefixes in the cache
+            assert_close(llm.embed(TEXTS), model.encode(TEXTS), device)
+
+
+RERANKERS = {
+    "xlm-roberta": lambda folder: pooled.save_classifier(folder, "xlm-roberta"),
+    "judge": lambda folder: pooled.save_judge(folder, "qwen3"),
+    "bert": lambda folder: pooled.save_classifier(folder, "bert"),
+    "qwen3": lambda folder: pooled.save_classifier(folder, "qwen3", pooled.JUDGING),
+    "llama": lambda folder: pooled.save_classifier(folder, "llama"),
+}
+
+
+@pytest.mark.parametrize("device", parity.DEVICES)
+@pytest.mark.parametrize("kind", ["bert", "judge", slow("xlm-roberta"), slow("qwen3"), slow("llama")])
+def test_rerankers(build, tmp_path, device, kind):
+    model, allowed = RERANKERS[kind](tmp_path), 1e-5 if device == "cpu" else 3e-3
+    expected = model.predict([(QUERY, text) for text in TEXTS])
+    assert np.ptp(expected) > 10 * allowed
+    with opened(build, tmp_path, device) as llm:
+        np.testing.assert_allclose(llm.rerank(QUERY, TEXTS), expected, atol=allowed)
+        with pytest.raises(llmc.RequestError, match=r"documents\[1\] has \d+ tokens with the query"):
+            llm.rerank(QUERY, ["Short.", tiny.TEXT * 2])
+        for query in (QUERY, TEXTS[5], tiny.TEXT * 3)[: 1 if kind in ("judge", "qwen3") else 3]:
+            cut = llm.rerank(query, [tiny.TEXT * 2], truncate=True)
+            np.testing.assert_allclose(cut, model.predict([(query, tiny.TEXT * 2)]), atol=allowed)
+
+
+@pytest.mark.soak
+def test_an_adapter_on_an_encoder(build, tmp_path, monkeypatch):
+    model = pooled.save_embedder(tmp_path, "bert", "cls")
+    plain = model.encode(TEXTS)
+    tuned = adapters.adapted(
+        model[0].auto_model,
+        tmp_path / "adapter",
+        r=4,
+        target_modules=["query", "value", "dense"],
+        exclude_modules=["pooler.dense"],
+    )
+    model[0].model = tuned.merge_and_unload()
+    with opened(build, tmp_path, adapter={"tuned": tmp_path / "adapter"}) as llm:
+        assert_close(llm.embed(TEXTS, model="tuned"), model.encode(TEXTS), "cpu")
+        assert_close(llm.embed(TEXTS), plain, "cpu")
+        assert np.abs(plain - model.encode(TEXTS)).max() > 0.01
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("embedder")
+    pooled.save_embedder(folder, "bert", "mean", dense=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "named"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "weightedmean"),
+        ("1_Pooling/config.json", {"pooling_mode": ["mean", "cls"]}, "pooling_mode"),
+        ("2_Dense/config.json", {"activation_function": "torch.nn.modules.activation.GELU"}, "GELU"),
+        ("2_Dense/config.json", {"out_features": 64}, r"projection 0 .*\(72, 128\)"),
+        ("config.json", {"position_embedding_type": "relative_key"}, "relative_key"),
+        ("config.json", {"architectures": ["BertForSequenceClassification"]}, "2 labels"),
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
+        ("modules.json", {"type": "sentence_transformers.models.LSTM"}, "LSTM"),
+        ("modules.json", {"path": "../other"}, "within the checkpoint"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(saved, tmp_path, file, changes, named):
+    before = (saved / file).read_text()
+    edited = json.loads(before)
+    (edited[2] if isinstance(edited, list) else edited).update(changes)
+    (saved / file).write_text(json.dumps(edited))
+    try:
+        with pytest.raises(llmc.LlmcError, match=named):
+            convert_weight(str(saved), tmp_path, None)
+    finally:
+        (saved / file).write_text(before)
+
+
+def test_the_default_scheme_of_an_encoder_has_16_bits(saved, tmp_path):
+    assert convert_weight(str(saved), tmp_path, None).format.name == "q0f16"
