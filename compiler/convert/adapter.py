@@ -54,7 +54,7 @@ def convert_adapter(adapter: str, model: Path, output: Path) -> None:
     family = FAMILIES.get(config.model_type)
     if not family or family.weights_for:
         raise LlmcError(f"llmc serves no adapters beside a model of type {config.model_type}. {_MERGE}")
-    modules, matrices = AdapterModules(peft, family, config), {}
+    modules, matrices = AdapterModules(peft, family, config), dict[str, Factors]()
     stored = StoredWeights(model) if (model / WEIGHTS_FILE).exists() else None
     for matrix in (spec for spec in modules.all if spec.takes_lora):
         if factors := modules.factors(matrix):
