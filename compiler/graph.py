@@ -84,7 +84,7 @@ def trace_model(
     sampling |= {"counts": _ints("seq_indices", stride), "last_tokens": _ints("seq_indices")}
     adapters = {"adapters": spec.Tensor(("slots", lora.slot_bytes // LORA_LINE, LORA_LINE), "uint8")} if lora else {}
     methods = {
-        "step": _method(trace, step, _step_arguments(arch.hidden_size, groups) | adapters),
+        "step": _method(trace, step, _step_arguments(arch.hidden_size, groups, arch.shares_kv) | adapters),
         "features": _method(trace, functools.partial(model.features, trace), features),
         "logits": _method(trace, functools.partial(model.logits, trace), {"hidden": _floats("rows", arch.hidden_size)}),
         "sample": _method(trace, sample, sampling),
@@ -103,6 +103,7 @@ def trace_model(
         "parameters": tuple(parameters),
         "dtype": dtype,
         "cache_groups": groups,
+        "shared_kv": arch.shares_kv,
         "hidden_size": arch.hidden_size,
         "logit_stride": stride,
         "sample_rows": bounds["rows"],
@@ -156,11 +157,12 @@ def _floats(*shape: int | str) -> spec.Tensor:
     return spec.Tensor(shape, "float32")
 
 
-def _step_arguments(hidden_size: int, groups: Sequence[CacheGroup]) -> dict[str, spec.Tensor]:
+def _step_arguments(hidden_size: int, groups: Sequence[CacheGroup], shared_kv: bool) -> dict[str, spec.Tensor]:
     """In the order in which runtime/worker/worker.py gives them."""
-    inputs = step_inputs(tables=1 + max(page_tables(groups)))
-    arguments = {name: _ints(*kind.shape) for name, kind in inputs.items() if name != "settings"}
-    arguments["rows"] = _ints("wanted")  # the other functions take fewer at a time, so theirs have another bound
+    inputs = step_inputs(tables=1 + max(page_tables(groups)), shared_kv=shared_kv)
+    # The other functions take fewer rows at a time, so theirs have another bound.
+    lengths = {name: "wanted" if kind.length == "rows" else kind.length for name, kind in inputs.items()}
+    arguments = {name: _ints(lengths[name], *kind.shape[1:]) for name, kind in inputs.items() if name != "settings"}
     arguments |= {"replacements": _floats("replaced", hidden_size), "last_tokens": _ints("seq_indices")}
     for number, group in enumerate(groups):
         arguments[f"cache_{number}"] = spec.Tensor((len(group.layers), f"pages_{number}", *group.shape), group.dtype)

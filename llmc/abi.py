@@ -143,6 +143,7 @@ class StepInput(NamedTuple):
     length: str  # which of the step's sizes it follows: tokens, sequences or rows; `words` takes all that is left
     words: int = 1  # in each entry
     per_table: bool = False  # there is one for each page table; see `step_inputs`
+    for_shared_kv: bool = False  # it is there only if the model's last layers read the caches of earlier ones
 
     @property
     def shape(self) -> tuple[str] | tuple[str, int]:
@@ -157,15 +158,20 @@ STEP_INPUTS = {
     "slots": StepInput("tokens", per_table=True),  # page * 16 + place in the page; -1 marks padding
     "sequences": StepInput("sequences", SEQUENCE.words, per_table=True),
     "rows": StepInput("rows"),  # the tokens whose logits are wanted
+    # Such layers run only on those tokens. These are the inputs of a step that has no others.
+    "wanted_positions": StepInput("rows", for_shared_kv=True),
+    "wanted_tree_masks": StepInput("rows", 2, for_shared_kv=True),
+    "wanted_sequences": StepInput("sequences", SEQUENCE.words, per_table=True, for_shared_kv=True),
     "settings": StepInput("rows", SAMPLE_ROW.words),
     "tail": StepInput("words"),  # whatever varies in length: page tables, biases and grammar masks
 }
 
 
-def step_inputs(tables: int) -> dict[str, StepInput]:
+def step_inputs(tables: int, shared_kv: bool = False) -> dict[str, StepInput]:
     """STEP_INPUTS for a model with so many page tables: `slots` becomes `slots_0`, `slots_1` and so on."""
     return {
         f"{name}_{table}" if kind.per_table else name: kind
         for name, kind in STEP_INPUTS.items()
+        if shared_kv or not kind.for_shared_kv
         for table in range(tables if kind.per_table else 1)
     }

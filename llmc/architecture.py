@@ -241,6 +241,10 @@ class Architecture(Frozen):
         """Whether any layer is recurrent."""
         return any(spec.mixer and spec.mixer not in self.attentions for spec in self.kinds.values())
 
+    @property
+    def shares_kv(self) -> bool:
+        return any(self.kv_source(index) != index for index in range(self.num_layers))
+
     def layer(self, index: int) -> LayerSpec:
         return self.kinds[self.layers[index]]
 

@@ -154,6 +154,7 @@ class Metadata(Frozen):
     parameters: tuple[Parameter, ...]
     dtype: str  # of scales and unquantized matrices
     cache_groups: tuple[CacheGroup, ...] = ()
+    shared_kv: bool = False  # `step` takes the inputs for layers that read the caches of earlier ones
     hidden_size: int
     logit_stride: int  # the vocabulary with its padding
     sample_rows: int  # the most rows in one call of `logits` or `sample`

@@ -98,11 +98,19 @@ def snap_to_four_bits(model) -> None:
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 and not name.endswith(("bias", "conv1d.weight", "conv.conv.weight")):
             weight = parameter.data.mT if tiny.is_transposed(model, name) else parameter.data
-            groups = weight.unflatten(-1, (-1, 32))
-            scales = 2 ** (groups.std(-1, keepdim=True) / 3).log2().round()
-            codes = (groups / scales).round().clamp(-8, 7)
-            codes[..., 0] = -8
-            weight.copy_((codes * scales).flatten(-2))
+            parts = [weight]
+            if "kv_b_proj" in name:  # each head's keys are quantized transposed
+                heads, key_dim = (
+                    weight.unflatten(0, (model.config.num_attention_heads, -1)),
+                    model.config.qk_nope_head_dim,
+                )
+                parts = [heads[:, :key_dim].mT, heads[:, key_dim:]]
+            for part in parts:
+                groups = part.unflatten(-1, (-1, 32))
+                scales = 2 ** (groups.std(-1, keepdim=True) / 3).log2().round()
+                codes = (groups / scales).round().clamp(-8, 7)
+                codes[..., 0] = -8
+                part.copy_((codes * scales).flatten(-2))
 
 
 def words(codes: torch.Tensor, bits: int = 4) -> torch.Tensor:
@@ -137,7 +145,7 @@ def one_by_one(tensors: dict) -> dict:
 def packed(model, method, group=32, bits=4, symmetric=False, shuffled=False, **others) -> tuple[dict, dict]:
     """Round `model`'s layers in place, and give the config and tensors of its checkpoint in `method`."""
     tensors, top = one_by_one(state_of(model)), 2**bits - 1
-    for name in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
+    for name in [name.removesuffix(".weight") for name in tensors if name.endswith(("_proj.weight", "_mqa.weight"))]:
         weight, expert = tensors[f"{name}.weight"], int(name.split(".")[5]) + 1 if ".experts." in name else 0
         rows, columns = weight.shape
         size = columns if group == -1 else group

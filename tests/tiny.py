@@ -59,14 +59,21 @@ def tiny_model(model_type: str = "llama", seed: int = 0, **overrides: Any) -> tr
                 parameter.mul_(2.0).add_(3.0)
             elif name.endswith("A_log"):  # from heads that forget at once to heads that remember a whole text
                 parameter.copy_(torch.linspace(-5, 1, len(parameter)))
-            elif parameter.ndim == 1:  # Gemma's norms multiply by one plus their weight
-                parameter.mul_(0.1).add_(0.0 if model_type.startswith("gemma") else 1.0)
+            elif parameter.ndim == 1:  # the norms of Gemma 2 and 3 multiply by one plus their weight
+                parameter.mul_(0.1).add_(0.0 if model_type.startswith(("gemma2", "gemma3")) else 1.0)
+                if model_type.startswith("gemma4"):  # it does not scale scores, and divides the router's input
+                    size = len(parameter) ** 0.5
+                    parameter *= 2 / size if "k_norm" in name else size if name.endswith("router.scale") else 1
             else:  # with small queries and keys attention is nearly uniform, which would hide faults in RoPE
-                gain = 2.0 if any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn")) else 1.0
+                gain = (
+                    2.0 if any(part in name for part in ("q_proj", "q_b_proj", "k_proj", "qkv_proj", "c_attn")) else 1.0
+                )
                 parameter *= gain / parameter.shape[-2 if is_transposed(model, name) else -1] ** 0.5
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.2, generator=generator)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.3, 0.9, generator=generator)
     return model
 
 

@@ -26,7 +26,7 @@ from llmc.files import nearest_existing
 from llmc.hub import ADAPTER_CONFIG
 from llmc.pooling import MODULES_FILE, default_scheme, pools
 from llmc.quantization.importer import Importer, Tensor
-from llmc.weight_format import MatrixFormat, WeightFormat
+from llmc.weight_format import FLOAT, MatrixFormat, WeightFormat
 
 log = logging.getLogger(__name__)
 
@@ -98,9 +98,12 @@ class Checkpoint:
         format = choose_format(
             own, quantization, (modules or self.described).architecture.tied_embeddings, embedding_bits
         )
-        if modules and self.importer and self.importer.format.quantizes and format.quantizes:
+        if not (self.importer and self.importer.format.quantizes and format.quantizes):
+            return format
+        if modules:
             return modules.imported_format(format)
-        return format
+        by_head = (spec.name for spec in self.described.architecture.weights() if spec.heads)  # never stay packed
+        return format.with_matrices(dict.fromkeys(by_head, FLOAT))
 
     def modules(self, weights: Source | None = None) -> Modules:
         """Download the weights if need be, and check their names and shapes. `weights` is another place for them."""

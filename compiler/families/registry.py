@@ -10,7 +10,9 @@ import pydantic
 from llmc.architecture import Architecture
 from llmc.compiler.families import (
     bert,
+    deepseek_v3,
     gemma,
+    gemma4,
     glm,
     glm4_moe,
     gpt2,
@@ -54,6 +56,10 @@ FAMILIES = {
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
     "gemma3_text": gemma.GEMMA3,
+    "gemma4": gemma4.GEMMA4,
+    "gemma4_text": gemma4.GEMMA4,
+    "gemma4_unified": gemma4.GEMMA4_UNIFIED,
+    "gemma4_unified_text": gemma4.GEMMA4_UNIFIED,
     "gpt2": gpt2.GPT2,
     "smollm3": smollm3.SMOLLM3,
     "granite": granite.GRANITE,
@@ -63,6 +69,8 @@ FAMILIES = {
     "qwen3_moe": qwen_moe.QWEN3_MOE,
     "olmoe": olmoe.OLMOE,
     "glm4_moe": glm4_moe.GLM4_MOE,
+    "glm4_moe_lite": deepseek_v3.GLM4_MOE_LITE,
+    "deepseek_v3": deepseek_v3.DEEPSEEK_V3,
     "gpt_oss": gpt_oss.GPT_OSS,
     "qwen3_5": qwen3_5.QWEN3_5,
     "qwen3_5_text": qwen3_5.QWEN3_5,
@@ -89,8 +97,9 @@ _LACKING = {
     **dict.fromkeys(
         ("qwen4_exp", "qwen4_exp_text"), "several residual streams, n-gram embeddings and indexed attention"
     ),
-    **dict.fromkeys(("gemma4", "gemma4_text"), "heads of 512, shared KV and per-layer inputs"),
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), "latent attention (MLA)"),
+    **dict.fromkeys(("gemma3n", "gemma3n_text"), "several residual streams (AltUp)"),
+    "deepseek_v2": "a router that scores each group by its best expert",
+    "deepseek_v32": "indexed attention",
 }
 
 # Keys with which derived models change the maths but keep a known model_type, and the values that change nothing.

@@ -85,8 +85,9 @@ HEAD_LINEAR = Op(
     heads=int,
     weight=MATRIX,  # the heads' matrices one after another, each in whole strips
     passed=0,
+    appended=In("act", "_, appended_width", optional=True),  # copied after each token's last head; a multiple of 8
     scratch=Scratch(),
-    out=Out("act", "tokens, outputs"),  # [tokens, heads, a head's rows + passed]
+    out=Out("act", "tokens, outputs"),  # [tokens, heads, a head's rows + passed], and `appended`
 )
 
 # How a token chooses its experts. Ties go to the lower index. Whatever the logits hold, NaN included, a token gets

@@ -100,15 +100,18 @@ class Attention(Block):
             qkv = trace.call(SCALE_QUERIES, qkv.shape, qkv.dtype, qkv=qkv, positions=step["positions"], **scaling)
         gate = self.matrices["gate"](trace, x, norm=norm) if spec.gated else None
         size = AttentionSize(bounds["tokens"], bounds["sequences"], self.heads, self.kv_heads, dim, bounds["context"])
+        head_norms = ("query_norm", "key_norm") if spec.qk_norm else ()
         out = trace.call(
             ATTENTION,
             [qkv.shape[0], self.heads * spec.head_dim],
             qkv.dtype,
             qkv=qkv,
+            kv_source="cached" if spec.shared_kv else "keys" if spec.keys_are_values else "projected",
             heads=self.heads,
             head_dim=spec.head_dim,
             causal=self.causal,
-            **{kind: self.norms[kind].arguments for kind in ("query_norm", "key_norm") if spec.qk_norm},
+            **{kind: self.norms[kind].arguments for kind in head_norms if kind in self.norms},
+            value_norm=spec.value_norm,
             rope=spec.rope and inputs.ropes[spec.rope],
             **inputs.cache_arguments,
             scale=spec.scale or spec.head_dim**-0.5,

@@ -6,12 +6,13 @@ from typing import Any
 
 from tvm.relax.frontend import nn
 
-from llmc.abi import STEP_INPUTS, STRIP_ROWS
+from llmc.abi import STRIP_ROWS
 from llmc.architecture import Architecture
 from llmc.compiler.nn import ops, splits
 from llmc.compiler.nn.attention import Attention, MixerInputs
 from llmc.compiler.nn.block import Block
 from llmc.compiler.nn.experts import Experts
+from llmc.compiler.nn.latent_attention import LatentAttention
 from llmc.compiler.nn.layer_inputs import LayerInput, LayerInputs
 from llmc.compiler.nn.layers import Rotary
 from llmc.compiler.nn.mlp import Mlp
@@ -24,6 +25,7 @@ from llmc.metadata import CacheGroup, Split, page_tables
 # its result to the residual stream.
 MIXERS: dict[str, Any] = {
     "attention": Attention,
+    "latent_attention": LatentAttention,
     "gated_delta_net": GatedDeltaNet,
     "mamba2": Mamba2,
     "short_conv": ShortConv,
@@ -95,25 +97,35 @@ class Decoder(Block):
         x = self.embed.look_up(trace, inputs["tokens"], last_tokens, self.arch.embedding_scale, inputs["replacements"])
         if table := self.matrices.get("positions"):
             x = table.look_up(trace, positions, last_tokens, residual=x)
-        ropes = {rope: rotary(trace, positions) for rope, rotary in self.rotaries.items()}
-        of_layer = {}
-        for number, (group, page_table) in enumerate(zip(groups, page_tables(groups), strict=True)):
-            own = {name: inputs[f"{name}_{page_table}"] for name, kind in STEP_INPUTS.items() if kind.per_table}
-            cache, journal = inputs[f"cache_{number}"], inputs.get(f"journal_{number}")
-            for place, index in enumerate(group.layers):
-                of_layer[index] = MixerInputs({**inputs, **own}, ropes, cache, place, journal)
         all_tokens = trace.lora is not None  # adapters go by the step's tokens, so none leaves early
-        last_mixer = max(index for index, layer in enumerate(self.layers) if layer.mixer)
+        of_layer = self._mixer_inputs(trace, inputs, groups)
+        last_cached = max(of_layer)
         stream, layer_inputs = Stream(trace, x), self.layer_inputs(trace, x, inputs) if self.layer_inputs else None
         for index, layer in enumerate(self.layers):
-            rows = inputs["rows"] if index == last_mixer and not all_tokens else None
+            # Once the last cache is written, only the tokens whose logits are wanted go on.
+            rows = inputs["rows"] if index == last_cached and not all_tokens else None
             layer(trace, stream, of_layer.get(self.arch.kv_source(index)), rows)
+            if rows is not None and self.arch.shares_kv:
+                of_layer = self._mixer_inputs(trace, inputs, groups, "wanted_")
             if rows is not None and layer_inputs is not None:
                 layer_inputs = ops.gather_rows(trace, layer_inputs, rows)
             layer.finish(trace, stream, layer_inputs)
         if all_tokens and inputs["rows"] is not None:
             stream.keep(inputs["rows"])
         return stream.settled()
+
+    def _mixer_inputs(
+        self, trace: Trace, inputs: Mapping[str, nn.Tensor], groups: Sequence[CacheGroup], prefix: str = ""
+    ) -> dict[int, MixerInputs]:
+        """For each layer with a cache of its own. Inputs whose names have `prefix` replace those without it."""
+        inputs = {**inputs, **{name.removeprefix(prefix): inputs[name] for name in inputs if name.startswith(prefix)}}
+        ropes, of_layer = {rope: rotary(trace, inputs["positions"]) for rope, rotary in self.rotaries.items()}, {}
+        for number, (group, page_table) in enumerate(zip(groups, page_tables(groups), strict=True)):
+            own = {name: inputs[f"{name}_{page_table}"] for name in ("slots", "sequences")}
+            cache, journal = inputs[f"cache_{number}"], inputs.get(f"journal_{number}")
+            for place, index in enumerate(group.layers):
+                of_layer[index] = MixerInputs({**inputs, **own}, ropes, cache, place, journal)
+        return of_layer
 
     def logits(self, trace: Trace, hidden: nn.Tensor) -> nn.Tensor:
         """[rows, padded vocabulary], not yet soft-capped."""

@@ -166,20 +166,21 @@ class Linear(Weighted):
             return trace.call(CONCATENATE, [x.shape[0], out.shape[1] + rest.shape[1]], dtype, x=out, y=rest)
         return ops.all_reduce(trace, out) if self.summed and reduce else out
 
-    def by_head(self, trace: Trace, x: nn.Tensor, passed: int = 0) -> nn.Tensor:
-        """For a matrix with a block of rows for each head. The last `passed` dims of each head are copied."""
+    def by_head(self, trace: Trace, x: nn.Tensor, passed: int = 0, appended: nn.Tensor | None = None) -> nn.Tensor:
+        """For a matrix with a block of rows for each head. HEAD_LINEAR has the other arguments."""
         if trace.captured is not None:
             trace.captured[self.name] = x
         heads = x.shape[1] // (self.spec.shape[1] + passed)
         size = LinearSize(trace.most_rows(x), self.packed_rows, self.packed_columns, x.shape[1], self.format.bits)
         return trace.call(
             HEAD_LINEAR,
-            [x.shape[0], self.packed_rows + heads * passed],
+            [x.shape[0], self.packed_rows + heads * passed + (0 if appended is None else appended.shape[1])],
             trace.activation_dtype,
             x=x,
             heads=heads,
             weight=self.arguments,
             passed=passed,
+            appended=appended,
             scratch=trace.backend.head_linear_scratch(size, heads),
         )
 

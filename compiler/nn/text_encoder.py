@@ -49,10 +49,11 @@ def pooled_step(
 ) -> nn.Tensor:
     """[sequences, hidden]. `rows` has, for each sequence, the one token that is wanted or the first that is pooled."""
     one_token = mode in ("first", "last")
-    x = model.step(trace, {**inputs, "rows": inputs["rows"] if one_token else None}, groups)
+    others_leave = one_token and not model.arch.shares_kv  # whose last layers know only the rows that are sampled
+    x = model.step(trace, {**inputs, "rows": inputs["rows"] if others_leave else None}, groups)
     x = x if isinstance(model, TextEncoder) else model.norm(trace, x)
     if one_token:
-        return x
+        return x if others_leave else ops.gather_rows(trace, x, inputs["rows"])
     shape, ranges = [inputs["rows"].shape[0], x.shape[1]], {"first": inputs["rows"], "sequence": inputs["sequences_0"]}
     return trace.call(POOL_ROWS, shape, x=x, maximum=mode == "max", **ranges)
 

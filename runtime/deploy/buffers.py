@@ -52,7 +52,7 @@ def draft_limits(draft: Metadata, limits: EngineLimits) -> EngineLimits:
     sequences = min(limits.max_num_sequence, MAX_DRAFTING_SEQUENCES, draft.size("max_batch_size"), chunk)
     context = min(limits.context_window_size, draft.size("context_window_size"))
     pools = tuple(WindowPool(group.window, limits.pages) for group in draft.cache_groups if group.kind == "window")
-    return EngineLimits(limits.pages, sequences, chunk, context, window_pools=pools)
+    return EngineLimits(limits.pages, sequences, chunk, context, window_pools=pools, shared_kv=draft.shared_kv)
 
 
 def buffer_sizes(metadata: Metadata, limits: EngineLimits, spare_indices: int = 0) -> Buffers:

@@ -21,7 +21,9 @@ class CacheSizes:
         # A draft model keeps all its layers under the page numbers of the first pool.
         self.page_bytes = sum(group.page_bytes for group in (*full, *(draft.cache_groups if draft else ())))
         self.state_bytes = sum(group.page_bytes for group in metadata.state_groups)  # of a sequence, or a snapshot
-        self._limits = limits._replace(has_full_layers=bool(full), has_state=bool(self.state_bytes))
+        self._limits = limits._replace(
+            has_full_layers=bool(full), has_state=bool(self.state_bytes), shared_kv=metadata.shared_kv
+        )
         self._context, self._chunk = pages_for(limits.context_window_size), pages_for(limits.prefill_chunk_size)
 
     def nbytes(self, limits: EngineLimits) -> int:

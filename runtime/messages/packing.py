@@ -42,10 +42,10 @@ class Shape(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def sections(shape: Shape, tables: int) -> dict[str, tuple[int, tuple[int, ...]]]:
+def sections(shape: Shape, tables: int, shared_kv: bool) -> dict[str, tuple[int, tuple[int, ...]]]:
     """Each input's first word and shape, for a model with so many page tables. `tail` takes the rest."""
     lengths, placed, word = shape._asdict() | {"words": 0}, {}, 0
-    for name, kind in step_inputs(tables).items():
+    for name, kind in step_inputs(tables, shared_kv).items():
         placed[name] = (word, sizes := (lengths[kind.length], *kind.shape[1:]))
         word += -(-math.prod(sizes) // 4) * 4  # each starts on 16 bytes
     return placed
@@ -58,7 +58,7 @@ def most_words(limits: EngineLimits, vocabulary: int, spare_indices: int) -> int
     biases = 0 if limits.pooled else 2 * MAX_SPAN_BIASES
     per_sequence = tables * max(2, pages_for(limits.context_window_size)) + biases + mask
     tail = sequences * per_sequence + spare_indices * mask + lora_groups(chunk, limits.lora_slots) * LORA_GROUP.words
-    return sections(Shape(chunk, sequences, chunk), tables)["tail"][0] + round_up(tail, 4)
+    return sections(Shape(chunk, sequences, chunk), tables, limits.shared_kv)["tail"][0] + round_up(tail, 4)
 
 
 def _graph_batches(max_num_sequence: int) -> list[int]:
@@ -132,7 +132,8 @@ def pack_step(spans: Sequence[Span], limits: EngineLimits, graphs: tuple[Shape, 
     """A step that fits one of `graphs` is padded to it. The inputs have `words` words, and its biases are there."""
     if any(span.bias for span in spans):
         whole = Shape(sum(len(span.tokens) for span in spans), len(spans), sum(span.sample_count for span in spans))
-        words -= sections(padded(whole, graphs), limits.tables)["tail"][0]  # rows count from the tail's start
+        placed = sections(_step_shape(whole, spans, limits, graphs), limits.tables, limits.shared_kv)
+        words -= placed["tail"][0]  # rows count from the tail's start
     spare_indices, first_spare = {}, limits.max_num_sequence
     tokens, positions, rows = array("i"), array("i"), array("i")
     masks, tail, settings, tops = array("Q"), array("i"), bytearray(), []
@@ -180,7 +181,8 @@ def pack_step(spans: Sequence[Span], limits: EngineLimits, graphs: tuple[Shape, 
                 first_spare += count - 1
 
     real = Shape(len(tokens), len(spans), len(rows))
-    if (shape := padded(real, graphs)) != real:
+    shape = _step_shape(real, spans, limits, graphs)
+    if shape != real:
         for part in (tokens, positions, masks):
             part.extend([0] * (shape.tokens - real.tokens))
         rows.extend([0] * (shape.rows - real.rows))
@@ -196,8 +198,22 @@ def pack_step(spans: Sequence[Span], limits: EngineLimits, graphs: tuple[Shape, 
         of_states = table > len(limits.window_pools)
         packed = _pack_states(spans, limits, shape, tail) if of_states else _pack_table(spans, table, shape, tail)
         parts[f"slots_{table}"], parts[f"sequences_{table}"] = packed
+    if limits.shared_kv:
+        parts["wanted_positions"] = array("i", (positions[row] for row in rows))
+        parts["wanted_tree_masks"] = array("Q", (masks[row] for row in rows))
+        for table in range(tables):
+            parts[f"wanted_sequences_{table}"] = _wanted_sequences(spans, bytes(parts[f"sequences_{table}"]))
     parts["tail"] = tail
-    return PackedStep(shape, _joined(*map(parts.__getitem__, _input_names(tables))), tops, spare_indices)
+    return PackedStep(
+        shape, _joined(*map(parts.__getitem__, _input_names(tables, limits.shared_kv))), tops, spare_indices
+    )
+
+
+def _step_shape(real: Shape, spans: Sequence[Span], limits: EngineLimits, graphs: tuple[Shape, ...]) -> Shape:
+    shape = padded(real, graphs)
+    if limits.shared_kv and shape.rows == shape.sequences and any(span.sample_count > 1 for span in spans):
+        return shape._replace(rows=shape.rows + 1)  # or attention would take it that no sequence has two
+    return shape
 
 
 def _pack_table(spans: Sequence[Span], table: int, shape: Shape, tail: "array[int]") -> "tuple[array[int], bytearray]":
@@ -216,6 +232,19 @@ def _pack_table(spans: Sequence[Span], table: int, shape: Shape, tail: "array[in
             slots += _slots(pages, start, start + count)
     slots.extend([-1] * (shape.tokens - len(slots)))
     return slots, sequences.ljust(shape.sequences * SEQUENCE.struct.size, b"\0")
+
+
+def _wanted_sequences(spans: Sequence[Span], records: bytes) -> bytearray:
+    """The sequences' records, cut to their tokens whose logits are wanted."""
+    wanted, first = bytearray(), 0
+    for span, (*_, first_page) in zip(spans, SEQUENCE.struct.iter_unpack(records), strict=False):
+        count = span.sample_count
+        if span.sample and span.targets and count != len(span.tokens):
+            raise ValueError("a span that samples must score all its other tokens, or none")
+        length = span.start + (len(span.tokens) if span.sample else count) if count else 0
+        wanted += SEQUENCE.pack(first_token=first, count=count, length=length, first_page=first_page)
+        first += count
+    return wanted.ljust(len(records), b"\0")
 
 
 def _pack_states(

@@ -98,7 +98,7 @@ class Span:
     # The same for each of EngineLimits.window_pools. Entries behind the window are in range, but stale.
     window_pages: Sequence["array[int]"] = ()
     sample: bool = False  # sample a token after the last one
-    targets: Sequence[int] = ()  # score targets[i] as the token after tokens[i]; shorter than `tokens` if sampling
+    targets: Sequence[int] = ()  # score targets[i] as the token after tokens[i]; one fewer than `tokens` if sampling
     bias: Sequence[tuple[int, float]] = ()  # (token, amount), each token once; -inf bans it
     mask: bytes | None = None  # bit t (little-endian) allows token t; ceil(tokenizer_size / 32) words of 4 bytes
     # (prompt, output so far). A penalized sequence gives it when it first samples under a seq_index; from there the
@@ -155,6 +155,7 @@ class EngineLimits(NamedTuple):
     lora_slots: int = 0
     pooled: bool = False  # a span's sample is the bytes of a float32 vector
     whole_prompts: bool = False  # no prompt is cut into chunks, or taken from the prefix cache
+    shared_kv: bool = False  # the last layers read the caches of earlier ones, and skip the tokens that give no result
 
     @property
     def tables(self) -> int:

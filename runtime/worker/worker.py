@@ -256,7 +256,7 @@ class Worker:
         if shape not in self._views:
             if len(self._views) > 256:
                 self._views.clear()
-            placed = packing.sections(shape, self._tables)
+            placed = packing.sections(shape, self._tables, self.metadata.shared_kv)
             placed = placed | {"tail": (placed["tail"][0], (self._inputs.shape[0] // 4 - placed["tail"][0],))}
             part = self.library.part
             self._views[shape] = {

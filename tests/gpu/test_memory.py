@@ -104,7 +104,9 @@ def test_the_pools_of_a_model_with_windows_stay_within_the_plan(build, tmp_path)
     assert total - 256 <= peak[0] <= total
 
 
-@pytest.mark.parametrize(("shape", "scheme"), [("qwen3-30b-a3b", "q4f16_1"), ("gpt-oss-20b", None)])
+@pytest.mark.parametrize(
+    ("shape", "scheme"), [("qwen3-30b-a3b", "q4f16_1"), ("gpt-oss-20b", None), ("glm-4.7-flash", "q4f16_1")]
+)
 def test_experts_stay_within_the_plan_however_they_are_chosen(build, tmp_path, shape, scheme):
     model = model_arguments(build, tmp_path, SHAPES[shape], scheme)
     with growth() as peak, Server(model, "--device", "cuda", rigged=False) as server:

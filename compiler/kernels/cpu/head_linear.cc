@@ -22,6 +22,10 @@ void head_linear(const HeadLinear& op, Scratch scratch) {
     char* first_block = inputs + head * head_bytes + first * token_bytes + (token - first) * block_bytes;
     encode_input(x, in_head - op.passed, nullptr, weight, first_block, tiles.size(tile));
     memcpy(output(token, head) + rows, x + in_head - op.passed, op.passed * sizeof(float));
+    if (op.appended && head == 0) {
+      const float* from = static_cast<const float*>(op.appended) + int64_t(token) * op.appended_width;
+      memcpy(output(token, op.heads), from, op.appended_width * sizeof(float));
+    }
   });
 
   const Split panels(tiles.parts, panel_tiles(token_bytes, multiplier));

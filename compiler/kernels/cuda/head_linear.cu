@@ -7,14 +7,22 @@ namespace {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps;
 
-// Copies the dims that are not multiplied, for `count` tokens from `first`. Those tokens' blocks share the work.
-__device__ __forceinline__ void copy_passed(const HeadLinear& op, int first, int count) {
-  const int in_head = op.width / op.heads, out_head = op.outputs / op.heads, pieces = op.passed / 8;  // of one head
-  for (int at = blockIdx.x * kThreads + threadIdx.x; at < count * op.heads * pieces; at += gridDim.x * kThreads) {
-    const int64_t next_head = int64_t(first) * op.heads + at / pieces + 1;
-    const int before_end = op.passed - at % pieces * 8;
-    const Eight values = load<Eight>(static_cast<const Real*>(op.x) + (next_head * in_head - before_end));
-    store(static_cast<Real*>(op.out) + (next_head * out_head - before_end), values);
+// What goes to the output unchanged, for `count` tokens from `first`. The blocks that have those tokens share it out.
+__device__ __forceinline__ void copy_unchanged(const HeadLinear& op, int first, int count) {
+  const int in_head = op.width / op.heads, rows = op.weight.rows / op.heads, out_head = rows + op.passed;
+  const int passed = op.heads * op.passed, pieces = (passed + op.appended_width) / 8;  // of one token
+  for (int piece = blockIdx.x * kThreads + threadIdx.x; piece < count * pieces; piece += gridDim.x * kThreads) {
+    const int64_t token = first + piece / pieces;
+    const int at = piece % pieces * 8;
+    Real* const out = static_cast<Real*>(op.out) + token * op.outputs;
+    if (at < passed) {
+      const int head = at / op.passed, dim = at % op.passed;
+      const Real* from = static_cast<const Real*>(op.x) + token * op.width + (head + 1) * in_head - op.passed + dim;
+      store(out + head * out_head + rows + dim, load<Eight>(from));
+    } else {
+      const Real* from = static_cast<const Real*>(op.appended) + token * op.appended_width + (at - passed);
+      store(out + op.heads * out_head + (at - passed), load<Eight>(from));
+    }
   }
 }
 
@@ -69,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) head_linear_kernel(const __grid_cons
     const int token = piece / (kRows / 8), row = piece % (kRows / 8) * 8;
     store(out + token * op.outputs + row, load<Eight>(&staged[warp][token][row]));
   }
-  copy_passed(op, first_token, tokens);
+  copy_unchanged(op, first_token, tokens);
 }
 
 template <class Tile, int Bands, int Groups, int Depth>

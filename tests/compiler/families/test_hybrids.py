@@ -1,4 +1,4 @@
-"""The families with recurrent layers, and Mistral 3 and Olmo 3, in their releases' layouts against transformers."""
+"""Hybrids, Gemma 4, latent attention, Mistral 3 and Olmo 3, in their releases' layouts against transformers."""
 
 import json
 import logging
@@ -9,10 +9,11 @@ import pytest
 from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.gen_config.config import read_config
 from llmc.errors import LlmcError
-from tests import foreign, hybrids, parity, tiny
+from tests import foreign, gemma4, hybrids, latent, parity, tiny
 from tests.commands import llmc
 from tests.compiler.families.test_families import same_conversion
-from tests.hybrids import CASES
+
+CASES = hybrids.CASES | gemma4.CASES | latent.CASES
 
 
 def released(case, folder, four_bits=False):
@@ -58,7 +59,9 @@ def test_what_transformers_saves_converts_as_the_release_does(tmp_path, case):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("case", ["qwen3_5", "granitemoehybrid without experts"])
+@pytest.mark.parametrize(
+    "case", ["qwen3_5", "granitemoehybrid without experts", "gemma4", "gemma4 with experts", "deepseek_v3"]
+)
 def test_calibrating_beats_the_scheme_without_data(build, tmp_path, case):
     _, checkpoint = released(case, tmp_path / "model")
     text, reference = tmp_path / "text.txt", foreign.built_from(build, checkpoint, "q0f32").folder
@@ -82,7 +85,13 @@ def test_older_olmo_configs_scale_rope_only_in_full_layers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("case", "parts"), [("qwen3_5", "MTP layers and vision tower"), ("mistral3", "vision tower"), ("lfm2", None)]
+    ("case", "parts"),
+    [
+        ("qwen3_5", "MTP layers and vision tower"),
+        ("mistral3", "vision tower"),
+        ("lfm2", None),
+        ("gemma4", "audio tower and vision tower"),
+    ],
 )
 def test_converting_says_what_it_leaves_out(tmp_path, caplog, case, parts):
     _, checkpoint = released(case, tmp_path / "model")
@@ -110,6 +119,14 @@ def test_converting_says_what_it_leaves_out(tmp_path, caplog, case, parts):
         ("nemotron_h", {"moe_latent_size": 64}, "does not implement moe_latent_size = 64"),
         ("nemotron_h", {"hybrid_override_pattern": "ME*MX"}, "hybrid_override_pattern"),
         ("nemotron_h", {"time_step_limit": [0.0]}, "the least and the largest time step"),
+        ("gemma4_unified with all keys", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_unified with all keys", {"num_kv_shared_layers": 3}, "layer 1 shares KV, and no layer before it"),
+        ("gemma4_unified with all keys", {"per_layer_config": {"1": {"sliding_window": 9}}}, r"per_layer_config\.1"),
+        ("gemma4_unified with all keys", {"attention_k_eq_v": False}, "has no tensor model.layers.1.self_attn.v_proj"),
+        ("deepseek_v3", {"kv_lora_rank": 96}, r"kv_a_proj_with_mqa.weight is \[96, 128\], but kv_lora_rank or"),
+        ("deepseek_v3", {"v_head_dim": 40}, "value_dim: Input should be a multiple of 32"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "does not implement scoring_func"),
+        ("deepseek_v3", {"model_type": "deepseek_v32"}, "'deepseek_v32', which needs indexed attention"),
         ("lfm2", {"layer_types": ["conv", "full_attention", "mamba"]}, "It implements conv, full_attention"),
     ],
 )

@@ -11,16 +11,19 @@ from tests.compiler.kernels.test_linear import whole_inputs
 
 
 def run(device: Device, matrix: Matrix, x: np.ndarray, passed: int) -> np.ndarray:
-    """`x` is [tokens, heads, dims], as is the result."""
+    """`x` is [tokens, heads, dims], as is the result. With `passed`, something is appended too."""
+    appended = np.arange(len(x) * 40).reshape(-1, 40).astype(device.act) if passed else None
     (tokens, heads, _), (rows, columns) = x.shape, matrix.weights.shape
     size = LinearSize(tokens, rows, columns, x[0].size, matrix.bits)
     with device.temporaries():
         scratch = device.empty((device.backend.head_linear_scratch(size, heads),), np.uint8)
-        out = device.empty((tokens, rows + heads * passed), device.act)
-        given = {"heads": heads, "weight": matrix.arguments, "passed": passed, "scratch": scratch}
+        out = device.empty((tokens, rows + heads * passed + 40 * bool(passed)), device.act)
+        given = {"heads": heads, "weight": matrix.arguments, "passed": passed, "appended": appended, "scratch": scratch}
         device.run(HEAD_LINEAR, out, x=x.reshape(tokens, -1), **given)
         device.get(scratch)
-        return device.get(out).reshape(tokens, heads, -1)
+        result, rest = np.split(device.get(out), [rows + heads * passed], axis=1)
+    assert not passed or np.array_equal(rest, appended)
+    return result.reshape(tokens, heads, -1)
 
 
 @pytest.mark.parametrize("kind", ["q4", "q4-zeros", "q8", "plain"])

@@ -89,7 +89,25 @@ def test_windows_let_gemma_3_hold_three_times_as_many_long_sequences(tmp_path):
     assert sequences * 32768 <= planned["kv_cache_tokens"] and sequences * (1024 + 32) <= window["tokens"]
 
 
-QWEN3_5_27B = json.loads((Path(__file__).parents[3] / "benchmarks/qwen3.5-27b/config.json").read_text())
+QWEN3_5_27B, GEMMA_4_31B, GLM_4_7_FLASH = (
+    json.loads((Path(__file__).parents[3] / "benchmarks" / name / "config.json").read_text())
+    for name in ("qwen3.5-27b", "gemma-4-31b", "glm-4.7-flash")
+)
+SERVER = ["--quantization", "q4f16_1", "--mode", "server", "--device-memory", "80G", "--json"]
+
+
+def test_layers_that_share_kv_take_no_cache(tmp_path):
+    shape = GEMMA_4_31B | {"num_hidden_layers": 12, "num_kv_shared_layers": 6, "hidden_size_per_layer_input": 256}
+    planned = json.loads(plan(tmp_path, shape, *SERVER).stdout)
+    (window,) = planned["kv_windows"]
+    assert (planned["kv_bytes_per_token"], window["bytes_per_token"]) == (4 * 2 * 512 * 2, 5 * 16 * 2 * 256 * 2)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_latent_attention_caches_one_latent_and_one_key(tmp_path, shards):
+    flags = [*SERVER, "--overrides", f"tensor_parallel_shards={shards}"]
+    planned = json.loads(plan(tmp_path, GLM_4_7_FLASH | {"num_hidden_layers": 2}, *flags).stdout)
+    assert planned["kv_bytes_per_token"] == 2 * (512 + 64) * 2
 
 
 def test_recurrent_states_share_the_memory_with_snapshots_and_pages(tmp_path):
