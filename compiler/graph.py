@@ -24,6 +24,7 @@ from llmc.compiler.nn.text_encoder import TextEncoder, pooled_step
 from llmc.compiler.passes.lora import add_lora
 from llmc.compiler.passes.quantize import quantize
 from llmc.compiler.passes.shard import shard
+from llmc.compiler.passes.shared_experts import fuse_shared_experts
 from llmc.config import ModelConfig
 from llmc.heads import HeadsConfig
 from llmc.metadata import ALIGNMENT, FP8, CacheGroup, EncoderSizes, Parameter, page_tables, round_up
@@ -44,7 +45,8 @@ def trace_model(
     arch, dtype, ranks = config.architecture, config.quantization.dtype, config.tensor_parallel_shards
     model, pooling = TextEncoder(arch) if arch.bidirectional else Decoder(arch), config.pooling
     encoder = Encoder(config.vision.encoder, arch.hidden_size) if config.vision else None
-    layers = _fit([model, encoder] if encoder else [model], config)
+    # Captured activations and adapters go by the checkpoint's matrices, so those stay apart.
+    layers = _fit([model, encoder] if encoder else [model], config, fuse=not (capture or lora_rank))
     lora = add_lora(model, lora_rank, dtype) if lora_rank else None
     groups = model.cache_groups(FP8 if fp8_cache else dtype, config.context_window_size)
     stride = 0 if pooling else model.head.packed_rows * ranks
@@ -141,10 +143,12 @@ def trace_heads(config: HeadsConfig, target: Target) -> Graph:
     return Graph(module, facts)
 
 
-def _fit(models: Sequence[Block], config: ModelConfig | HeadsConfig) -> list[Weighted]:
+def _fit(models: Sequence[Block], config: ModelConfig | HeadsConfig, fuse: bool = True) -> list[Weighted]:
     """Quantize and shard them, and give all their layers that have parameters."""
     for model in models:
         quantize(model, config.quantization)
+        if fuse:
+            fuse_shared_experts(model)
         shard(model, config.tensor_parallel_shards)
     return [layer for model in models for layer in model.weighted()]
 

@@ -55,6 +55,7 @@ class Parameter(Frozen):
     dtype: str
     stored_shape: tuple[int, ...] = ()  # in weights, not codes
     experts: int = 0  # if not 0, `shape` holds so many in turn; the stored shape and the splits are those of one
+    last_expert: str = ""  # the name of the last of those matrices, if it is stored apart
     rows: Split = ()  # of the first axis
     columns: Split = ()  # of a matrix; they start at multiples of 32
     gated: bool = False  # the two halves of the rows alternate, 16 at a time
@@ -66,6 +67,15 @@ class Parameter(Frozen):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    def as_stored(self) -> list["Parameter"]:
+        """Its consecutive parts that each have one name in the weights file."""
+        if not self.last_expert:
+            return [self]
+        strips, strip_bytes, others = self.shape[0] // self.experts, self.shape[1], self.experts - 1
+        first = {"experts": others, "shape": (others * strips, strip_bytes)}
+        last = {"name": self.last_expert, "experts": 0, "shape": (strips, strip_bytes)}
+        return [self.model_copy(update={**part, "last_expert": ""}) for part in (first, last)]
 
 
 def flatten(value: Any, name: str = "") -> dict[str, Any]:

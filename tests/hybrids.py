@@ -15,7 +15,7 @@ QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_si
 QWEN_EXPERTS |= {"shared_expert_intermediate_size": 64}
 
 NEMOTRON = {"layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention", "mlp"]}
-NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 4, "ssm_state_size": 32, "head_dim": 32}
+NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 4, "ssm_state_size": 128, "head_dim": 128}
 NEMOTRON |= {"n_routed_experts": 8, "moe_intermediate_size": 96, "moe_shared_expert_intermediate_size": 64}
 NEMOTRON |= {"routed_scaling_factor": 2.5, "num_hidden_layers": 5, "chunk_size": 16}
 
@@ -89,7 +89,7 @@ OLMO["rope_parameters"] = {"full_attention": YARN, "sliding_attention": {"rope_t
 CASES = {
     "qwen3_5": ("qwen3_5_text", QWEN3_5, as_qwen3_5),
     "qwen3_5 with real heads": ("qwen3_5_text", QWEN3_5 | REAL_HEADS | {"tie_word_embeddings": True}, as_qwen3_5),
-    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | QWEN_EXPERTS, as_qwen3_5),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 96}, as_qwen3_5),
     "qwen3_next": ("qwen3_next", DELTA_NET | QWEN_EXPERTS | {"mlp_only_layers": [1], "attention_bias": True}, None),
     "nemotron_h": ("nemotron_h", NEMOTRON, as_nemotron),
     "granitemoehybrid": ("granitemoehybrid", GRANITE, as_granite),

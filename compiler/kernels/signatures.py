@@ -104,6 +104,9 @@ ROUTER = Struct(
     normalized=False,  # the chosen experts' scores are divided by their sum ...
     scale=1.0,  # ... and multiplied by this, which gives their weights
     expert_scales=In("f32", optional=True),  # [experts]: each weight is also multiplied by its expert's
+    # The last of `experts` is the shared one, and is the last of every token's `top_k`. The rest is about the others.
+    last_is_shared=False,
+    shared_gated=False,  # the shared expert's weight is the sigmoid of its logit, and otherwise 1
 )
 
 # out = residual + shared + the sum, over a token's experts, of weight * (activation(norm(x) * up^T) * down^T)
@@ -123,8 +126,7 @@ EXPERTS = Op(
     limit=0.0,
     down=MATRIX,  # its format may differ from that of `up`
     down_bias=In("f32", optional=True),
-    shared=In("f32", optional=True),  # like `out`: the shared expert's result, or this rank's term of it
-    shared_gated=False,  # `shared` is multiplied by the sigmoid of its logit
+    shared=In("f32", optional=True),  # like `out`: the result of a shared expert apart, or this rank's term of it
     residual=In("f32", optional=True),  # like `out`
     summed=False,  # the ranks' results will be added, so only rank 0 adds down_bias and the residual
     scratch=Scratch(),

@@ -61,7 +61,7 @@ class Experts(Block):
         return logits
 
     def _shared(self, trace: Trace, x: nn.Tensor, norm: Norm | None, reduce: bool) -> nn.Tensor | None:
-        if not self.spec.shared:
+        if not self.spec.shared or "shared.up" not in self.matrices:
             return None
         inner = self.matrices["shared.up"](trace, x, norm=norm, activation=self.spec.shared.activation)
         return self.matrices["shared.down"](trace, inner, to_float=True, reduce=reduce)
@@ -71,10 +71,11 @@ class Experts(Block):
     ) -> nn.Tensor:
         """residual + the block's result, which is always float32."""
         spec, up, down = self.spec, self.matrices["experts.up"], self.matrices["experts.down"]
+        fused = bool(up.last_expert)  # see passes/shared_experts.py
         size = ExpertsSize(
             tokens=trace.most_rows(routed.x),
-            experts=spec.count,
-            top_k=spec.top_k,
+            experts=up.count,
+            top_k=spec.top_k + fused,
             hidden=up.packed_columns,
             inner=down.packed_columns,
             up_bits=up.format.bits,
@@ -82,14 +83,15 @@ class Experts(Block):
             permuted=up.format.permuted,
             fp8=FP8 in (up.format, down.format),
         )
-        router = spec.model_dump(include={"top_k", "sigmoid", "groups", "top_groups", "normalized", "scale"})
+        router = spec.model_dump(include={"sigmoid", "groups", "top_groups", "normalized", "scale", "shared_gated"})
         router |= {kind: self.norms[kind].weight for kind in ("score_bias", "expert_scales") if kind in self.norms}
         out = trace.call(
             EXPERTS,
             routed.x.shape,
             x=routed.x,
             norm=routed.norm.arguments,
-            router=router | {"logits": routed.logits, "experts": spec.count},
+            router=router
+            | {"logits": routed.logits, "experts": size.experts, "top_k": size.top_k, "last_is_shared": fused},
             permutation=up.permutation,
             up=up.arguments,
             up_bias=up.bias,
@@ -99,7 +101,6 @@ class Experts(Block):
             down=down.arguments,
             down_bias=down.bias,
             shared=routed.shared,
-            shared_gated=spec.shared_gated,
             residual=residual,
             summed=down.summed,
             scratch=trace.backend.experts_scratch(size, trace.dtype),

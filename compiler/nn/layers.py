@@ -80,6 +80,7 @@ class Linear(Weighted):
     def __init__(self, spec: WeightSpec) -> None:
         self.spec, self.name, self.gated = spec, spec.name, spec.gated
         self.count = spec.experts or 1  # matrices
+        self.last_expert = ""  # the name of the last one, if that is stored apart
         rows, columns = spec.shape
         self.rows, self.columns, self.format = whole(rows), whole(columns), FLOAT
         self.inputs = whole(columns)[0]  # where the stored inputs lie in a row of x, after any gathering
@@ -88,6 +89,11 @@ class Linear(Weighted):
         self.rest: Linear | None = None  # gives the outputs after its own, if they are stored in another format
         self.lora: dict[str, int] = {}  # its own fields of LORA, if adapters can change it
         self.packed = self.bias = self.permutation = None
+
+    def append_expert(self, other: "Linear") -> None:
+        """`other` has the shape and the format of one of its experts."""
+        self.count, self.last_expert = self.count + 1, other.name
+        self.spec = self.spec._replace(experts=self.count)
 
     @property
     def packed_rows(self) -> int:
@@ -102,7 +108,7 @@ class Linear(Weighted):
         strip_bytes = int(STRIP_ROWS * self.packed_columns * self.format.bytes_per_weight(dtype))
         matrix = Parameter(
             name=self.name, kind="matrix", shape=(count * self.packed_rows // STRIP_ROWS, strip_bytes), dtype="uint8",
-            stored_shape=self.spec.shape, experts=experts,
+            stored_shape=self.spec.shape, experts=experts, last_expert=self.last_expert,
             rows=self.rows, columns=self.columns, gated=self.gated, format=self.format,
         )  # fmt: skip
         yield "packed", matrix

@@ -150,7 +150,7 @@ def decode_bytes(metadata: Metadata, arch: Architecture, batch: int, context: in
         return round(share * parameter.nbytes)
 
     tables = ("positions", "embed.layers", *["embed"] * (not arch.tied_embeddings))
-    weights = sum(read(parameter) for parameter in metadata.parameters if parameter.name not in tables)
+    weights = sum(read(part) for one in metadata.parameters if one.name not in tables for part in one.as_stored())
     sources = [arch.kv_source(layer) for layer in range(arch.num_layers)]  # a shared cache is read by each sharer
     cache = sum(
         (PAGE_TOKENS if group.kind == "state" else min(context, group.window or context))

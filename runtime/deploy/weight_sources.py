@@ -20,10 +20,14 @@ class Source(Protocol):
     def release(self) -> None: ...
 
 
+def _stored_parameters(metadata: Metadata) -> list[Parameter]:
+    return [part for parameter in metadata.parameters for part in parameter.as_stored()]
+
+
 def _stored_tensors(metadata: Metadata) -> dict[str, tuple[str, tuple[int, ...]]]:
     """The dtype and shape of everything that the library reads from the weights file."""
     tensors: dict[str, tuple[str, tuple[int, ...]]] = {}
-    for parameter in metadata.parameters:
+    for parameter in _stored_parameters(metadata):
         stack = (parameter.experts,) if parameter.experts else ()
         if parameter.kind == "matrix":
             rows, columns = parameter.stored_shape
@@ -55,7 +59,7 @@ class RandomWeights:
 
     def __init__(self, metadata: Metadata) -> None:
         self._tensors = _stored_tensors(metadata)
-        self._matrices = {parameter.name: parameter for parameter in metadata.parameters if parameter.kind == "matrix"}
+        self._matrices = {one.name: one for one in _stored_parameters(metadata) if one.kind == "matrix"}
         self._pools: dict[tuple[str, str, str, float, bool], np.ndarray] = {}
         self._routed = any(parameter.experts for parameter in metadata.parameters)
         layers = len(metadata.fingerprint.get("architecture.layers", ()))

@@ -92,7 +92,11 @@ def load_parameters(library: Library, metadata: Metadata, source: Source, rank: 
     for parameter in metadata.parameters:
         tensors.append(arena.take(parameter.shape, parameter.dtype))
         if parameter.kind == "matrix":
-            _load_matrix(library, parameter, source, rank, tensors[-1], staging)
+            offset = 0
+            for matrix in parameter.as_stored():
+                to = library.part(tensors[-1], offset, matrix.shape, matrix.dtype)
+                _load_matrix(library, matrix, source, rank, to, staging)
+                offset += matrix.nbytes
             source.release()
         else:
             library.write(_vector(parameter, source, rank), tensors[-1])

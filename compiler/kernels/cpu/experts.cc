@@ -159,8 +159,7 @@ class Mixture {
   // Writes the terms that no routed expert has a part in.
   void start_output(int token) const {
     const int64_t start = int64_t(token) * op_.width;
-    const float* logits = op_.router.logits + int64_t(token) * op_.router.stride;
-    const Floats gate = op_.shared_gated ? sigmoid(splat(logits[op_.router.experts])) : splat(1.f);
+    const Floats gate = splat(shared_weight(op_.router, token));
     for (int i = 0; i < op_.width; i += kLanes) {
       Floats value = op_.residual ? load_first(op_.residual + start + i, op_.width - i) : Floats{};
       if (op_.shared) value = fma(load_first(op_.shared + start + i, op_.width - i), gate, value);

@@ -64,9 +64,7 @@ void demote_groups(const Router& router, const float* biased, Rank* experts) {
   }
 }
 
-}  // namespace
-
-void route_token(const Router& router, int token, Route* routes) {
+void choose_experts(const Router& router, int token, Route* routes) {
   const float* logits = router.logits + int64_t(token) * router.stride;
   float scores[kMaxExperts], biased[kMaxExperts];
   score_experts(router, logits, scores);
@@ -85,6 +83,19 @@ void route_token(const Router& router, int token, Route* routes) {
   for (int k = 0; k < router.top_k; ++k) routes[k] = {index_of(ranks[k]), scores[index_of(ranks[k])] * factor};
   for (int k = 0; router.expert_scales && k < router.top_k; ++k)
     routes[k].weight *= router.expert_scales[routes[k].expert];
+}
+
+}  // namespace
+
+float shared_weight(const Router& router, int token) {
+  const float* logits = router.logits + int64_t(token) * router.stride;
+  return router.shared_gated ? sigmoid(splat(logits[router.experts - router.last_is_shared]))[0] : 1;
+}
+
+void route_token(const Router& router, int token, Route* routes) {
+  Router routed = router;
+  if (router.last_is_shared) routes[--routed.top_k] = {--routed.experts, shared_weight(router, token)};
+  choose_experts(routed, token, routes);
 }
 
 }  // namespace llmc

@@ -13,4 +13,7 @@ struct Route {
 
 void route_token(const Router& router, int token, Route* routes);  // writes top_k of them
 
+// What the shared expert's result is multiplied by.
+float shared_weight(const Router& router, int token);
+
 }  // namespace llmc

@@ -109,8 +109,7 @@ __device__ __forceinline__ void activate_expert(const Op& op, float* values, con
 
 // What a token's `shared` is multiplied by.
 __device__ __forceinline__ float shared_weight(const Experts& op, int token) {
-  return op.shared_gated ? sigmoid(__ldcg(op.router.logits + int64_t(token) * op.router.stride + op.router.experts))
-                         : 1;
+  return op.router.shared_gated ? sigmoid(shared_logit(op.router, token)) : 1;
 }
 
 }  // namespace llmc

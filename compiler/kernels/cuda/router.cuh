@@ -130,10 +130,21 @@ __device__ __forceinline__ Choice route_among(const Router& router, int token) {
   return own;
 }
 
+__device__ __forceinline__ float shared_logit(const Router& router, int token) {
+  return __ldcg(router.logits + int64_t(token) * router.stride + (router.experts - router.last_is_shared));
+}
+
 // The whole warp takes part, and lane j gets the token's j-th choice.
 __device__ __forceinline__ Choice route(const Router& router, int token) {
   static_assert(kMaxTopK <= 32);
-  return router.experts <= 128 ? route_among<4>(router, token) : route_among<kMaxExperts / 32>(router, token);
+  Router routed = router;
+  routed.experts -= router.last_is_shared, routed.top_k -= router.last_is_shared;
+  const float logit = router.shared_gated ? shared_logit(router, token) : 0;  // read along with the others
+  const Choice choice = routed.experts <= 128   ? route_among<4>(routed, token)
+                        : routed.experts <= 256 ? route_among<8>(routed, token)
+                                                : route_among<kMaxExperts / 32>(routed, token);
+  if (!router.last_is_shared || threadIdx.x % 32 != routed.top_k) return choice;
+  return {routed.experts, router.shared_gated ? sigmoid(logit) : 1};
 }
 
 }  // namespace llmc

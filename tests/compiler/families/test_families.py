@@ -92,7 +92,8 @@ def on_each_device(*values, soak):
         for case in CASES
         for shards in (1, 2)
         for each in on_each_device(case, shards, soak=case in WITH_EXPERTS and shards != 1 + (case in SHARDED))
-    ],
+    ]
+    + on_each_device("smollm3", 3, soak=True),
 )
 def test_float32_logits_match(build, tmp_path, case, shards, device):
     model, checkpoint = saved(case, tmp_path / case)

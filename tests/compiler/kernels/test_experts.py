@@ -57,6 +57,7 @@ class Options:
     gated: bool = True
     limit: float = 0.0
     shared: str = ""  # "plain" or "gated"
+    fused: bool = False  # the shared expert follows the others in their matrices
     residual: bool = False
 
 
@@ -113,7 +114,8 @@ class Layer:
     def __init__(self, device: Device, options: Options, code: int | None = None) -> None:
         self.device, self.options, self.router = device, options, options.router
         self.rng = rng = np.random.default_rng([options.hidden, options.inner, options.router.experts])
-        experts, hidden = self.router.experts, options.hidden
+        self.matrices = experts = self.router.experts + options.fused
+        hidden = options.hidden
         up_rows, down_rows = options.inner * (1 + options.gated), -(-hidden // 32) * 32
         self.up = random_matrix(device, rng, options.up, experts * up_rows, hidden, code)
         self.down = random_matrix(device, rng, options.down or options.up, experts * down_rows, options.inner, code)
@@ -127,6 +129,7 @@ class Layer:
         if options.biases:
             self.up_bias = rng.normal(0, 0.5, experts * up_rows).astype(np.float32)
             self.down_bias = rng.normal(0, 0.2, experts * down_rows).astype(np.float32)
+        experts = self.router.experts
         self.expert_scales = np.linspace(0.5, 2, experts, dtype=np.float32) if self.router.own_scales else None
         if self.router.biased:  # some make a biased score negative
             self.score_bias = rng.normal(0, 0.3 if self.router.sigmoid else 1 / experts, experts).astype(np.float32)
@@ -138,19 +141,22 @@ class Layer:
         used = self.router.experts + (options.shared == "gated")
         logits[:, :used] = rng.normal(0, 1, (tokens, used))
         inputs = {"x": rng.normal(0.3, 1, shape) * rng.uniform(0.2, 3, (tokens, 1)), "logits": logits}
-        inputs |= {name: rng.normal(0, 1, shape) for name in ("shared", "residual") if getattr(options, name)}
+        terms = {"shared": options.shared and not options.fused, "residual": options.residual}
+        inputs |= {name: rng.normal(0, 1, shape) for name, given in terms.items() if given}
         return {name: array.astype(np.float32) for name, array in inputs.items()}
 
     def run(self, inputs: dict[str, np.ndarray], planned: int | None = None) -> np.ndarray:
         """`planned` is the token count that the scratch memory is sized for."""
         device, options, router, x = self.device, self.options, self.router, inputs["x"]
         shape = (self.up.weights.shape[1], self.down.weights.shape[1], self.up.bits, self.down.bits, options.permuted)
-        size = ExpertsSize(planned or len(x), router.experts, router.top_k, *shape, self.up.fp8 or self.down.fp8)
+        top_k = router.top_k + options.fused
+        size = ExpertsSize(planned or len(x), self.matrices, top_k, *shape, self.up.fp8 or self.down.fp8)
         with device.temporaries():
             scratch = device.empty((device.backend.experts_scratch(size, device.build.dtype),), np.uint8)
             out = device.empty(x.shape, np.float32)
             rule = {name: value for name, value in vars(router).items() if name not in ("biased", "own_scales")}
-            rule["expert_scales"] = self.expert_scales
+            rule |= {"expert_scales": self.expert_scales, "experts": self.matrices, "top_k": top_k}
+            rule |= {"last_is_shared": options.fused, "shared_gated": options.shared == "gated"}
             device.run(
                 EXPERTS,
                 out,
@@ -166,7 +172,6 @@ class Layer:
                 down=self.down.arguments,
                 down_bias=self.down_bias,
                 shared=inputs.get("shared"),
-                shared_gated=options.shared == "gated",
                 residual=inputs.get("residual"),
                 scratch=scratch,
             )
@@ -193,7 +198,7 @@ class Layer:
     def _product(self, name: str, expert: int, x: np.ndarray, variance: np.ndarray | float) -> tuple[np.ndarray, ...]:
         """One expert's product, and its variance: that of `x`, and what rounding the inputs and weights must add."""
         matrix, bias = getattr(self, name), getattr(self, f"{name}_bias")
-        rows = len(matrix.weights) // self.router.experts
+        rows = len(matrix.weights) // self.matrices
         weights, rounding = matrix.weights[expert * rows : (expert + 1) * rows], precision(self.device.act) / 2
         variance = variance + (rounding * x) ** 2
         if self.device.is_cpu and matrix.bits and not matrix.fp8:
@@ -224,6 +229,11 @@ class Layer:
         """
         chosen, weights, doubtful = self.route(inputs["logits"])
         x = normed(inputs["x"], **self.norm)
+        gate = np.ones((len(x), 1))
+        if self.options.shared == "gated":
+            gate = sigmoid(inputs["logits"][:, self.router.experts, None].astype(np.float64))
+        if self.options.fused:
+            chosen, weights = np.c_[chosen, np.full(len(x), self.router.experts)], np.c_[weights, gate]
         expected, variance, deviation = np.zeros((3, *x.shape))
         for expert in np.unique(chosen):
             tokens, places = np.nonzero(chosen == expert)
@@ -231,7 +241,6 @@ class Layer:
             expected[tokens] += weights[tokens, places, None] * term
             variance[tokens] += weights[tokens, places, None] ** 2 * term_variance
             deviation[tokens] += np.abs(weights[tokens, places, None] * term)
-        gate = sigmoid(inputs["logits"][:, self.router.experts, None]) if self.options.shared == "gated" else 1
         for term in (gate * inputs.get("shared", 0), inputs.get("residual", 0)):
             expected, deviation = expected + term, deviation + np.abs(term)
         allowed = 6 * np.sqrt(alike * variance) + precision(np.dtype("float32")) * deviation + 1e-9
@@ -263,6 +272,14 @@ def test_routers(build: Build, router: Router) -> None:
         layer.check(tied)
         equal["logits"][:] = 0
         layer.check(equal)
+
+
+@pytest.mark.parametrize(
+    ("router", "shared"), [(Router(256, 8), "gated"), (Router(128, 31), "gated"), (ROUTERS[12], "plain")]
+)
+@pytest.mark.parametrize("build", FLOAT16)
+def test_a_shared_expert_among_the_others(build: Build, router: Router, shared: str) -> None:
+    Layer(device_for(build), Options(router, shared=shared, fused=True, residual=True)).check_counts(TOKEN_COUNTS)
 
 
 @pytest.mark.parametrize("build", FLOAT16)
@@ -322,6 +339,7 @@ def test_long_rows(build: Build, kind: str) -> None:
     [
         Options(Router(10, 8), 2048, 768, residual=True),  # Qwen3-30B-A3B, with fewer experts, as all of these
         Options(Router(10, 8), 2048, 768, "q4-zeros", shared="gated"),
+        Options(Router(10, 8), 2048, 512, shared="gated", fused=True, residual=True),  # Qwen3.5-35B-A3B
         Options(Router(12, 8), 1024, 512, residual=True),  # Granite 3.1 1B
         Options(Router(4, 3), 1024, 512, "plain"),
         Options(Router(4, 3), 1024, 512, "q8", permuted=True),
