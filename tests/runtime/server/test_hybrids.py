@@ -2,7 +2,6 @@
 
 import signal
 
-import openai
 import pytest
 
 from tests import foreign, parity
@@ -29,10 +28,18 @@ def test_a_repeated_prompt_is_cached_and_gives_the_text_of_transformers(served):
     assert again.usage.prompt_tokens_details.cached_tokens == 192
 
 
-def test_an_image_gets_a_400_that_says_why(served):
-    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    with pytest.raises(openai.BadRequestError, match="llmc does not run this model's vision tower"):
-        served[0].chat([image])
+@pytest.mark.parametrize(
+    ("route", "key", "image"),
+    [
+        ("chat/completions", "messages", {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}),
+        ("responses", "input", {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}),
+        ("messages", "messages", {"type": "image", "source": {"type": "url", "url": "data:image/png;base64,AAAA"}}),
+    ],
+)
+def test_an_image_gets_a_400_that_says_why(served, route, key, image):
+    length = {"max_tokens": 1} if route == "messages" else {}
+    reply = served[0].request(f"/v1/{route}", {key: [{"role": "user", "content": [image]}], **length})
+    assert reply.status == 400 and "llmc does not run this model's vision tower" in reply.json()["error"]["message"]
 
 
 def test_streams_resume_after_a_crash(served):
