@@ -1,5 +1,6 @@
 """The engine process: loads the model, then runs the engine loop on what its supervisor sends."""
 
+import contextlib
 import gc
 import os
 import select
@@ -58,6 +59,13 @@ class Link:
             self._socket.sendall(encode(*message))
         except ConnectionError as error:
             raise EOFError from error
+
+    def report_fault(self, cause: str, trace: str = "") -> None:
+        """Waits for the supervisor to close its end. If it wrote to ours once closed, it would never read the cause."""
+        with contextlib.suppress(EOFError):
+            self.send("fault", cause, trace)
+            while True:
+                self._read()
 
     def receive(self, timeout_ms: int | None) -> list[Message]:
         messages: list[Message] = []
@@ -197,9 +205,9 @@ def main(loader: Callable[[], Callable[[str], Loaded]] = real_loader) -> None:
         except EOFError:
             status = 0
         except LlmcError as error:
-            link.send("fault", str(error), "")
+            link.report_fault(str(error))
         except Exception as error:
-            link.send("fault", f"{type(error).__name__}: {error}", traceback.format_exc())
+            link.report_fault(f"{type(error).__name__}: {error}", traceback.format_exc())
     finally:
         sys.stdout.flush()
         os._exit(status)  # the interpreter's own exit would wait for rank 0's thread, which may be stuck for good

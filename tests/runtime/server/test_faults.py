@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import signal
+import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,8 @@ from pathlib import Path
 import openai
 import pytest
 
+from llmc.runtime.engine.main import Link
+from llmc.runtime.messages.channel import Decoder
 from tests.runtime.server.harness import Server, alive, wait_for
 from tests.runtime.server.test_structure import FORMAT
 
@@ -148,6 +151,18 @@ def test_kills_from_outside_during_one_prefill_are_not_its_fault_unless_they_go_
         server.unrig(seed)
         assert reply.result().status == status
     assert server.whole(**LONG)[1] == 30
+
+
+def test_an_engine_takes_commands_until_the_cause_of_its_failure_has_been_read() -> None:
+    ours, theirs = socket.socketpair()
+    link = Link(theirs.detach())
+    with ThreadPoolExecutor(1) as pool, link._socket, ours:
+        reporting = pool.submit(link.report_fault, "rank 1 was killed")
+        ours.settimeout(120)
+        ours.sendall(bytes(4 << 20))  # more than the socket holds
+        assert list(Decoder().feed(ours.recv(4096))) == [("fault", "rank 1 was killed", "")] and not reporting.done()
+        ours.close()
+        reporting.result(120)
 
 
 @pytest.mark.parametrize("shards", SHARDS)
