@@ -11,7 +11,7 @@ export QUESTION
 # Packages are installed without bytecode. The tests start hundreds of processes, and each would compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint soak test-real test-gpu gpu-libraries bench bench-gpu clean
+.PHONY: run test lint soak fuzz test-real test-gpu gpu-libraries bench bench-gpu clean
 
 run: $(DIST)/weights.safetensors $(DIST)/llmc-config.json
 	$(BIN)/llmc compile $(DIST) -o $(DIST)/lib.so
@@ -29,6 +29,9 @@ lint: $(VENV)/installed
 
 soak: $(VENV)/installed
 	$(BIN)/python -m pytest -m soak -s
+
+fuzz: $(VENV)/installed
+	$(BIN)/python -m pytest -m soak -s tests/fuzz
 
 test-real: $(VENV)/installed
 	$(BIN)/python -m pytest -m real

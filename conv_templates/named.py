@@ -92,7 +92,9 @@ def choose_template(choice: str) -> Template:
             raise LlmcError(f"{path} has no chat_template. Give a Jinja file, or a template's name.")
         return Template(path.name, text)
     if path.is_file() or "/" in choice or path.suffix in (".jinja", ".j2"):
-        return Template(path.name, read_text(path))
+        if not (text := read_text(path)).strip():
+            raise LlmcError(f"{path} is empty. Give a Jinja file, or a template's name.")
+        return Template(path.name, text)
     names = {known.lower(): known for known in (*ALIASES, *STOPS)}
     swapped = [name for name in names if sorted(name) == sorted(choice.lower())]  # which difflib ranks low
     close = difflib.get_close_matches(choice.lower(), swapped or names, 1)

@@ -92,8 +92,11 @@ class ModelConfig(Frozen):
             raise LlmcError(f"{file} is missing. Run `llmc gen_config MODEL --quantization SCHEME -o FOLDER` first.")
         fields = read_json(file)
         version = fields.get("format_version")
-        if not isinstance(version, int):
-            raise LlmcError(f"{file} is not an llmc config: it has no format_version. Run `llmc gen_config` first.")
+        if not isinstance(version, int | float):
+            fault = (
+                "it has no format_version" if version is None else f"its format_version, {version!r:.20}, is no number"
+            )
+            raise LlmcError(f"{file} is not an llmc config: {fault}. Run `llmc gen_config` first.")
         if version > CONFIG_VERSION:
             raise LlmcError(f"{file} has format {version}; this llmc reads {CONFIG_VERSION}. Upgrade llmc.")
         if version <= 1:

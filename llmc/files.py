@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -16,6 +17,7 @@ import pydantic
 from llmc.errors import LlmcError
 
 Record = TypeVar("Record", bound=pydantic.BaseModel)
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")  # as JSON escapes one
 
 
 class Frozen(pydantic.BaseModel):
@@ -33,7 +35,7 @@ def read_text(path: Path) -> str:
         raise LlmcError(f"cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise LlmcError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -46,9 +48,16 @@ def read_list(path: Path) -> list[Any]:
 
 def _read_json(path: Path, kind: type, name: str) -> Any:
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(text := read_text(path))
+        if _SURROGATE.search(text):
+            json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise LlmcError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}.") from error
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])[1:-1]
+        raise LlmcError(f"{path} has {half}, which is only half of a character. Correct the file.") from error
+    except (RecursionError, ValueError) as error:
+        raise LlmcError(f"{path} is nested too deeply, or has a number of thousands of digits.") from error
     if not isinstance(value, kind):
         raise LlmcError(f"{path} should hold a JSON {name}, not a {type(value).__name__}.")
     return value

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -227,13 +228,14 @@ def read_metadata(library: Path) -> Metadata:
     try:
         with library.open("rb") as file:
             fields = json.loads(_section(file, SECTION))
+        version = fields.get("interface_version")
     except FileNotFoundError as error:
         raise LlmcError(f"the model library {library} is missing. {again}") from error
     except OSError as error:
         raise LlmcError(f"cannot read the model library {library}: {error.strerror}.") from error
-    except (ValueError, LookupError, struct.error) as error:
+    except (ValueError, LookupError, AttributeError, struct.error) as error:
         raise LlmcError(f"{library} is not a whole llmc model library. {again}") from error
-    if (version := fields.get("interface_version")) != INTERFACE_VERSION:
+    if version != INTERFACE_VERSION:
         message = (
             f"{library} has library interface {version}, and this llmc runs {INTERFACE_VERSION}. "
             "Run `llmc compile` again; the weights and config stay as they are."
@@ -252,10 +254,14 @@ def _section(file: BinaryIO, name: str) -> bytes:
     if header[:6] != b"\x7fELF\x02\x01":
         raise ValueError("not ELF")
     table, entry_size, count, names_index = struct.unpack_from("<Q10xHHH", header, 0x28)
+    if table > (size := file.seek(0, os.SEEK_END)):
+        raise ValueError("the table of sections lies past the end")
     file.seek(table)
     entries = [struct.unpack_from("<I20xQQ", file.read(entry_size)) for _ in range(count)]
 
     def content(entry: tuple[int, ...]) -> bytes:
+        if entry[1] + entry[2] > size:
+            raise ValueError("a section lies past the end")
         file.seek(entry[1])
         return file.read(entry[2])
 

@@ -10,7 +10,7 @@ from llmc.files import Frozen
 class Rope(Frozen):
     """Rotates the pairs (i, i + dims / 2) of each head. Interleaved pairs are reordered at conversion."""
 
-    dims: int = Field(gt=0, multiple_of=2)
+    dims: int = Field(gt=0, le=1 << 17, multiple_of=2)
     theta: PositiveFloat
     divisors: tuple[PositiveFloat, ...] = ()  # one per pair; every kind of RoPE scaling comes down to these
     magnitude: PositiveFloat = 1.0  # multiplies cos and sin

@@ -71,6 +71,8 @@ def _shards(source: Source, index: Path) -> tuple[list[Path], dict[str, Path]]:
 
 def listed_files(source: Source, index: Path, names: list[str]) -> list[Path]:
     """The files that `index` names, all of which must be there."""
+    if not all(name.isprintable() for name in names):
+        raise LlmcError(f"{index} lists a file whose name has control characters. Download it again.")
     if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
         raise LlmcError(f"{index} lists {outside[0]}, which is outside the checkpoint's folder. Download it again.")
     source.fetch(*names)

@@ -183,3 +183,5 @@ def _checking(config: Settings) -> Iterator[None]:
     except pydantic.ValidationError as error:
         fault = ": ".join([*map(str, error.errors()[0]["loc"]), error.errors()[0]["msg"].removeprefix("Value error, ")])
         raise LlmcError(f"{config.source} describes a shape that llmc cannot run: {fault}.") from error
+    except ArithmeticError as error:  # such as RoPE's frequencies with a base of 1
+        raise LlmcError(f"{config.source} has numbers that make no model: {error}. Correct the file.") from error

@@ -1,7 +1,7 @@
 """A checkpoint's config, read key by key so that every complaint can name its key."""
 
 import json
-import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self, TypeVar
@@ -9,6 +9,10 @@ from typing import Any, NoReturn, Self, TypeVar
 from llmc.errors import LlmcError
 
 Choice = TypeVar("Choice")
+# Far more than any model has. Something is made for each of these, so a damaged count would use up the memory.
+_MOST = dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer"), 1 << 10)
+_MOST |= dict.fromkeys(("hidden_size", "n_embd", "head_dim", "kv_channels"), 1 << 17)
+_MOST |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "n_head"), 1 << 12)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Settings:
         value = self._get(key, default)
         if not _is_number(value) or value != int(value) or value < least:
             self.malformed(key, f"a whole number, at least {least}")
+        if value > (most := _MOST.get(key, 2**31 - 1)):
+            self.malformed(key, f"at most {most:,}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -83,4 +89,4 @@ class Settings:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max

@@ -114,9 +114,9 @@ def read_text_files(checkpoint: Checkpoint, conv_template: str | None, generatio
 def _ids(config: Mapping[str, Any], key: str) -> list[int]:
     stated = config.get(key)
     ids = stated if isinstance(stated, list) else [] if stated is None else [stated]
-    if not all(isinstance(token, int) for token in ids):
+    if not all(isinstance(token, int) or (isinstance(token, float) and token.is_integer()) for token in ids):
         raise LlmcError(f"{key} is {stated!r}, not a number or a list of numbers. Correct the checkpoint's config.")
-    return ids
+    return list(map(int, ids))
 
 
 def _usable(ids: list[Any], vocab_size: int) -> list[int]:

@@ -35,7 +35,7 @@ def _config(model: str, heads: int, layers: int) -> dict[str, Any]:
 def _read_prompts(path: Path) -> list[str]:
     from llmc.files import read_text
 
-    if not (prompts := [line for line in read_text(path).split("\n") if line.strip()]):
+    if not (prompts := [line.rstrip() for line in read_text(path).split("\n") if line.strip()]):
         raise LlmcError(f"{path} has no prompts. Put one on each line, or leave out --prompts.")
     return prompts
 

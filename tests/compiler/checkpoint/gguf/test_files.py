@@ -110,7 +110,7 @@ def test_a_file_that_is_cut_short(model, tmp_path, size):
         (b"ggml.tokens", 8, struct.pack("<Q", 2**33), "items in a list"),
         (b"ggml.tokens", 0, b"\x63", "has the type 99"),
         (b"llama.block_count", 4, struct.pack("<I", 2**30), "llama.block_count = 1073741824"),
-        (b"attention.key_length", 4, struct.pack("<I", 2**30), "heads claim"),
+        (b"attention.key_length", 4, struct.pack("<I", 2**16), "heads claim"),
         (DOWN.encode(), 0, b"\xff", "255 axes"),
         (DOWN.encode(), 4, struct.pack("<QQ", 2**62, 2**62), "its tensors claim"),
         (DOWN.encode(), 20, b"\x10", f"does not implement IQ2_XXS, which {DOWN}"),
