@@ -92,6 +92,8 @@ VISION_FAMILIES = {
     "smolvlm": idefics3.IDEFICS3,
 }
 
+_LONGEST_AXIS = 1 << 22  # of a weight. Rows are listed before any tensor is read, so more would use up the memory.
+
 # What llmc lacks for some well-known model types.
 _LACKING = {
     **dict.fromkeys(
@@ -152,6 +154,8 @@ def describe(config: Settings, context: int | None = None, model_type: str | Non
     context = context or default_context(text, context_key)
     with _checking(config):
         architecture = family.read(text, context)
+    if huge := next((weight for weight in architecture.weights() if max(weight.shape) > _LONGEST_AXIS), None):
+        raise LlmcError(f"{config.source} makes {huge.name} {list(huge.shape)}, which no model has. Correct the file.")
     if family.weights_for:
         family = replace(family, weights=family.weights_for(text))
     return Described(model_type, family, architecture, context, text.count(context_key), text)

@@ -50,9 +50,10 @@ def test_an_empty_template_is_refused(tmp_path):
         ('"vocab_size": ' + "9" * 400, "should be a whole number"),
         ('"num_hidden_layers": 2000000000', "at most 1,024"),
         ('"head_dim": 2000000000', "at most 131,072"),
+        ('"intermediate_size": 2000000000', "which no model has"),
         ('"rope_theta": 1, "rope_scaling": {"type": "yarn", "factor": 2}', "numbers that make no model"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_absurd_config_is_refused_by_its_cause(tmp_path, entry, words):
     (tmp_path / "config.json").write_text(f"{json.dumps(CONFIG)[:-1]}, {entry}}}")
