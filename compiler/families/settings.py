@@ -13,6 +13,7 @@ Choice = TypeVar("Choice")
 _MOST = dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer"), 1 << 10)
 _MOST |= dict.fromkeys(("hidden_size", "n_embd", "head_dim", "kv_channels"), 1 << 17)
 _MOST |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "n_head"), 1 << 12)
+_MOST |= dict.fromkeys(("model_max_length", "max_seq_length"), 10**31)  # transformers writes 1e30 for no limit
 
 
 @dataclass(frozen=True)

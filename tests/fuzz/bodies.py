@@ -3,6 +3,7 @@
 import functools
 import json
 
+from tests import tiny
 from tests.fuzz.damage import NUMBERS, TEXTS
 
 WORDS = ["Hello", " the sea", "f", "call_1", '{"a": 1}', *[text for text in TEXTS if text != "\ud800"][:-1]]
@@ -70,6 +71,9 @@ HINTS = {
     **dict.fromkeys(("model", "lora_name"), _one_of("tuned", "tuned", "tiny", "", "é")),
     "lora_path": _one_of(*["adapter"] * 9, "missing"),
     "prompt": _prompt,
+    "prompt_name": _one_of("query", "f", "judge", None, None),
+    **dict.fromkeys(("truncate_prompt_tokens", "max_tokens_per_doc", "dimensions"), _one_of(-1, 1, 2, 5, 40, 41, 300)),
+    "query": _one_of(*WORDS, tiny.TEXT * 2),
     "arguments": lambda draw: draw.choice([json.dumps(some_schema(draw)), *WORDS]),
     "logit_bias": lambda draw: {str(draw.randrange(512)): draw.choice([-100, 100, 1]) for _ in range(3)},
     "chat_template_kwargs": _one_of({"enable_thinking": False}, {"enable_thinking": True}, {"messages": 1}, {"a": []}),

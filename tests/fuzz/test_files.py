@@ -29,7 +29,7 @@ from llmc.runtime.frontend.images.decoding import ImageSource
 from llmc.runtime.frontend.processor import InputProcessor
 from llmc.runtime.worker.checked_weights import open_weights
 from llmc.weights import StoredWeights
-from tests import foreign, ggufs, hybrids, tiny
+from tests import foreign, ggufs, hybrids, pooled, tiny
 from tests.compiler.checkpoint.test_mlc import mlc_folder
 from tests.compiler.checkpoint.test_tokenizers import sentencepiece_bytes
 from tests.fuzz.cases import memory_cap, quick_and_long, run_cases
@@ -166,9 +166,14 @@ def read_tensors(folder):
     convert_weight(str(folder), folder.with_name("out"), None if Checkpoint(str(folder)).importer else "q0f16")
 
 
+def read_all(folder):
+    read_tensors(folder)
+    gen_config(str(folder), folder.with_name("out"), None)
+
+
 @quick_and_long
 def test_checkpoints(tmp_path, long):
-    """Configs of each kind of family, indexes of shards, and other makers' packings."""
+    """Configs of each kind of family, indexes of shards, other makers' packings, and sentence-transformers' files."""
     import transformers
 
     from tests.compiler.families.test_families import CASES
@@ -186,6 +191,11 @@ def test_checkpoints(tmp_path, long):
     for case, (packing, _) in [*mixed.CASES.items()][:: 1 if long else 5]:
         folder = foreign.save(tmp_path / case, *mixed.packed(packing, {"_proj": case})[1:])
         readers |= {folder / name: read_tensors for name in ("config.json", "model.safetensors")}
+    pooled.save_embedder(tmp_path / "embedder", "bert", "mean", dense=True, prompts={"query": "Find: "})
+    pooled.save_judge(tmp_path / "reranker", "qwen3")
+    for folder in (tmp_path / "embedder", tmp_path / "reranker"):
+        paths = (path for path in sorted(folder.rglob("*.json")) if "base" not in path.relative_to(folder).parts)
+        readers |= {path: lambda _, folder=folder: read_all(folder) for path in paths if path.name != "tokenizer.json"}
     mlc_folder(tmp_path / "mlc", "q4f16_1")
     readers |= {tmp_path / "mlc/mlc-chat-config.json": configure, tmp_path / "mlc/tensor-cache.json": read_tensors}
     fuzz(readers, 300, long)
@@ -201,13 +211,8 @@ def test_gguf(tmp_path, long):
         scores = [-float(token) for token in ggufs.tokenizer_keys()["tokenizer.ggml.token_type"]]
         keys = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.scores": scores} if number % 2 else {}
         path = holding(tmp_path / case, {}) / "model.gguf"
-        readers[ggufs.save(path, model, family, keys, {"token_embd.weight": blocks})] = read_gguf
+        readers[ggufs.save(path, model, family, keys, {"token_embd.weight": blocks})] = read_all
     fuzz(readers, 80, long)
-
-
-def read_gguf(folder):
-    read_tensors(folder)
-    gen_config(str(folder), folder.with_name("out"), None)
 
 
 @quick_and_long

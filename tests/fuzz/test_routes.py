@@ -10,11 +10,15 @@ import urllib.parse
 
 import pytest
 
+from llmc.compiler.convert.weights import convert_weight
+from llmc.compiler.gen_config.config import gen_config
+from llmc.runtime.frontend.pooling_requests import EmbeddingRequest, RerankRequest
 from llmc.runtime.frontend.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from llmc.runtime.server.app import PROTOCOLS
 from llmc.runtime.server.protocols.adapters import Load, Unload
 from llmc.runtime.server.protocols.anthropic.request import MessagesRequest
 from llmc.runtime.server.protocols.responses.request import ResponsesRequest
+from tests import pooled
 from tests.fuzz.bodies import WORDS, some_body
 from tests.fuzz.cases import memory_cap, run_cases
 from tests.fuzz.damage import damaged_bytes, damaged_value
@@ -32,10 +36,13 @@ BODIES = {
     "/v1/messages/count_tokens": MessagesRequest,
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
+    "/v1/embeddings": EmbeddingRequest,
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RerankRequest),
     "/v1/load_lora_adapter": Load,
     "/v1/unload_lora_adapter": Unload,
 }
 ROUTES = [route for protocol in PROTOCOLS for route in protocol.routes] + [("GET", "/health"), ("GET", "/metrics")]
+SELDOM = ("/rerank", "/v2/rerank", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")  # aliases, or slow
 HERMES = DIALECTS["hermes"]
 SPOKEN = [*HERMES.tokens, *WORDS[:8], '{"name": "f", "arguments": ', "}", 200]  # the last is part of a character
 SERVER_ERRORS = {"server_error", "api_error"}  # as a stream's last event calls a 500
@@ -51,15 +58,18 @@ def short(draw, body):
 
 
 class Fuzzer:
-    def __init__(self, server, folder):
-        self.server, self.stored, self.replies = server, ["resp_0"], collections.Counter()
+    def __init__(self, servers, folder):
+        """The servers generate, embed and rerank."""
+        self.servers, self.stored, self.replies = servers, ["resp_0"], collections.Counter()
         self.adapters = some_adapter(folder / "adapter").parent
 
     def __call__(self, draw):
         """A body is mended as the server's errors suggest, so that it gets deep, and is then damaged."""
         method, route = draw.choices(
-            ROUTES, [6 if method == "POST" and "lora" not in path else 1 for method, path in ROUTES]
+            ROUTES, [6 if method == "POST" and path not in SELDOM else 1 for method, path in ROUTES]
         )[0]
+        suited = self.servers[{EmbeddingRequest: 1, RerankRequest: 2}.get(BODIES.get(route), 0)]
+        self.server = suited if draw.random() < 0.9 else draw.choice(self.servers)
         if method != "POST":
             name = draw.choice([self.stored[-1], "tiny", urllib.parse.quote(draw.choice(WORDS), safe=""), "%ff%00"])
             return self.send(method, route, None, name).status
@@ -91,7 +101,7 @@ class Fuzzer:
         if "previous_response_id" in body:
             body["previous_response_id"] = draw.choice(self.stored[-3:])
         if draw.random() < 0.3:
-            body["seed"] = self.server.reciting(*draw.choices(SPOKEN, k=3))
+            body["seed"] = self.servers[0].reciting(*draw.choices(SPOKEN, k=3))
         return body
 
     def send(self, method, route, body, name=""):
@@ -115,7 +125,7 @@ class Fuzzer:
             run_cases(self, count, long)
         finally:
             print(f"{self.replies.total()} requests: {sorted(self.replies.items())}")
-        reached = [route for route in BODIES if long or "lora" not in route]
+        reached = [route for route in BODIES if long or route not in SELDOM]
         assert all(self.replies["POST", route, status] for route in reached for status in (200, 400))
 
 
@@ -123,29 +133,53 @@ def test_every_route_with_a_body_has_its_schema():
     assert {route for method, route in ROUTES if method == "POST"} == BODIES.keys()
 
 
-def test_quickly_with_a_scripted_engine(tmp_path, caplog):
-    folder = model_with(scripted.text_model(tmp_path), tmp_path / "thinker", HERMES.template, HERMES.tokens)
-    with ScriptedServer(folder) as server, memory_cap(os.getpid()):
-        server.api.allow_lora_updates = True  # though this engine has no room for any
-        Fuzzer(server, tmp_path).run(80, long=False)
-        wait_for(lambda: server.api.budget.held == 0)
+def pooling_models(folder):
+    """The checkpoints of an encoder that embeds and of a decoder that reranks, each with its converted folder."""
+    prompts = {"prompts": {"query": "The question: ", "f": ""}}
+    pooled.save_embedder(folder / "embedder", "bert", "mean", dense=True, include_prompt=False, **prompts)
+    pooled.save_judge(folder / "reranker", "qwen3")
+    for checkpoint in (folder / "embedder", folder / "reranker"):
+        gen_config(str(checkpoint), checkpoint / "converted", "q0f32")
+        yield str(checkpoint), checkpoint / "converted"
+
+
+def test_a_query_times_its_documents_is_refused_before_it_is_read(tmp_path):
+    *_, (_, folder) = pooling_models(tmp_path)
+    with ScriptedServer(folder) as server:
+        reply = server.request("/v1/rerank", {"query": "a" * 5000, "documents": ["b"] * 2000, "truncate": True})
+    assert reply.status == 400 and "times the documents is 10000000" in reply.text
+
+
+def test_quickly_with_scripted_engines(tmp_path, caplog):
+    thinker = model_with(scripted.text_model(tmp_path), tmp_path / "thinker", HERMES.template, HERMES.tokens)
+    with contextlib.ExitStack() as stack:
+        folders = [thinker, *(folder for _, folder in pooling_models(tmp_path))]
+        servers = [stack.enter_context(ScriptedServer(folder)) for folder in folders]
+        servers[0].api.allow_lora_updates = True  # though its engine has no room for any
+        with memory_cap(os.getpid()):
+            Fuzzer(servers, tmp_path).run(100, long=False)
+        wait_for(lambda: not any(server.api.budget.held for server in servers))
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
-def test_at_length_with_a_real_engine(build, tmp_path):
-    built = build()
-    folder = model_with(built.folder, tmp_path / "thinker", HERMES.template, HERMES.tokens, "llama")
+def test_at_length_with_real_engines(build, tmp_path):
+    thinker = model_with(build().folder, tmp_path / "thinker", HERMES.template, HERMES.tokens, "llama")
     flags = ["--reasoning-parser", "auto", "--overrides", "max_num_sequence=64;max_total_seq_length=16384"]
-    model = [folder, "--model-lib", build.library(built.folder, max_lora_rank=32), "--allow-lora-updates"]
+    models = [[thinker, "--model-lib", build.library(build().folder, max_lora_rank=32), "--allow-lora-updates", *flags]]
+    for checkpoint, folder in pooling_models(tmp_path):
+        convert_weight(checkpoint, folder, "q0f32")
+        models.append([folder, "--model-lib", build.library(folder)])
     environment = {"LLMC_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1"}
-    with Server(model, *flags, environment=environment) as server, contextlib.ExitStack() as caps:
-        for pid in (server.process.pid, *server.ranks):
-            caps.enter_context(memory_cap(pid))
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(Server(model, environment=environment)) for model in models]
+        for pid in (pid for server in servers for pid in (server.process.pid, *server.ranks)):
+            stack.enter_context(memory_cap(pid))
         try:
-            Fuzzer(server, tmp_path).run(0, long=True)
+            Fuzzer(servers, tmp_path).run(0, long=True)
         finally:
-            assert not re.findall(r"(?s)Traceback.*?\n\w+.*?\n|panicked.*?\n", server.log)
-        server.wait_until_idle()
-        assert server.metrics()["restarts_total"] == 0
+            assert not re.findall(r"(?s)Traceback.*?\n\w+.*?\n|panicked.*?\n", "".join(one.log for one in servers))
+        for server in servers:
+            server.wait_until_idle()
+            assert server.metrics()["restarts_total"] == 0

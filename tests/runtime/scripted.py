@@ -7,6 +7,7 @@ A request's seed selects its instructions in `ScriptedEngine.rigs`:
     hold    its step lasts until the instructions are removed
 
 Beyond its script the model picks among the allowed tokens at random, repeatably. All tokens have the same logprob.
+A model that pools gives every text the same vector.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import json
 import math
 import random
 import socket
+import struct
 import threading
 import time
 from collections import deque
@@ -58,12 +60,14 @@ def deployment(folder):
 class ScriptedModel:
     overlap_scheduling = False
 
-    def __init__(self, limits, rigs):
-        self.limits, self._rigs = limits, rigs
+    def __init__(self, limits, rigs, hidden_size=0):
+        self.limits, self._rigs, self._hidden_size = limits, rigs, hidden_size
         self._prompt_lengths = {}  # by seed
         self._steps = deque()
 
     def submit(self, spans):
+        if self.limits.pooled:
+            return self._steps.append([struct.pack("f", 0.5) * self._hidden_size for span in spans if span.sample])
         samples, delay = [], 0
         for span in spans:
             seed = span.sampling.seed
@@ -128,7 +132,8 @@ class ScriptedEngine:
         with contextlib.suppress(EOFError), link._socket:
             ((_, description, prefix_cache),) = link.receive(None)
             loaded = Deployment.model_validate_json(description)
-            model = ScriptedModel(self._limits, self.rigs)
+            limits = self._limits._replace(pooled=loaded.config.pooling is not None)
+            model = ScriptedModel(limits, self.rigs, loaded.config.architecture.hidden_size)
             grammars = Grammars(loaded.folder / "tokenizer.json", loaded.config)
-            link.send("ready", self._limits, [], "")
+            link.send("ready", limits, [], "")
             Loop(link, Loaded(model, -1, grammars, "", [], lambda: None), prefix_cache).run()

@@ -18,6 +18,7 @@ from llmc.runtime.server.protocol import Handler, Json, Protocol, WholeReply
 from llmc.runtime.server.protocols.openai import error_object
 
 MAX_TEXTS = 2048  # in one request
+MAX_QUERY_CHARACTERS = 8 << 20  # times the documents, since it is read again with each
 
 
 class PoolingReply(WholeReply):
@@ -80,6 +81,11 @@ def _reranking(with_documents: bool) -> Handler:
             api.client.check_task("rerank")
             fields = parse_request(RerankRequest, body)
             _check_count(fields.documents, "documents")
+            if (repeated := len(fields.query) * len(fields.documents)) > MAX_QUERY_CHARACTERS:
+                message = (
+                    f"query: its length times the documents is {repeated}, and the limit is {MAX_QUERY_CHARACTERS}."
+                )
+                raise RequestError(f"{message} Shorten it, or send the documents in several requests.", "query")
             return fields, RerankReply(api, fields, with_documents)
 
         return await api.pool(request, read)
