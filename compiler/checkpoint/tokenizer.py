@@ -20,6 +20,7 @@ _CHATGLM_TOKENS += ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"
 _GLM4_TOKENS = ["<|endoftext|>", *_CHATGLM_TOKENS]
 _GLM4_TOKENS += ["<|begin_of_image|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>"]
 _GLM_OPENING = ["[gMASK]", "<sop>"]
+_LAST_ID = 1 << 22  # far past any vocabulary. Saving a tokenizer takes memory for every id below its last.
 
 
 class _Added(pydantic.BaseModel):
@@ -76,6 +77,8 @@ def read_tokenizer(source: Source, settings: dict[str, Any], model_type: str) ->
     else:
         return None
 
+    if (last := max([*tokenizer.get_vocab().values(), *listed], default=0)) > _LAST_ID:
+        raise LlmcError(f"the tokenizer files of {source.name} give a token the id {last}. Download them again.")
     if model_type == "llama" and _is_llama_class(settings):
         tokenizer = _spaced_as_llama_class(tokenizer, settings)
     for index, added in listed.items():

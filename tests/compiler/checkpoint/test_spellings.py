@@ -59,3 +59,12 @@ def test_an_absurd_config_is_refused_by_its_cause(tmp_path, entry, words):
     (tmp_path / "config.json").write_text(f"{json.dumps(CONFIG)[:-1]}, {entry}}}")
     with pytest.raises(LlmcError, match=re.escape(words)):
         read_config(str(tmp_path), "q0f32")
+
+
+@pytest.mark.parametrize("token", [2**31, 2**64])
+def test_an_absurd_token_id_is_refused(tmp_path, token):
+    tiny.save_tokenizer(source := tmp_path / "checkpoint")
+    (source / "config.json").write_text(json.dumps(CONFIG))
+    tiny.edit_json(source / "tokenizer_config.json", added_tokens_decoder={str(token): {"content": "<new>"}})
+    with pytest.raises(LlmcError, match=f"the id {token}"):
+        gen_config(str(source), tmp_path, "q0f32")
