@@ -135,12 +135,12 @@ def test_a_reranker_through_coheres_clients():
             results = client.rerank(model="any", query=QUERY, documents=documents).results
             scores = [one.relevance_score for one in results]
             assert scores == sorted(scores, reverse=True)
-            np.testing.assert_allclose(scores, expected[[one.index for one in results]], atol=0.1)  # of -11 to 9
+            np.testing.assert_allclose(scores, expected[[one.index for one in results]], atol=0.01)  # of -11 to 9
             best = client.rerank(model="any", query=QUERY, documents=documents, top_n=2).results
             assert [one.index for one in best] == np.argsort(-expected)[:2].tolist()
         jinas = {"query": QUERY, "documents": [{"text": text} for text in documents], "top_n": 1}
         (first,) = server.request("/rerank", jinas).json()["results"]
-        assert first["document"] == {"text": "Paris is the capital of France."}
+        assert first["document"] == {"text": documents[expected.argmax()]}
         long = {"query": QUERY, "documents": ["Short.", tiny.TEXT * 9]}
         assert "documents[1] has" in server.request("/v2/rerank", long).text
         assert server.request("/v2/rerank", long | {"max_tokens_per_doc": 100}).json()["usage"]["total_tokens"] < 130
