@@ -70,7 +70,7 @@ def command(
             checkpoint.format(quantization, embedding_bits)
             checkpoint.check_output(output)
             if checkpoint.pooled:
-                raise LlmcError("q4f16_cal is for models that generate. Leave --quantization out, for 8 bits.")
+                raise LlmcError("q4f16_cal is for models that generate. Leave --quantization out, or give q8f16_1.")
             if weights:
                 raise LlmcError("q4f16_cal takes no --source. Give the folder that has the weights as MODEL.")
             if lora_adapter:

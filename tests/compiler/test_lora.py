@@ -20,10 +20,14 @@ from tests import adapters, foreign, parity, tiny
 from tests.compiler.checkpoint.gguf.test_weights import Q4_K_M, quantized_qwen
 
 
+def library_for(build, folder, device, shards):
+    return build.library(folder, device, tensor_parallel_shards=shards, max_lora_rank=32)
+
+
 @contextlib.contextmanager
 def serving(build, folder, sources, work, device="cpu", shards=1):
     """An executor with those adapters in its first slots."""
-    library = build.library(folder, device, tensor_parallel_shards=shards, max_lora_rank=32)
+    library = library_for(build, folder, device, shards)
     device = "cpu" if device == "cpu" else "cuda:" + ",".join("0" * shards)
     overrides = {"max_loras": len(sources), "gpu_memory_utilization": 0.3}
     with contextlib.closing(
@@ -68,7 +72,9 @@ def converted(checkpoint, folder, quantization="q0f32", **options):
 @pytest.mark.parametrize("device", parity.DEVICES)
 def test_three_adapters_and_the_base_in_the_same_steps(build, tmp_path, device, shards):
     quantization, allowed = ("q0f32", 1e-4) if device == "cpu" else ("q0f16", 0.01)
-    folder = converted(build.checkpoint(), tmp_path / "model", quantization)
+    gen_config(str(build.checkpoint()), folder := tmp_path / "model", quantization)
+    library_for(build, folder, device, shards)  # --compile-for stops here, and has no weights
+    convert_weight(str(build.checkpoint()), folder, quantization)
     base = tiny.reference(build.checkpoint())
     tuned = adapters.three(base, tmp_path)
     with serving(build, folder, [tmp_path / name for name in tuned], tmp_path, device, shards) as executor:

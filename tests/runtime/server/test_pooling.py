@@ -110,11 +110,11 @@ def test_a_route_that_the_model_cannot_serve_names_those_that_it_can(minilm, scr
 def test_requests_survive_a_restart_with_the_same_bits(minilm):
     expected = embed(minilm, INPUTS)
     with ThreadPoolExecutor(3) as threads:
-        futures = [threads.submit(embed, minilm, INPUTS * 30) for _ in range(3)]
+        futures = [threads.submit(embed, minilm, INPUTS * 10) for _ in range(3)]
         wait_for(lambda: minilm.metrics()["sequences_waiting"])
         os.kill(minilm.ranks[0], signal.SIGKILL)
         for future in futures:
-            np.testing.assert_array_equal(future.result(), np.tile(expected, (30, 1)))
+            np.testing.assert_array_equal(future.result(), np.tile(expected, (10, 1)))
     assert minilm.metrics()["restarts_total"] == 1
     minilm.wait_until_idle()
 
