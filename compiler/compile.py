@@ -15,7 +15,7 @@ from tvm import relax, tirx
 from llmc.compiler.graph import HEAD_SHAPES, trace_heads, trace_model
 from llmc.compiler.kernels import build
 from llmc.compiler.kernels.generated.build import build_generated
-from llmc.compiler.kernels.signatures import OPTIONAL
+from llmc.compiler.kernels.signatures import OPTIONAL, RECURRENCE, SHORT_CONV
 from llmc.compiler.kernels.sizes import Formats, HeadShape
 from llmc.compiler.passes import pipeline, workspace
 from llmc.config import ModelConfig
@@ -111,6 +111,8 @@ def _unused_operations(module: tvm.IRModule) -> tuple[str, ...]:
     values = (binding.value for block in module["step"].body.blocks for binding in block.bindings)
     calls = (value.op for value in values if isinstance(value, relax.Call))
     called = {function.global_symbol for function in calls if isinstance(function, relax.ExternFunc)}
+    if f"llmc_{SHORT_CONV.symbol}" in called:  # it needs replay_states(), which is in the source of recurrence()
+        called.add(f"llmc_{RECURRENCE.symbol}")
     return tuple(op.symbol for op in OPTIONAL if f"llmc_{op.symbol}" not in called)
 
 

@@ -24,8 +24,8 @@ MODELS = {
 SIZES = {"prefill_chunk_size": 96, "max_num_sequence": 4, "max_total_seq_length": 4096, "spec_draft_length": 5}
 SAMPLED = SamplingParams(seed=1, temperature=1.0, top_logprobs=0)
 VARIANTS = [
-    *((model, "cpu", 1) for model in ("delta net", "mamba")),
-    *(pytest.param(one, marks=pytest.mark.soak) for one in [("short conv", "cpu", 1), ("mamba", "cpu", 3)]),
+    *((model, "cpu", 1) for model in MODELS),
+    pytest.param(("mamba", "cpu", 3), marks=pytest.mark.soak),
     *(pytest.param((model, "cuda", 1), marks=pytest.mark.gpu) for model in MODELS),
 ]
 
