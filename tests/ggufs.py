@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from llmc.quantization.ggml import BLOCK_TYPES
-from tests import foreign, hybrids, tiny
+from tests import foreign, gemma4, hybrids, tiny
 from tests.compiler.families import test_families
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 1e4}
@@ -52,6 +52,8 @@ CASES = {
     ),
     "gemma2": ("gemma2", "gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0}),
     "gemma3": ("gemma3", "gemma3_text", GEMMA | {"num_hidden_layers": 6, "rope_parameters": test_families.GEMMA3_ROPE}),
+    "gemma4": ("gemma4", "gemma4_text", gemma4.SMALL),
+    "gemma4_moe": ("gemma4", "gemma4_text", gemma4.LARGE | gemma4.EXPERTS),
     "gpt_oss": (
         "gpt-oss",
         "gpt_oss",
@@ -70,6 +72,7 @@ _KEYS = {
     "num_local_experts": "expert_count",
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
+    "top_k_experts": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "attention_multiplier": "attention.scale",
@@ -99,7 +102,9 @@ def keys_of(model, family):
     keys |= {new: rope[old] for old, new in _ROPE_KEYS.items() if old in rope}
     if rope["rope_type"] in ("linear", "yarn"):
         keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
-    if "partial_rotary_factor" in rope:
+    if family == "gemma4":
+        keys |= _gemma4_keys(model)
+    elif "partial_rotary_factor" in rope:
         keys["rope.dimension_count"] = 2 * len(model.model.rotary_emb.inv_freq)
     if family == "phi3":
         keys["rope.scaling.attn_factor"] = model.model.rotary_emb.attention_scaling
@@ -111,6 +116,21 @@ def keys_of(model, family):
         keys["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config["layer_types"]]
     return {f"{family}.{key}": value for key, value in keys.items()}
+
+
+def _gemma4_keys(model):
+    config, layers = model.config, model.model.layers
+    full, sliding = (config.per_layer_config[f"{kind}_attention"] for kind in ("full", "sliding"))
+    return {
+        "attention.key_length": full.head_dim,
+        "attention.key_length_swa": sliding.head_dim,
+        "attention.head_count_kv": [config.per_layer_config[kind].num_key_value_heads for kind in config.layer_types],
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+        "feed_forward_length": [layer.mlp.up_proj.out_features for layer in layers],
+        "rope.freq_base_swa": config.rope_parameters["sliding_attention"]["rope_theta"],
+    }
 
 
 def _value_heads_tiled(name, tensor, config):
@@ -144,16 +164,21 @@ def tensors_of(model, family):
             halves = (tensor[:, 0::2], tensor[:, 1::2]) if family == "gpt-oss" else tensor.chunk(2, 1)
             parts = zip(("gate", "up"), halves, strict=True) if "gate_up" in name else [("down", tensor)]
             tensors |= {f"{block}.ffn_{kind}_exps.{last}": part for kind, part in parts}
-        elif odd := re.search(r"sinks|dt_bias|A_log|(mlp\.gate|router)\.|shared_expert_gate", name):
+        elif odd := re.search(
+            r"sinks|dt_bias|A_log|(mlp\.gate|router)\.(\w*scale)?|shared_expert_gate|layer_scalar", name
+        ):
             own = {"sinks": "attn_sinks.weight", "dt_bias": "ssm_dt.bias", "A_log": "ssm_a"}
-            own["shared_expert_gate"] = "ffn_gate_inp_shexp.weight"
-            tensors[f"{block}.{own.get(odd[0], f'ffn_gate_inp.{last}')}"] = tensor.squeeze()
+            own |= {"shared_expert_gate": "ffn_gate_inp_shexp.weight", "layer_scalar": "layer_output_scale.weight"}
+            own |= {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
+            tensors[f"{block}.{own.get(odd[0], f'ffn_gate_inp.{last}')}"] = torch.atleast_1d(tensor.squeeze())
         else:
             tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = tensor
     rope = config.rope_parameters
     if rope.get("rope_type") == "llama3":
         scaled = model.model.rotary_emb.inv_freq
         tensors["rope_freqs.weight"] = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled
+    elif family == "gemma4":
+        tensors["rope_freqs.weight"] = torch.where(model.model.rotary_emb.full_attention_inv_freq > 0, 1.0, 1e30)
     elif "long_factor" in rope:
         tensors |= {f"rope_factors_{kind}.weight": torch.tensor(rope[f"{kind}_factor"]) for kind in ("short", "long")}
     return {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}

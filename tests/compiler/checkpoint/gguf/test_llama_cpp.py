@@ -35,8 +35,9 @@ import gguf, conversion
 for folder in map(Path, sys.argv[2:]):
     kind = conversion.get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
     if folder.name == "hf":
-        tiny = {"set_vocab": kind._set_vocab_gpt2, "get_vocab_base_pre": lambda *_: "gpt-2", "no_mtp": True}
-        kind = type("Tiny", (kind,), tiny | {"model_arch": kind.model_arch})
+        conversion.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+        tiny = {"set_vocab": kind._set_vocab_gpt2, "no_mtp": True, "model_arch": kind.model_arch}
+        kind = type("Tiny", (kind,), tiny)
     kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_name("model.gguf"), eager=True).write()
 """
 PIECES = ["the", " The", "isn't", " I'LL", "CamelCase", "1234567", " ", "   ", "\n", "\n\n", "\r\n", "\t", "...", "/"]
@@ -85,25 +86,26 @@ def test_logits(llama, build, tiny_files, case):
         assert parity.relative_error(executor, run) < 5e-3  # it looks GELU up in a table of float16
 
 
-def assert_same_tokens(llama, file):
-    peer = llama.Llama(str(file), vocab_only=True, verbose=False)
-    tokenizer, rng = read_tokenizer(Settings(read_file(Source(str(file)))[0], file)), random.Random(0)
+def assert_same_tokens(llama, file, pieces=PIECES, pre=None):
+    changes = {"tokenizer.ggml.pre": pre} if pre else {}
+    peer = llama.Llama(str(file), vocab_only=True, verbose=False, kv_overrides=changes or None)
+    tokenizer, rng = read_tokenizer(Settings(read_file(Source(str(file)))[0] | changes, file)), random.Random(0)
     special = [added.content for added in tokenizer.get_added_tokens_decoder().values() if added.special][:4]
-    for text in [tiny.TEXT, *("".join(rng.choices(PIECES + special, k=rng.randint(1, 12))) for _ in range(2000))]:
+    for text in [tiny.TEXT, *("".join(rng.choices(pieces + special, k=rng.randint(1, 12))) for _ in range(2000))]:
         assert tokenizer.encode(text).ids == peer.tokenize(text.encode(), add_bos=True, special=True), repr(text)
 
 
 @pytest.mark.parametrize("name", ["llama-spm", "phi-3", "llama-bpe", "qwen2", "qwen35", "gemma-4", "gpt-2", "refact"])
 def test_tokenizers(llama, name):
-    assert_same_tokens(llama, Path(os.environ["LLAMA_CPP_SOURCE"], "models", f"ggml-vocab-{name}.gguf"))
+    """Phi-3's special tokens take any spaces after them, as in transformers. In llama.cpp they take only ASCII's."""
+    pieces = [piece for piece in PIECES if (name, piece) != ("phi-3", "\u00a0")]
+    assert_same_tokens(llama, Path(os.environ["LLAMA_CPP_SOURCE"], "models", f"ggml-vocab-{name}.gguf"), pieces)
 
 
 @pytest.mark.parametrize("pre", ["tekken", "gpt-4o", "dbrx", "default"])
-def test_other_ways_to_cut_words(llama, tmp_path, pre):
+def test_other_ways_to_cut_words(llama, pre):
     """With Llama 3's vocabulary, since llama.cpp has none of their own at hand."""
-    keys, _ = read_file(Source(f"{os.environ['LLAMA_CPP_SOURCE']}/models/ggml-vocab-llama-bpe.gguf"))
-    keys = {key: value for key, value in keys.items() if key.startswith("tokenizer.")} | {"tokenizer.ggml.pre": pre}
-    assert_same_tokens(llama, ggufs.write(tmp_path / "vocabulary.gguf", "llama", keys, {}))
+    assert_same_tokens(llama, Path(os.environ["LLAMA_CPP_SOURCE"], "models/ggml-vocab-llama-bpe.gguf"), pre=pre)
 
 
 @pytest.fixture(scope="module")
