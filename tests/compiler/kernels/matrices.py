@@ -46,7 +46,7 @@ class Matrix(NamedTuple):
 def random_matrix(
     device: Device, rng: np.random.Generator, kind: str | MatrixFormat, rows: int, width: int, code: int | None = None
 ) -> Matrix:
-    """Columns beyond `width` hold 0, if any code does. With `code`, all the others have that code."""
+    """Columns beyond `width` hold 0, as the kernels expect. With `code`, all the others have that code."""
     format = (FORMATS | {"fp4": FP4})[kind] if isinstance(kind, str) else kind
     bits, size, table = format.bits, format.group, VALUES.get(format.coding)
     rows, columns = -(-rows // 32) * 32, -(-width // 64) * 64
@@ -58,6 +58,8 @@ def random_matrix(
         if format == FP4:  # as in MXFP4
             scales = (2.0 ** rng.integers(-7, -4, groups)).astype(device.stored)
             scales[0, 0], scales[1, 0] = 0, 2.0**-18
+        if format.coding == "nl4":  # no code stands for 0, so real ones have whole groups, and pad with scales of 0
+            scales[:, width // size :] = 0
         offsets = np.full(groups, 2.0 ** (bits - 1) if table is None else 0.0)
         if format.zeros:
             offsets = rng.uniform(0, 2**bits - 1, groups)
