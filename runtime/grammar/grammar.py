@@ -120,7 +120,8 @@ class LlguidanceMatcher:
 
 def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
-        raise RequestError(f"{CANNOT_FOLLOW}{_summary(matcher.get_error())}")
+        cause = _summary(matcher.get_error()).replace("NoExtensionBias", "it allows no token here.")
+        raise RequestError(f"{CANNOT_FOLLOW}{cause}")
 
 
 class Grammars:
