@@ -1,12 +1,16 @@
 """Problems in JSON schemas that llguidance would find only slowly, or in the middle of an answer."""
 
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
 MAX_PROPERTIES = 5000  # in all; the time to compile an object grows with the square of its properties
 MAX_OPTIONAL = 450  # in one object; each takes four of the 2,000 items that llguidance's parser allows at a place
+MAX_DIVISOR = 100_000  # llguidance may try every remainder of a multipleOf, which can take for ever
 _ONE = ("items", "additionalProperties")  # keywords whose value is a schema
 _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")  # keywords whose value is a list of schemas
 Schema = dict[str, Any]
@@ -23,6 +27,8 @@ def find_problem(schemas: Sequence[Schema]) -> str | None:
                 return f"there are over {MAX_PROPERTIES} properties in all, which is the limit."
             if (optional := len(names - _required(part))) > MAX_OPTIONAL:
                 return f"an object has {optional} optional properties, and the limit is {MAX_OPTIONAL}. Require some."
+        if _divisor(parts) > MAX_DIVISOR:
+            return f"multipleOf can be a power of ten, or have digits that make up to {MAX_DIVISOR} in all."
         if reference := _endless_reference(parts, root):
             return f"no value of {reference[:100]!r} ever ends. Make its recursion optional, or allow null there."
     return None
@@ -35,6 +41,17 @@ def _get(schema: Schema, key: str, kind: type) -> Any:
 
 def _required(schema: Schema) -> set[str]:
     return {name for name in _get(schema, "required", list) if isinstance(name, str)}
+
+
+def _divisor(parts: list[Schema]) -> int:
+    """The sum of the multipleOfs without their points or, where schemas are combined, their common multiple."""
+    stated = {part["multipleOf"] for part in parts if type(part.get("multipleOf")) in (int, float)}
+    digits = (format(Decimal(repr(abs(one))).normalize(), "f").replace(".", "").lstrip("0") for one in stated)
+    divisors = [int(text[:20]) for text in digits if text.isdecimal() and text.rstrip("0") != "1"]
+    combining, merged = {"$ref", "anyOf", "oneOf"}, {"multipleOf", "properties", "prefixItems", *_ONE}
+    if any("allOf" in part or (part.keys() & combining and part.keys() & merged) for part in parts):
+        return functools.reduce(lambda one, other: min(math.lcm(one, other), MAX_DIVISOR + 1), divisors, 1)
+    return sum(divisors)
 
 
 def reference_target(schema: Schema, root: Schema) -> Any:

@@ -152,3 +152,19 @@ def test_any_part_of_the_output_is_a_stop_whatever_tokens_spell_it(scripted):
 def test_a_grammar_that_allows_only_a_stop_outranks_min_tokens(scripted):
     fields = {"guided_choice": ["a"], "stop_token_ids": scripted.tokenize("a"), "min_tokens": 5}
     assert scripted.whole(**fields) == ([("", "stop")], 1)
+
+
+@pytest.mark.parametrize(
+    ("schema", "status"),
+    [
+        ({"multipleOf": 2**31}, 400),
+        ({"multipleOf": 1.000003}, 400),
+        ({"allOf": [{"multipleOf": 1009}, {"multipleOf": 991}]}, 400),
+        ({"anyOf": [{"multipleOf": 1009}, {"multipleOf": 991}]}, 200),
+        ({"multipleOf": 10**9}, 200),
+        ({"multipleOf": 0.25}, 200),
+    ],
+)
+def test_a_divisor_that_would_hold_up_every_other_grammar_is_refused(scripted, schema, status):
+    reply = scripted.request("/v1/completions", {"prompt": "a", "guided_json": {"type": "number"} | schema})
+    assert (reply.status, "multipleOf can be" in reply.text) == (status, status == 400)
