@@ -16,7 +16,7 @@ from llmc.errors import LlmcError
 from llmc.runtime.deploy.deployment import prepare
 from llmc.runtime.executor.executor import Executor
 from llmc.runtime.messages.step import SamplingParams, Span
-from tests import adapters, foreign, parity, tiny
+from tests import adapters, foreign, gemma4, parity, tiny
 from tests.compiler.checkpoint.gguf.test_weights import Q4_K_M, quantized_qwen
 
 
@@ -53,7 +53,8 @@ def worst_errors(executor, references):
         for number in np.flatnonzero(counts).tolist():
             start, pages = int(ends[number] - counts[number]), array("i", range(8 * number, 8 * number + 8))
             tokens = text[start : ends[number]]
-            spans.append(Span(number, tokens, start, pages, SamplingParams(), sample=True, targets=tokens[1:]))
+            windows = executor.limits.window_pages_for(pages)
+            spans.append(Span(number, tokens, start, pages, SamplingParams(), windows, sample=True, targets=tokens[1:]))
             spans[-1].adapter = number - 1
         parts = np.split(executor.logits(spans), np.cumsum([len(span.tokens) for span in spans]))
         for span, logits in zip(spans, parts, strict=False):
@@ -110,10 +111,11 @@ OTHERS = {
     "gpt2": ({}, {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True}),
     "phi3": ({}, {"target_modules": "all-linear"}),
     "glm4": ({"head_dim": 32}, {"target_modules": "all-linear"}),
+    "gemma4_text": (gemma4.SMALL, {"target_modules": r".*layers.*_(proj|gate|projection)"}),  # with shared KV
 }
 
 
-@pytest.mark.parametrize("family", ["gpt2", *(pytest.param(name, marks=pytest.mark.soak) for name in ("phi3", "glm4"))])
+@pytest.mark.parametrize("family", ["gpt2", *(pytest.param(name, marks=pytest.mark.soak) for name in list(OTHERS)[1:])])
 def test_families_that_store_their_matrices_otherwise(build, tmp_path, family):
     checkpoint = build.checkpoint(family, **OTHERS[family][0])
     base, folder = tiny.reference(checkpoint), converted(checkpoint, tmp_path / "model")

@@ -8,7 +8,7 @@ import pytest
 import llmc
 from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.gen_config.config import gen_config
-from tests import adapters, parity, pooled, tiny
+from tests import adapters, gemma4, parity, pooled, tiny
 from tests.pooled import TEXTS
 
 PROMPTS = {"prompts": {"query": "The question: ", "document": "A book: "}, "default_prompt_name": "document"}
@@ -64,6 +64,14 @@ def test_other_embedders(build, tmp_path, device, model_type, mode):
     with opened(build, tmp_path, device, overrides=f"prefill_chunk_size={chunk}") as llm:
         for _ in range(2):  # the second time, a decoder finds its prefixes in the cache
             assert_close(llm.embed(TEXTS), model.encode(TEXTS), device)
+
+
+@pytest.mark.soak
+def test_the_last_token_of_a_model_with_shared_kv(build, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiny, "SHAPE", tiny.SHAPE | gemma4.SMALL)
+    model = pooled.save_embedder(tmp_path, "gemma4_text", "lasttoken", normalized=False)
+    with opened(build, tmp_path, overrides="prefill_chunk_size=50") as llm:
+        assert_close(llm.embed(TEXTS), model.encode(TEXTS), "cpu")
 
 
 RERANKERS = {
