@@ -18,7 +18,7 @@ from typing import Any
 import click
 import numpy as np
 
-from llmc.adapters import Factors, save_adapter
+from llmc.adapters import ADAPTER_FILE, Factors, save_adapter
 from llmc.config import ModelConfig
 from llmc.offline import bench
 from llmc.runtime.deploy import build_cache
@@ -81,7 +81,7 @@ def main(
             work := Path(stack.enter_context(tempfile.TemporaryDirectory())), base.deployment.config, rank
         )
         for slot in range(adapters):
-            adapted.load_adapter(slot, work)
+            adapted.load_adapter(slot, work / ADAPTER_FILE)
         for batch in batches:
             turns = [(rates(base, batch, 0, **lengths), rates(adapted, batch, adapters, **lengths)) for _ in range(4)][
                 1:

@@ -5,8 +5,11 @@ For each matrix NAME that it changes, with the ranks of the matrix's modules pad
     NAME.a        dtype  [segments, rank, columns]    one A for each of the checkpoint's modules that NAME fuses
     NAME.b        dtype  [rows, rank]                 times the adapter's scale
     NAME.segment  uint8  [rows]                       the A that each row goes by
+
+The metadata has, under each NAME, a CRC-32 of its three tensors.
 """
 
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +30,10 @@ class Factors(NamedTuple):
     b: np.ndarray
     segment: np.ndarray
 
+    @property
+    def checksum(self) -> str:
+        return f"{zlib.crc32(b''.join(part.tobytes() for part in self)):08x}"
+
 
 def save_adapter(folder: Path, matrices: Mapping[str, Factors]) -> None:
     tensors = {
@@ -34,27 +41,25 @@ def save_adapter(folder: Path, matrices: Mapping[str, Factors]) -> None:
         for name, factors in matrices.items()
         for part, array in factors._asdict().items()
     }
-    rank = max(factors.b.shape[1] for factors in matrices.values())
+    checksums = {name: factors.checksum for name, factors in matrices.items()}
     with replacing(folder / ADAPTER_FILE) as partial:
-        partial.write_bytes(safetensors.numpy.save(tensors, {"rank": str(rank)}))
+        partial.write_bytes(safetensors.numpy.save(tensors, checksums))
 
 
 def adapter_rank(folder: Path) -> int:
-    """The largest of any module."""
-    with _open(folder) as file:
-        return int(file.metadata()["rank"])
+    """The largest of any module. It reads the whole file, so damage is found before an engine is given it."""
+    return max(factors.b.shape[1] for _, factors in read_adapter(folder / ADAPTER_FILE))
 
 
-def read_adapter(folder: Path) -> Iterator[tuple[str, Factors]]:
-    with _open(folder) as file:
-        for name in (key.removesuffix(".a") for key in file.keys() if key.endswith(".a")):  # noqa: SIM118
-            yield name, Factors(*(file.get_tensor(f"{name}.{part}") for part in Factors._fields))
-
-
-def _open(folder: Path) -> safetensors.safe_open:
+def read_adapter(path: Path) -> Iterator[tuple[str, Factors]]:
+    damaged = LlmcError(f"{path} is missing or damaged. Remove its folder, and start again.")
     try:
-        return safetensors.safe_open(folder / ADAPTER_FILE, "np")
+        with safetensors.safe_open(path, "np") as file:
+            checksums = file.metadata() or {}
+            for name in (key.removesuffix(".a") for key in file.keys() if key.endswith(".a")):  # noqa: SIM118
+                factors = Factors(*(file.get_tensor(f"{name}.{part}") for part in Factors._fields))
+                if factors.checksum != checksums.get(name):
+                    raise damaged
+                yield name, factors
     except (safetensors.SafetensorError, OSError) as error:
-        raise LlmcError(
-            f"{folder / ADAPTER_FILE} is missing or damaged. Remove its folder, and start again."
-        ) from error
+        raise damaged from error

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from llmc.errors import LlmcError
@@ -14,7 +15,7 @@ from llmc.runtime.client.engine_process import EngineHandle
 from llmc.runtime.client.stats import EngineStats
 from llmc.runtime.client.supervisor import Supervisor
 from llmc.runtime.deploy.adapters import check_rank, prepare_adapter
-from llmc.runtime.deploy.pins import pinned
+from llmc.runtime.deploy.pins import held_open, pinned
 from llmc.runtime.messages.request import RequestError, longest_sequence
 from llmc.runtime.messages.step import EngineLimits
 
@@ -63,6 +64,7 @@ class EngineClient:
         self.on_submit: list[Observer] = []
         self.on_end: list[Observer] = []
         self._files = contextlib.ExitStack()
+        self._adapter_pins: dict[Path, Path] = {}  # of every adapter that has been loaded since the start
         self._deployment, self._settings = pinned(deployment, self._files), settings
         self._supervisor = Supervisor(
             engine,
@@ -153,9 +155,12 @@ class EngineClient:
         try:
             adapter = await asyncio.to_thread(prepare_adapter, name, source, deployment.folder)
             check_rank(adapter, deployment.metadata.lora.rank if deployment.metadata.lora else 0)
+            if adapter.path not in self._adapter_pins:
+                self._adapter_pins[adapter.path] = held_open(adapter.path, self._files)
         except (LlmcError, OSError) as error:
             raise RequestError(f"lora_path: {error}", "lora_path") from error
-        self._supervisor.load_adapter(self.adapters.add(adapter, self._supervisor.adapters_in_use), adapter.folder)
+        slot = self.adapters.add(adapter, self._supervisor.adapters_in_use)
+        self._supervisor.load_adapter(slot, self._adapter_pins[adapter.path])
 
     def unload_adapter(self, name: str) -> None:
         """Requests in flight finish with it."""

@@ -95,10 +95,10 @@ class Supervisor:
         if self.ready and not self._isolated:
             self._send(states)
 
-    def load_adapter(self, slot: int, folder: Path) -> None:
+    def load_adapter(self, slot: int, path: Path) -> None:
         """Requests that are submitted from now on find it there."""
-        self._adapters[slot] = folder
-        self._command("adapters", [(slot, folder)])
+        self._adapters[slot] = path
+        self._command("adapters", [(slot, path)])
 
     @property
     def adapters_in_use(self) -> set[int]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llmc.abi import LORA_RANKS, MAX_LORA_RANK, MAX_LORA_SLOTS
-from llmc.adapters import adapter_rank
+from llmc.adapters import ADAPTER_FILE, adapter_rank
 from llmc.errors import LlmcError
 from llmc.files import Frozen
 from llmc.metadata import Metadata, round_up
@@ -20,6 +20,10 @@ class Adapter(Frozen):
     name: str
     folder: Path  # in the cache; its name changes with the adapter's files
     rank: int
+
+    @property
+    def path(self) -> Path:
+        return self.folder / ADAPTER_FILE
 
 
 def prepare_adapter(name: str, source: str, model: Path) -> Adapter:

@@ -24,13 +24,19 @@ def pinned(part: Part, files: contextlib.ExitStack, *, weights: bool = True) -> 
         changes = {name: pinned(one, files, weights=weights) for name, one in part if isinstance(one, Compiled)}
     try:
         pins = {path: _copy(path, files) for path in (part.library, part.folder / TOKENIZER_FILE) if path.exists()}
+        if isinstance(part, Deployment):
+            pins |= {adapter.path: held_open(adapter.path, files) for adapter in part.adapters}
         if weights:  # too large to copy, so a change to the file itself can only be noticed
             path = part.folder / WEIGHTS_FILE
-            pins[path] = _handle(files.enter_context(path.open("rb")).fileno())
+            pins[path] = held_open(path, files)
             changes["weights_stamp"] = StoredWeights(part.folder, pins[path]).stamp
     except OSError as error:
         raise LlmcError(f"cannot read {error.filename or part.folder}: {error.strerror}.") from error
     return part.model_copy(update=changes | {"pins": pins})
+
+
+def held_open(path: Path, files: contextlib.ExitStack) -> Path:
+    return _handle(files.enter_context(path.open("rb")).fileno())
 
 
 def _copy(path: Path, files: contextlib.ExitStack) -> Path:

@@ -84,11 +84,11 @@ class Executor:
     def keep(self, span: Span, path: Sequence[int]) -> None:
         self._edits.keep(span, path)
 
-    def load_adapter(self, slot: int, folder: Path) -> None:
+    def load_adapter(self, slot: int, path: Path) -> None:
         """Behind the steps in flight. The ranks are sent the factors, so other hosts need no copy of the file."""
         assert self._metadata.lora
         numbers = {matrix.name: number for number, matrix in enumerate(self._metadata.lora.matrices)}
-        for name, factors in read_adapter(folder):
+        for name, factors in read_adapter(path):
             self._ranks.call("write_adapter", slot, numbers.pop(name), *(part.tobytes() for part in factors))
         for number in numbers.values():
             self._ranks.call("write_adapter", slot, number, b"", b"", b"")
@@ -216,7 +216,7 @@ class Executor:
         self._input_words = packing.most_words(self.limits, self._metadata.logit_stride, spare_indices)
         ranks.call_all("load", json.dumps(self.limits))
         for slot, adapter in enumerate(deployment.adapters):
-            self.load_adapter(slot, adapter.folder)
+            self.load_adapter(slot, deployment.pinned(adapter.path))
         if self.overlap_scheduling:
             self._warm_up(DRAFT_LAG - 1 if limits else deployment.engine_config.draft_tokens)
 

@@ -16,6 +16,7 @@ from llmc.errors import LlmcError
 from llmc.files import read_text
 from llmc.runtime.frontend.chat_settings import ChatSettings
 from llmc.runtime.frontend.conversation import Message, Tool
+from llmc.runtime.frontend.json_counts import count_values
 from llmc.runtime.frontend.parsers.registry import REASONING_FORMATS, TOOL_FORMATS, format_of
 from llmc.runtime.frontend.template_traits import Traits, find_traits
 from llmc.runtime.frontend.tokenizer import Tokenizer
@@ -80,6 +81,9 @@ class ChatPrompts:
                 return {hide(key): hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list | tuple) else value
 
+        arguments = (call.function.arguments for message in messages for call in message.tool_calls or ())
+        texts = [one.encode(errors="replace") for one in arguments if isinstance(one, str)]
+        count_values(texts, "messages: the JSON in the calls' arguments", "messages")
         turns = [hide(_turn(message)) for message in messages]
         if continue_final_message:
             if not isinstance(turns[-1]["content"], str) or "tool_calls" in turns[-1]:

@@ -12,6 +12,8 @@ MAX_CHOICES = 5000
 
 
 def _parsed(value: Any) -> Any:
+    if isinstance(value, str) and len(value) > 4 * MAX_SCHEMA_BYTES:  # indentation does not count against the limit
+        raise ValueError(f"the schema has {len(value)} characters, and the limit is {MAX_SCHEMA_BYTES}")
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -26,6 +26,7 @@ from llmc.runtime.server.store import Store
 Result = TypeVar("Result")
 Extra = TypeVar("Extra")
 Threads = ThreadPoolExecutor | None  # None: the caller's own
+StoredSize = Callable[[Json], int]  # the bytes in the store that a body names
 
 INLINE_BYTES = 4096  # a body this small is prepared faster than it could be handed to a thread
 SMALL_BODY_BYTES = 256 << 10
@@ -51,12 +52,12 @@ class Api:
         self._image_threads = ThreadPoolExecutor(2, "images")
 
     async def generate(
-        self, request: Request, read: Callable[[Json], tuple[Prompt, Reply]], *, reads_store: bool = False
+        self, request: Request, read: Callable[[Json], tuple[Prompt, Reply]], *, stored: StoredSize | None = None
     ) -> Response:
         """Answer a request for a generation. `read` translates its body, and may be called in another thread."""
         self._check_open()
         self.client.check_queue()
-        prepared, reply = await self.process(request, read, self.client.prepare, reads_store=reads_store)
+        prepared, reply = await self.process(request, read, self.client.prepare, stored=stored)
         return self._submit(request, prepared, reply)
 
     async def pool(self, request: Request, read: Callable[[Json], tuple[TextsRequest, Reply]]) -> Response:
@@ -65,7 +66,8 @@ class Api:
         self.client.check_queue()
         fields, reply = await self.parse(request, read, MAX_BODY_BYTES)
         adapter, threads = self.adapter_for(fields.model), self._threads_for(fields.characters)
-        return self._submit(request, await _run(threads, lambda: self.client.prepare_pooled(fields, adapter)), reply)
+        prepared = await _run_for(request, threads, lambda: self.client.prepare_pooled(fields, adapter))
+        return self._submit(request, prepared, reply)
 
     def _submit(self, request: Request, prepared: PreparedRequest, reply: Reply) -> Response:
         self._check_open()  # a drain that began meanwhile is not waiting for this request
@@ -82,29 +84,34 @@ class Api:
         work: Callable[[Prompt], Result],
         *,
         limit: int = MAX_BODY_BYTES,
-        reads_store: bool = False,
+        stored: StoredSize | None = None,
     ) -> tuple[Result, Extra]:
         """Read a body and `work` on its prompt, where that cannot hold up the streams.
 
-        `reads_store` says that even a small body may stand for a long conversation.
+        Even a small body may stand for a long conversation. `stored` measures that, and it then counts as body.
         """
         body = await read_body(request, limit)
-        first = self._threads_for(max(len(body), (INLINE_BYTES + 1) * reads_store))
+        size = len(body)
+        if stored:
+            threads = self._threads_for(max(size, INLINE_BYTES + 1))
+            size += await _run_for(request, threads, lambda: stored(parse_body(body)))
+            request.scope["claim"].resize(BODY_WEIGHT * size)
+        first = self._threads_for(size)
 
         def read_and_try() -> tuple[Extra, Threads, Callable[[], Result]]:
             prompt, extra = read(parse_body(body))
-            if (threads := self._threads_for(max(len(body), prompt.characters), prompt)) not in (first, None):
+            if (threads := self._threads_for(max(size, prompt.characters), prompt)) not in (first, None):
                 return extra, threads, lambda: work(prompt)
             result = work(prompt)  # at once, so that parsed bodies do not pile up in the queue
             return extra, None, lambda: result
 
-        extra, second, rest = await _run(first, read_and_try)
-        return await _run(second, rest), extra
+        extra, second, rest = await _run_for(request, first, read_and_try)
+        return await _run_for(request, second, rest), extra
 
     async def parse(self, request: Request, work: Callable[[Json], Result], limit: int) -> Result:
         """As `process`, for a body that holds no prompt."""
         body = await read_body(request, limit)
-        return await _run(self._threads_for(len(body)), lambda: work(parse_body(body)))
+        return await _run_for(request, self._threads_for(len(body)), lambda: work(parse_body(body)))
 
     async def _write(self, nbytes: int, work: Callable[[], Result]) -> Result:
         """Write a reply from updates that take so many bytes, where that cannot hold up the streams."""
@@ -145,3 +152,19 @@ class Api:
 
 async def _run(threads: Threads, work: Callable[[], Result]) -> Result:
     return await asyncio.get_running_loop().run_in_executor(threads, work) if threads else work()
+
+
+async def _run_for(request: Request, threads: Threads, work: Callable[[], Result]) -> Result:
+    """As `_run`, but the work leaves the queue if the client does. The request's body must have been read."""
+    if not threads:
+        return work()
+    result = asyncio.get_running_loop().run_in_executor(threads, work)
+    disconnect = asyncio.ensure_future(request.receive())  # no other message follows a body
+    try:
+        await asyncio.wait((result, disconnect), return_when=asyncio.FIRST_COMPLETED)
+        if not result.done():
+            raise RequestError("The client left.", status=499)
+        return result.result()
+    finally:
+        result.cancel()
+        disconnect.cancel()

@@ -6,6 +6,7 @@ from typing import Any
 import pydantic_core
 from starlette.requests import ClientDisconnect, Request
 
+from llmc.runtime.frontend.json_counts import count_values
 from llmc.runtime.messages.request import RequestError
 from llmc.runtime.server.budget import Claim
 
@@ -13,12 +14,10 @@ MAX_BODY_BYTES = 32 << 20
 BODY_WEIGHT = 8  # bytes of the budget for each of a body, which is parsed, rendered and tokenized into copies
 BODY_TIMEOUT = 120  # seconds
 MAX_JSON_DEPTH = 64
-# A value of a few bytes takes up to 200 once it is parsed, so values are counted first.
-MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES = 250_000, 1_000_000, 2_500_000
 
 
 async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytearray:
-    """The body counts against the budget from its first byte."""
+    """The body counts against the budget from its first byte, and with its full weight once it has all come."""
     claim: Claim = request.scope["claim"]
 
     def check(size: int) -> None:
@@ -36,17 +35,18 @@ async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytearray:
             async for chunk in request.stream():
                 check(len(body) + len(chunk))
                 body += chunk
-                claim.set(BODY_WEIGHT * len(body))
+                claim.set(len(body))
     except TimeoutError:
         raise RequestError(f"The body did not arrive within {BODY_TIMEOUT} s.", status=408) from None
     except ClientDisconnect:
         raise RequestError("The client left.", status=499) from None
+    claim.resize(BODY_WEIGHT * len(body))
     return body
 
 
 def parse_body(body: bytes | bytearray) -> dict[str, Any]:
     too_deep = RequestError(f"The JSON is nested more than {MAX_JSON_DEPTH} deep.")
-    containers = _count_values(body)
+    containers = count_values([body], "The JSON")
     text = body[3:] if body.startswith(b"\xef\xbb\xbf") else body
     try:
         value = pydantic_core.from_json(text, allow_inf_nan=False, cache_strings="keys")
@@ -66,22 +66,3 @@ def parse_body(body: bytes | bytearray) -> dict[str, Any]:
         if level:
             raise too_deep
     return value
-
-
-def _count_values(body: bytes | bytearray) -> int:
-    """Refuse a body with too many. Returns a bound on its objects and arrays."""
-
-    def check(count: int, limit: int, what: str) -> None:
-        if count > limit:
-            raise RequestError(f"The JSON has {count} {what}, and the limit is {limit}.")
-
-    containers = body.count(b"[") + body.count(b"{")
-    if containers <= MAX_CONTAINERS and body.count(b",") < MAX_VALUES and body.count(b'"') <= 2 * MAX_STRINGS:
-        return containers
-    # Those marks may lie inside strings, as in source code. With the escapes gone, every quote starts or ends one.
-    plain = bytes(body).replace(b"\\\\", b"").replace(b'\\"', b"")
-    check(plain.count(b'"') // 2, MAX_STRINGS, "strings and keys")
-    outside = b"".join(plain.split(b'"')[::2])
-    check(containers := outside.count(b"[") + outside.count(b"{"), MAX_CONTAINERS, "objects and arrays")
-    check(outside.count(b",") + 1, MAX_VALUES, "values")
-    return containers

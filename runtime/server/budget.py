@@ -5,8 +5,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from llmc.runtime.messages.request import RequestError
 
 BUDGET_BYTES = 1 << 30
-SMALL_CLAIM_BYTES = 2 << 20
-RESERVE_BYTES = 256 << 20  # more, for small claims only, so that large ones cannot shut them out
+SMALL_CLAIM_BYTES = 16 << 20
+RESERVE_BYTES = 256 << 20  # more, for small claims. The smaller one is, the more of this it may use.
+HEADROOM_BYTES = 256 << 20  # more again, for answers under way, so that arriving requests cannot end them
 PIECE_BYTES = 256 << 10  # of a reply, that are handed to a connection at once
 
 
@@ -45,20 +46,21 @@ class Claim:
     def __init__(self, budget: Budget) -> None:
         self._budget, self.size = budget, 0
 
-    def check(self, size: int) -> None:
+    def check(self, size: int, *, answering: bool = False) -> None:
         """Raise if it may not grow to `size` bytes."""
         if size > BUDGET_BYTES:
             raise RequestError(
                 f"The request and its reply would take {size >> 20} MiB, and the limit is {BUDGET_BYTES >> 20}. "
                 "Ask for fewer prompts, choices or logprobs."
             )
-        limit = BUDGET_BYTES + RESERVE_BYTES * (size <= SMALL_CLAIM_BYTES)
+        reserve = RESERVE_BYTES * max(0, 1 - size / SMALL_CLAIM_BYTES)
+        limit = BUDGET_BYTES + (RESERVE_BYTES + HEADROOM_BYTES if answering else reserve)
         if size > self.size and self._budget.held + size - self.size > limit:
             message = f"The requests in flight have used up their budget of memory, {BUDGET_BYTES >> 20} MiB."
             raise RequestError(f"{message} Retry shortly.", status=429, code="queue_full")
 
-    def resize(self, size: int) -> None:
-        self.check(size)
+    def resize(self, size: int, *, answering: bool = False) -> None:
+        self.check(size, answering=answering)
         self.set(size)
 
     def set(self, size: int) -> None:

@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
+import select
 from collections.abc import Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.http.h11_impl import H11Protocol, RequestResponseCycle
 
 FLUSH_SECONDS = 5  # for finished replies to reach slow clients at shutdown
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
 HEADER_SECONDS = 30  # from a connection's opening, or a later request's first byte, to the end of its headers
 MAX_HEADER_BYTES = 64 << 10
+HANGUP_SECONDS = 0.5  # between looks at a connection that is not being read
 
 
 class Connection(H11Protocol):
@@ -33,8 +35,23 @@ class Connection(H11Protocol):
         unread = len(self.conn.trailing_data[0])
         # No other timer runs while a head is arriving, or the rest of a body that has been refused.
         self._time_headers(not answering and (unread > 0 or self.timeout_keep_alive_task is None))
-        if answering and not self.cycle.more_body and unread < MAX_HEADER_BYTES:
-            self.flow.resume_reading()  # uvicorn stops at a pipelined request, and would miss the client's leaving
+        if answering and not self.cycle.more_body:
+            # uvicorn stops reading at a pipelined request, and would miss the client's leaving.
+            if unread < MAX_HEADER_BYTES:
+                self.flow.resume_reading()
+            else:
+                self._watch_for_hangup(self.cycle)
+
+    def _watch_for_hangup(self, cycle: RequestResponseCycle) -> None:
+        """Without reading, since what the client has sent ahead is in no budget."""
+        if cycle.response_complete or self.transport.is_closing():
+            return
+        poll = select.poll()
+        poll.register(self.transport.get_extra_info("socket").fileno(), select.POLLRDHUP)
+        if poll.poll(0):
+            self.transport.close()
+        else:
+            self.loop.call_later(HANGUP_SECONDS, self._watch_for_hangup, cycle)
 
     def _time_headers(self, waiting: bool) -> None:
         if waiting and not self._header_timer:

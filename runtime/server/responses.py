@@ -50,7 +50,7 @@ class GenerationResponse(Response):
         self._silent_ticks = 0
         generation.max_logprobs = MAX_UNSENT_LOGPROBS
         fixed = claim.size - generation.prepared.echo_bytes  # which come again as updates
-        generation.on_unread = lambda nbytes: claim.resize(max(claim.size, fixed + nbytes))
+        generation.on_unread = lambda nbytes: claim.resize(max(claim.size, fixed + nbytes), answering=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_on_disconnect() -> None:

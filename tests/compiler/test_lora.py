@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from llmc.adapters import read_adapter
+from llmc.adapters import ADAPTER_FILE, read_adapter
 from llmc.compiler.convert.adapter import convert_adapter
 from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.gen_config.config import gen_config
@@ -35,7 +35,7 @@ def serving(build, folder, sources, work, device="cpu", shards=1):
     ) as executor:
         for slot, source in enumerate(sources):
             convert_adapter(str(source), folder, work / f"converted-{slot}")
-            executor.load_adapter(slot, work / f"converted-{slot}")
+            executor.load_adapter(slot, work / f"converted-{slot}" / ADAPTER_FILE)
         yield executor
 
 
@@ -166,7 +166,7 @@ def test_the_scale_of_rank_16_and_alpha_32(base, folder, tmp_path, rslora, scale
     convert_adapter(str(tmp_path), folder, tmp_path / "out")
     saved = load_file(tmp_path / "adapter_model.safetensors")
     b = saved["base_model.model.model.layers.0.self_attn.o_proj.lora_B.weight"]
-    np.testing.assert_array_equal(dict(read_adapter(tmp_path / "out"))["layers.0.out"].b, scale * b)
+    np.testing.assert_array_equal(dict(read_adapter(tmp_path / "out" / ADAPTER_FILE))["layers.0.out"].b, scale * b)
 
 
 def test_an_adapter_for_another_base_is_refused_with_both_shapes(build, folder, tmp_path):

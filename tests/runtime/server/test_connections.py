@@ -83,10 +83,11 @@ def test_that_deadline_does_not_end_a_slow_answer(scripted, monkeypatch):
     assert scripted.whole(seed=scripted.rig(delay=0.1), ignore_eos=True)[1] == 8
 
 
-@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize(("together", "padding"), [(True, 0), (False, 0), (True, 400_000)])
 @pytest.mark.parametrize("path", GENERATING)
-def test_a_client_that_pipelines_and_leaves_is_noticed(scripted, path, together):
-    request = post(path, GENERATING[path] | {"max_tokens": 4000, "ignore_eos": True, "seed": scripted.rig(delay=0.05)})
+def test_a_client_that_pipelines_and_leaves_is_noticed(scripted, path, together, padding):
+    fields = {"max_tokens": 4000, "ignore_eos": True, "seed": scripted.rig(delay=0.05), "unknown": "a" * padding}
+    request = post(path, GENERATING[path] | fields)
     cancelled = scripted.metrics().get("requests_total:cancelled", 0)
     with connect(scripted) as connection:
         connection.sendall(request * (1 + together))
@@ -125,12 +126,13 @@ def test_brackets_and_quotes_inside_strings_are_not_values(scripted):
 
 
 def test_slow_uploads_share_one_budget_which_leaves_room_for_small_requests(scripted, monkeypatch):
-    monkeypatch.setattr("llmc.runtime.server.budget.BUDGET_BYTES", BODY_WEIGHT << 20)
+    monkeypatch.setattr("llmc.runtime.server.budget.BUDGET_BYTES", BODY_WEIGHT * 480_000)
+    monkeypatch.setattr("llmc.runtime.server.budget.SMALL_CLAIM_BYTES", 2 << 20)
     large = {"prompt": "a", "unknown": "a" * 400_000}
     with connect(scripted) as first, connect(scripted) as second:
         for path, connection in (("/v1/responses", first), ("/v1/messages", second)):
             connection.sendall(post(path, large)[:-1])
-        wait_for(lambda: scripted.api.budget.held > BODY_WEIGHT * 800_000)
+        wait_for(lambda: scripted.api.budget.held > 800_000)
         refusal = scripted.request("/v1/completions", large)
         assert (refusal.status, refusal.headers["retry-after"]) == (429, "1")
         assert scripted.request("/v1/completions", {"prompt": "a", "unknown": "a" * 250_000}).status == 200

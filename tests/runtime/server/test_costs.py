@@ -4,6 +4,7 @@ import contextlib
 import json
 import random
 import re
+import threading
 import tracemalloc
 
 import pytest
@@ -11,6 +12,8 @@ import pytest
 from llmc.conv_templates import render
 from llmc.errors import LlmcError
 from llmc.runtime.frontend.tokenizer import any_of, load_tokenizer
+from llmc.runtime.server.body import BODY_WEIGHT
+from llmc.runtime.server.budget import Claim
 from llmc.runtime.server.protocol import dumps, dumps_gradually
 from tests import tiny
 from tests.runtime.server.harness import wait_for
@@ -21,7 +24,7 @@ PROMPT = [7] * 3000
 
 @pytest.fixture
 def small_budget(monkeypatch):
-    for name, size in {"BUDGET_BYTES": 4 << 20, "SMALL_CLAIM_BYTES": 64 << 10, "RESERVE_BYTES": 1 << 20}.items():
+    for name, size in {"BUDGET_BYTES": 4 << 20, "SMALL_CLAIM_BYTES": 256 << 10, "RESERVE_BYTES": 1 << 20}.items():
         monkeypatch.setattr(f"llmc.runtime.server.budget.{name}", size)
 
 
@@ -38,6 +41,67 @@ def test_queued_requests_count_against_the_budget_until_they_end(scripted, small
     scripted.unrig(seed)
     wait_for(lambda: scripted.api.budget.held == 0)
     assert scripted.request(path, padded).status == 200
+
+
+@contextlib.contextmanager
+def heavy_thread_taken(server):
+    release = threading.Event()
+    server.api._heavy_threads.submit(release.wait, 120)
+    try:
+        yield
+    finally:
+        release.set()
+
+
+@pytest.mark.parametrize("by", ["previous_response_id", "reference"])
+def test_what_a_small_body_names_in_the_store_counts_as_body(scripted, monkeypatch, by):
+    seed = scripted.reciting(" lighthouse" * 100)
+    first = scripted.request("/v1/responses", {"input": "a", "seed": seed}).json()
+    second = scripted.request("/v1/responses", {"input": "b", "previous_response_id": first["id"], "seed": seed}).json()
+    named = {"input": [{"id": one["output"][0]["id"]} for one in (first, second)]}
+    body = named if by == "reference" else {"input": "c", by: second["id"]}
+    monkeypatch.setattr("llmc.runtime.server.api.SMALL_BODY_BYTES", 2000)
+    monkeypatch.setattr("llmc.runtime.server.api.INLINE_BYTES", 1000)
+    with heavy_thread_taken(scripted), scripted.send("/v1/responses", body):
+        wait_for(lambda: scripted.api.budget.held > BODY_WEIGHT * 2200)
+        wait_for(lambda: scripted.api._heavy_threads._work_queue.qsize() == 1)
+    wait_for(lambda: scripted.api.budget.held == 0)
+
+
+def test_work_is_dropped_if_its_client_leaves_the_queue(scripted, monkeypatch):
+    prompts = []
+    monkeypatch.setattr(scripted.engine_client, "tokenize", lambda prompt: prompts.append(prompt.content) or [])
+    with heavy_thread_taken(scripted):
+        with scripted.send("/tokenize", {"prompt": "left", "unknown": "a" * 300_000}):
+            wait_for(lambda: scripted.api.budget.held > BODY_WEIGHT * 300_000)
+        wait_for(lambda: scripted.api.budget.held == 0)
+    assert scripted.request("/tokenize", {"prompt": "stayed", "unknown": "a" * 300_000}).status == 200
+    assert prompts == [["stayed"]]
+
+
+def test_arriving_requests_cannot_end_an_answer(scripted, small_budget):
+    seed, other = scripted.rig(hold=True), Claim(scripted.api.budget)
+    with scripted.open(seed=seed, max_tokens=600, unknown="a" * 200_000) as running:
+        wait_for(lambda: scripted.engine_client.stats().requests)
+        other.set(5 << 20)  # the budget and its reserve
+        try:
+            assert scripted.request("/v1/completions", {"prompt": "a"}).status == 429
+            scripted.unrig(seed)
+            assert b'"completion_tokens":600' in read_until_closed(running)
+        finally:
+            other.set(0)
+
+
+def test_json_inside_strings_is_counted_too(scripted):
+    def chat(*arguments):
+        calls = [{"id": "a", "function": {"name": "f", "arguments": one}} for one in arguments]
+        return {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": calls}]}
+
+    many = json.dumps({"a": [{}] * 130_000})
+    reply = scripted.request("/v1/chat/completions", chat('{"cut": "sho', many, many))
+    assert reply.status == 400 and "arguments has 260005 objects and arrays" in reply.text
+    reply = scripted.request("/v1/completions", {"prompt": "a", "guided_json": "[" * 2_000_000})
+    assert reply.status == 400 and "2000000 characters" in reply.text
 
 
 def test_choices_times_a_scored_echo_are_refused_before_any_is_run(scripted):

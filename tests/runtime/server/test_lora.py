@@ -1,6 +1,7 @@
 """A server with LoRA adapters: choosing, loading and unloading them."""
 
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import llmc
+from llmc.adapters import ADAPTER_FILE, Factors, adapter_rank, save_adapter
 from llmc.runtime.deploy.deployment import prepare
 from tests import adapters, tiny
 from tests.runtime.server.harness import Server
@@ -101,9 +103,22 @@ def test_loading_unloading_and_a_restart(lora_server, folder, tuned):
     assert server.request("/v1/completions", {"model": "late", "prompt": "a"}).status == 404
     assert update(server, "load", "late", folder / "narrow").status == 200
     check(server, "late", tuned["narrow"], prompt)  # neither the slot's old weights nor their pages
+    for path in list(folder.rglob(ADAPTER_FILE)):
+        shutil.rmtree(path.parent)
     os.kill(server.ranks[0], signal.SIGKILL)
     assert [check(server, name, tuned[model]) for name, model in (("rs", "rs"), ("late", "narrow"))] == [0, 0]
     assert update(server, "unload", "late").status == 200
+
+
+def test_a_converted_adapter_with_a_changed_byte_is_refused(tmp_path):
+    ones = np.ones((1, 4, 8), np.float32)
+    save_adapter(tmp_path, {"layers.0.out": Factors(ones, ones[0].T, np.zeros(8, np.uint8))})
+    assert adapter_rank(tmp_path) == 4
+    data = bytearray((tmp_path / ADAPTER_FILE).read_bytes())
+    data[-20] ^= 1
+    (tmp_path / ADAPTER_FILE).write_bytes(data)
+    with pytest.raises(llmc.LlmcError, match="damaged"):
+        adapter_rank(tmp_path)
 
 
 def test_bad_updates_change_nothing(lora_server, server, folder, reference):

@@ -1,5 +1,6 @@
 """The Responses API's items: as a client sends them, as they are stored, and as chat messages."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
@@ -16,6 +17,7 @@ from llmc.runtime.server.protocols.transcript import Transcript, image_part, tex
 from llmc.runtime.server.store import Store
 
 MAX_ITEMS = 2 * MAX_MESSAGES
+PREVIOUS_ID = re.compile(rb'\["(\w+)"')  # at the start of a stored history
 # The kinds that are read, and the fields that each needs. The others are traces of OpenAI's hosted tools.
 NEEDED = {
     "message": ("role", "content"),
@@ -135,6 +137,19 @@ class History:
             limits = f"{MAX_BODY_BYTES >> 20} MiB or {MAX_ITEMS} items"
             raise RequestError(f"{param}: the earlier items are over the limit of {limits}.", param)
         return pydantic_core.from_json(stored)
+
+
+def stored_size(store: Store, body: Json) -> int:
+    """About how many bytes `History` will read for a body that has not been validated. It parses none of them."""
+    items = body["input"][:MAX_ITEMS] if isinstance(body.get("input"), list) else ()
+    ids = (item.get("id") for item in items if isinstance(item, dict) and item.get("type") in (None, "item_reference"))
+    size = sum(len(store.get(("item", id)) or b"") for id in ids if isinstance(id, str))
+    id = body.get("previous_response_id")
+    for _ in range(MAX_ITEMS):
+        if not isinstance(id, str) or (history := store.get(("history", id))) is None:
+            break
+        size, id = size + len(history), (found := PREVIOUS_ID.match(history)) and found[1].decode()
+    return min(size, MAX_BODY_BYTES)  # more is refused
 
 
 def history_so_far(previous_id: str | None, items: Iterable[Item]) -> bytes:

@@ -9,7 +9,7 @@ from llmc.runtime.frontend.validation import parse_request
 from llmc.runtime.server.api import Api
 from llmc.runtime.server.protocol import Json, Protocol, Reply
 from llmc.runtime.server.protocols.openai import error_object
-from llmc.runtime.server.protocols.responses.items import History, history_so_far, not_stored, save
+from llmc.runtime.server.protocols.responses.items import History, history_so_far, not_stored, save, stored_size
 from llmc.runtime.server.protocols.responses.reply import ResponsesReply
 from llmc.runtime.server.protocols.responses.request import ResponsesRequest
 from llmc.runtime.server.protocols.responses.tools import flatten
@@ -33,7 +33,7 @@ async def _create(api: Api, request: Request) -> Response:
         reply.nbytes = len(to_store or b"")
         return prompt, reply
 
-    return await api.generate(request, read, reads_store=True)
+    return await api.generate(request, read, stored=lambda body: stored_size(api.store, body))
 
 
 def _stored(api: Api, id: str) -> bytes:
