@@ -22,6 +22,7 @@ from llmc.config import ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import parse, replacing
 from llmc.heads import HeadsConfig
+from llmc.library_checksum import add_checksum
 from llmc.metadata import KV_CACHE_DTYPE, SECTION, Metadata, fingerprint
 from llmc.targets import Target
 from llmc.weight_format import INT4
@@ -103,6 +104,7 @@ def compile_library(
             fcompile=lambda _, program: build.link(target, [*objects, *map(Path, program)], partial),
             workspace_dir=temporary,
         )
+        add_checksum(partial)
     return metadata
 
 

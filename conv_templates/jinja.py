@@ -40,6 +40,16 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+def check_template(template: str, source: object) -> None:
+    """`source` says where it came from."""
+    try:
+        if not template.strip():
+            raise LlmcError("the chat template is empty")
+        _compile(template)
+    except LlmcError as error:
+        raise LlmcError(f"{source}: {str(error).rstrip('.')}. Restore it, or run `llmc gen_config` again.") from error
+
+
 @functools.lru_cache(maxsize=32)
 def _compile(template: str) -> jinja2.Template:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(

@@ -1,6 +1,7 @@
 """What the supervisor keeps of an engine request, so that a restarted engine can resume it."""
 
 import dataclasses
+from collections import deque
 from typing import Protocol
 
 from llmc.runtime.messages.request import EngineRequest, Finish, RequestError
@@ -26,6 +27,8 @@ class RequestState:
     started: bool = False  # in any engine
     sent: bool = False  # to the present engine
     reached_model: bool = False  # in the present engine
+    held: bool = False  # back from the engine, until one of its siblings ends
+    siblings: "deque[RequestState] | None" = None  # those that were submitted with it and have been held back
     suspicion: int = 0  # for the engines that failed while it was running, since it was last cleared
 
     def remainder(self) -> EngineRequest:

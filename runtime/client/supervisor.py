@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ log = logging.getLogger("llmc")
 
 MAX_FAILURES = 5  # within FAILURE_WINDOW seconds, with no request completed in between
 FAILURE_WINDOW = 600
+BATCHES_AHEAD = 2  # of one submission's sequences that the engine has at once, so that others can get between them
 ISOLATED_TOKENS = 3  # enough to repeat the step that failed, which can be two ahead of the last token received
 
 
@@ -92,8 +94,12 @@ class Supervisor:
         states = [RequestState(request, listener) for request, listener in requests]
         self._states.update((state.request.id, state) for state in states)
         self.unstarted += len(states)
+        at_once = len(states) if self.limits.pooled else BATCHES_AHEAD * self.limits.max_num_sequence
+        if siblings := deque(states[at_once:]):
+            for number, state in enumerate(states):
+                state.held, state.siblings = number >= at_once, siblings
         if self.ready and not self._isolated:
-            self._send(states)
+            self._send(states[:at_once])
 
     def load_adapter(self, slot: int, path: Path) -> None:
         """Requests that are submitted from now on find it there."""
@@ -196,7 +202,17 @@ class Supervisor:
         state = self._states.pop(request_id, None)
         if state and not state.started:
             self.unstarted -= 1
+        if state and state.siblings and not state.held:
+            asyncio.get_running_loop().call_soon(self._release_next, state.siblings)  # all may be about to be cancelled
         return state
+
+    def _release_next(self, siblings: deque[RequestState]) -> None:
+        while siblings:
+            if (state := siblings.popleft()).request.id in self._states:
+                state.held = False
+                if self.ready and not self._isolated:
+                    self._send([state])
+                return
 
     # ---- Commands, and the step timeout
 
@@ -296,7 +312,7 @@ class Supervisor:
             self._isolated = suspect, len(suspect.output) + ISOLATED_TOKENS
             self._send([suspect])
         else:
-            self._send([state for state in self._states.values() if not state.sent])
+            self._send([state for state in self._states.values() if not (state.sent or state.held)])
 
     def _advance_isolation(self) -> None:
         if self._isolated:

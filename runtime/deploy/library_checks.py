@@ -9,6 +9,7 @@ from typing import Any
 
 from llmc.config import ModelConfig
 from llmc.errors import LlmcError
+from llmc.library_checksum import check_checksum
 from llmc.metadata import FP8, KV_CACHE_DTYPE, SIZE_FIELDS, Metadata, fingerprint, flatten
 from llmc.targets import CPU_ARCHS, choose_target, cpu_features, cuda_gpus, sm_number
 from llmc.weight_format import WeightFormat
@@ -45,6 +46,7 @@ def check_format(folder: Path, configured: WeightFormat, stored: WeightFormat) -
 
 def check_library(path: Path, metadata: Metadata, config: ModelConfig, given: Mapping[str, Any], device: str) -> None:
     """`given` are the run-time overrides."""
+    check_checksum(path)
     if metadata.heads:
         raise LlmcError(f"{path} is a library of Medusa heads, not of a model.")
     built, wanted, target = metadata.fingerprint | metadata.overrides, fingerprint(config), metadata.target

@@ -11,6 +11,7 @@ import pydantic_core
 
 from llmc.config import TEMPLATE_FILE, ModelConfig
 from llmc.conv_templates import render
+from llmc.conv_templates.jinja import check_template
 from llmc.conv_templates.named import choose_template
 from llmc.errors import LlmcError
 from llmc.files import read_text
@@ -34,6 +35,8 @@ class ChatPrompts:
         settings, path = settings or ChatSettings(), folder / TEMPLATE_FILE
         chosen = choose_template(settings.chat_template) if settings.chat_template else None
         self.template = chosen.text if chosen else read_text(path) if path.exists() else None
+        if not chosen and self.template is not None:
+            check_template(self.template, path)
         self.stops = chosen.stops if chosen else ()  # what ends a turn, besides the config's
         self._template_tokens = config.template_tokens
         self._controls = tokenizer.control_pattern

@@ -51,7 +51,9 @@ def parse_body(body: bytes | bytearray) -> dict[str, Any]:
     try:
         value = pydantic_core.from_json(text, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
-        raise too_deep if "recursion" in str(error) else RequestError(f"The body is not valid JSON: {error}.") from None
+        raise (
+            too_deep if "recursion" in str(error) else RequestError(f"The body is not valid JSON in UTF-8: {error}.")
+        ) from None
     if not isinstance(value, dict):
         raise RequestError("The body should be a JSON object.")
     if containers > MAX_JSON_DEPTH:

@@ -92,6 +92,26 @@ def test_arriving_requests_cannot_end_an_answer(scripted, small_budget):
             other.set(0)
 
 
+def test_a_request_of_many_choices_lets_a_later_one_pass(scripted):
+    generations, seed = [], scripted.rig(hold=True)
+    scripted.engine_client.on_submit.append(generations.append)
+    try:
+        with scripted.open(["a"] * 100, max_tokens=3, seed=seed) as many:
+            wait_for(lambda: generations)
+            with scripted.open(max_tokens=1) as light:
+                wait_for(lambda: len(generations) == 2)
+                scripted.unrig(seed)
+                assert b'"completion_tokens":1,' in read_until_closed(light)
+            assert b'"completion_tokens":300,' in read_until_closed(many)
+    finally:
+        scripted.engine_client.on_submit.pop()
+    started = generations[1].choices[0].first_token_at
+    assert sum(choice.first_token_at < started for choice in generations[0].choices) <= 16
+    with scripted.open(["a"] * 100, seed=scripted.rig(delay=0.05)):
+        scripted.wait_until(sequences_running=8, sequences_waiting=92)
+    scripted.wait_until_idle()
+
+
 def test_json_inside_strings_is_counted_too(scripted):
     def chat(*arguments):
         calls = [{"id": "a", "function": {"name": "f", "arguments": one}} for one in arguments]

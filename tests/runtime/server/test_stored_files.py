@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 from llmc.compiler.convert.weights import convert_weight
 from llmc.config import ModelConfig
 from llmc.errors import LlmcError
-from llmc.runtime.deploy.deployment import Compiled
+from llmc.runtime.deploy.deployment import Compiled, prepare
 from llmc.runtime.frontend.processor import InputProcessor
 from llmc.runtime.worker.checked_weights import open_weights
 from llmc.weights import WEIGHTS_FILE, StoredWeights
@@ -35,6 +35,21 @@ def folder(build, tmp_path):
 
 def serve(folder, **options):
     return Server([folder, "--model-lib", folder / "lib.so"], rigged=False, **options)
+
+
+def test_a_library_with_a_changed_byte_is_refused(folder):
+    data = bytearray((folder / "lib.so").read_bytes())
+    data[len(data) // 4] ^= 1
+    (folder / "lib.so").write_bytes(data)
+    with pytest.raises(LlmcError, match=r"lib\.so is damaged"):
+        prepare(folder, model_lib=folder / "lib.so")
+
+
+@pytest.mark.parametrize("text", ["", "{% for message in messages %}{{ mess"])
+def test_a_template_that_is_cut_short_is_refused_at_the_start(folder, text):
+    (folder / "chat_template.jinja").write_text(text)
+    with pytest.raises(LlmcError, match=r"chat_template\.jinja: the chat template is"):
+        InputProcessor(folder, ModelConfig.load(folder))
 
 
 def overwrite(folder, at, data):
