@@ -1,6 +1,6 @@
 """What each quantization costs: KL divergence from the float32 model, for llmc's schemes and for llama.cpp's.
 
-python -m benchmarks.quality [--model NAME] [--schemes ...] [--texts ...]
+python -m benchmarks.quality [--model NAME] [--schemes ...] [--texts ...] [--overrides kv_cache_dtype=fp8]
 
 llmc's rows come from `llmc eval`. llama.cpp's, which need the `bench` extra, are scored on the same tokens.
 Converted models are kept in --folder; delete it after changing a quantizer.
@@ -38,14 +38,15 @@ def llmc(*arguments: object) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def score_llmc(model: str, scheme: str, text: Path, folder: Path) -> dict[str, float]:
+def score_llmc(model: str, scheme: str, text: Path, folder: Path, overrides: str = "") -> dict[str, float]:
     converted = folder / f"{Path(model).name}-{scheme}"
     if not (converted / "llmc-config.json").exists():
         start = time.perf_counter()
         llmc("convert_weight", model, "--quantization", scheme, "-o", converted)
         print(f"Converted to {scheme} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
         llmc("gen_config", model, "-o", converted)
-    return json.loads(llmc("eval", converted, "--text", text, "--reference", model, "--device", "cpu", "--json"))
+    flags = ("--text", text, "--reference", model, "--device", "cpu", "--overrides", overrides, "--json")
+    return json.loads(llmc("eval", converted, *flags))
 
 
 def peer_file(model: str, scheme: str, folder: Path) -> Path:
@@ -110,6 +111,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--schemes", nargs="+", default=SCHEMES)
     parser.add_argument("--texts", nargs="+", default=list(TEXTS), choices=TEXTS)
+    parser.add_argument("--overrides", default="", help="for llmc's rows")
     parser.add_argument("--folder", type=Path, default=Path("build/quality"))
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -118,7 +120,8 @@ def main() -> None:
         text = options.folder / f"{name}.txt"
         text.write_text(TEXTS[name]()[:24000], encoding="utf-8")
         for scheme in options.schemes:
-            row = (score_peer if scheme in PEERS else score_llmc)(options.model, scheme, text, options.folder)
+            score = score_peer if scheme in PEERS else functools.partial(score_llmc, overrides=options.overrides)
+            row = score(options.model, scheme, text, options.folder)
             figures = "{bits_per_weight:.2f} | {kl:.4f} ± {kl_standard_error:.4f} | {top1_agreement:.1%}"
             print(f"| {name} | {scheme} | {figures.format(**row)} |", flush=True)
 

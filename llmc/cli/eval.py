@@ -27,6 +27,7 @@ _LINES = {
 @click.option("--reference", help="A checkpoint, which is run in float32, or another converted folder.")
 @MODEL_LIB
 @click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda.")
+@click.option("--overrides", default="", help="kv_cache_dtype=fp8 gives MODEL an 8-bit cache, but not the reference.")
 @click.option("--windows", type=click.IntRange(1), default=8, show_default=True, help="The most windows to score.")
 @click.option("--window-size", type=click.IntRange(4), default=512, show_default=True, help="Tokens in a window.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -36,6 +37,7 @@ def command(
     reference: str | None,
     model_lib: Path | None,
     device: str,
+    overrides: str,
     windows: int,
     window_size: int,
     as_json: bool,
@@ -48,8 +50,10 @@ def command(
     """
     from llmc.config import ModelConfig
     from llmc.files import read_text
+    from llmc.metadata import KV_CACHE_DTYPE
     from llmc.offline.scoring import score
     from llmc.offline.windows import cut_windows, folder_tokenizer
+    from llmc.overrides import parse_overrides
     from llmc.runtime.deploy.build_cache import model_folder
     from llmc.runtime.deploy.deployment import prepare
 
@@ -58,6 +62,7 @@ def command(
             raise LlmcError(f"{name} has a context of {context} tokens. Lower --window-size to that.")
         return cut_windows(folder_tokenizer(folder, name), content, window_size, windows)
 
+    given = parse_overrides(overrides, [KV_CACHE_DTYPE])
     content, folder = read_text(text), model_folder(model, None)
     if not (tokens := cut(model, folder)):
         raise LlmcError(f"{text} has fewer than {window_size} tokens. Give more text, or lower --window-size.")
@@ -71,6 +76,8 @@ def command(
         if cut(reference, other) != tokens or len(sizes) > 1:
             raise LlmcError(f"{reference} has another tokenizer than {model}. Give the checkpoint that it came from.")
         baseline = prepare(other, device=device, mode="interactive", overrides=room, generating=True)
-    scored = prepare(folder, model_lib=model_lib, device=device, mode="interactive", overrides=room, generating=True)
+    scored = prepare(
+        folder, model_lib=model_lib, device=device, mode="interactive", overrides=room | given, generating=True
+    )
     report = score(scored, baseline, tokens)
     click.echo(json.dumps(report) if as_json else "\n".join(_LINES[key].format(value) for key, value in report.items()))

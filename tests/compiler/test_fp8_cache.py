@@ -13,6 +13,7 @@ from llmc.errors import LlmcError
 from llmc.runtime.deploy.deployment import prepare
 from tests import parity, tiny
 from tests.commands import llmc, refused
+from tests.quantization.test_eval import log_probabilities, windows_of
 
 LLAMA = Path(__file__).parents[2] / "benchmarks/llama-3-8b"
 
@@ -58,6 +59,19 @@ def test_cpu_logprobs_have_the_same_bits_alone_and_in_a_batch_with_drafts(build)
     settings = {"overrides": "prefill_chunk_size=48;spec_draft_length=3", "speculative_mode": "ngram"}
     with LLM(built.folder, model_lib=built.library, **settings) as llm:
         assert [output.logprobs for output in llm.generate(prompts, **options)] == alone
+
+
+def test_eval_gives_the_divergence_of_transformers_with_a_rounded_cache(build, monkeypatch, tmp_path):
+    built, text = build(), tmp_path / "text.txt"
+    text.write_text(tiny.TEXT, encoding="utf-8")
+    line = f"eval {built.folder} --text {text} --reference {built.folder} --device cpu --windows 3 --window-size 50"
+    report = json.loads(llmc(f"{line} --overrides kv_cache_dtype=fp8 --json").stdout)
+    model, windows = tiny.reference(built.checkpoint), windows_of(built.checkpoint, 3, 50)
+    exact = log_probabilities(model, windows)
+    round_the_cache(model, monkeypatch)
+    divergences = (exact.exp() * (exact - log_probabilities(model, windows))).sum(2)
+    assert report["kl"] == pytest.approx(divergences.mean().item(), rel=0.05)
+    refused(f"{line} --overrides max_num_sequence=2", "max_num_sequence", "kv_cache_dtype")
 
 
 def test_the_plan_has_twice_the_tokens():
