@@ -5,7 +5,6 @@
 // keys, from which transpose_values() makes the values when they are needed.
 #pragma once
 
-#include "attention_fp8.h"
 #include "norm.h"
 
 namespace llmc::LLMC_STACK {
@@ -13,9 +12,18 @@ namespace llmc::LLMC_STACK {
 constexpr int kPageValues = kPageTokens * kCachedDim;  // where a page's values start
 
 using Cached = std::conditional_t<kFp8Cache, uint8_t, Stored>;
-constexpr float kCachedUnit = kFp8Cache ? kSmallFp8Unit : 1;  // what load_cached() gives must still be multiplied by this
+constexpr float kCachedUnit = kFp8Cache ? 256 : 1;  // what load_cached() gives must still be multiplied by this
 
-LLMC_ALWAYS Floats load_cached(const Cached* from) { return kFp8Cache ? load_small_fp8(from) : load_stored(from); }
+LLMC_ALWAYS Floats load_cached(const Cached* from) { return kFp8Cache ? load_fp8(from) : load_stored(from); }
+
+// Rounds to the nearest E4M3 float, ties to even. What is too large, and NaN, becomes 448.
+LLMC_ALWAYS void store_fp8(void* to, Floats value) {
+  typedef uint8_t Fp8s __attribute__((vector_size(kLanes)));
+  const Words size = smaller(Words(value) & 0x7fffffff, Words(splat(448.f)));
+  const Words normal = (size - (120 << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+  const Words subnormal = Words(Floats(size) + 0x1p14f) - Words(splat(0x1p14f));  // floats near 2^14 are 2^-9 apart
+  store(to, __builtin_convertvector((size < (121 << 23) ? subnormal : normal) | (Words(value) >> 24 & 0x80), Fp8s));
+}
 
 static inline void store_head(Cached* to, const float* head) {
   for (int i = 0; i < kCachedDim; i += kLanes) {
