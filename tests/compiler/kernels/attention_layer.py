@@ -101,7 +101,6 @@ class Layer:
 
         context = max(length for _, _, length, _ in sequences)
         size = AttentionSize(len(qkv), len(sequences), options.heads, options.kv_heads, self.shape.cached_dim, context)
-        scratch = device.empty((device.backend.attention_scratch(size, device.build.dtype),), np.uint8)
         masks = np.array(hidden + [0] * padding, np.uint64)
         batch = {"positions": positions, "slots": np.int32(slots + [-1] * padding), "tree_masks": masks}
         arguments = {
@@ -116,13 +115,15 @@ class Layer:
             "softcap": options.softcap,
             "window": options.window,
             "sinks": self.sinks,
-            "scratch": scratch,
         }
 
         def run(**more: object) -> np.ndarray:
-            out = device.empty((len(qkv), options.heads, self.value_dim), device.act)
-            device.run(ATTENTION, out, **arguments, **more)
-            return device.get(out)[:real]
+            with device.temporaries():
+                scratch = device.empty((device.backend.attention_scratch(size, device.build.dtype),), np.uint8)
+                out = device.empty((len(qkv), options.heads, self.value_dim), device.act)
+                device.run(ATTENTION, out, scratch=scratch, **arguments, **more)
+                device.get(scratch)  # checks the bytes that follow it
+                return device.get(out)[:real]
 
         key_norm = {"weight": self.norms[1], "eps": EPS}
         results = [run(qkv=qkv, kv_source=self.kv_source, key_norm=key_norm, value_norm=options.value_norm)]
@@ -130,7 +131,6 @@ class Layer:
             before = device.get(self.cache)
             results.append(run(qkv=qkv[:, : options.heads], kv_source="cached"))
             assert_same_bits(device.get(self.cache), before)
-        device.get(scratch)
 
         for piece, (first, count, _, _) in zip(pieces, sequences, strict=False):
             rows = slice(first, first + count)
