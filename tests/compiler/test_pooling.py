@@ -1,5 +1,6 @@
 """Tiny models that embed or rerank, against sentence-transformers."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -8,6 +9,11 @@ import pytest
 import llmc
 from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.gen_config.config import gen_config
+from llmc.runtime.deploy.deployment import prepare
+from llmc.runtime.engine.engine import Engine
+from llmc.runtime.executor.executor import Executor
+from llmc.runtime.messages.request import EngineRequest
+from llmc.runtime.messages.step import Pooled
 from tests import adapters, gemma4, parity, pooled, tiny
 from tests.pooled import TEXTS
 
@@ -19,12 +25,16 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.soak)
 
 
-def opened(build, checkpoint, device="cpu", shards=1, overrides="", adapter=None):
+def built(build, checkpoint, device="cpu", **overrides):
     folder, scheme = checkpoint / "converted", "q0f32" if device == "cpu" else "q0f16"
     convert_weight(str(checkpoint), folder, scheme)
     gen_config(str(checkpoint), folder, scheme)
+    return folder, build.library(folder, device, **overrides)
+
+
+def opened(build, checkpoint, device="cpu", shards=1, overrides="", adapter=None):
     rank = {"max_lora_rank": 16} if adapter else {}
-    library = build.library(folder, device, tensor_parallel_shards=shards, **rank)
+    folder, library = built(build, checkpoint, device, tensor_parallel_shards=shards, **rank)
     device = "cpu" if device == "cpu" else "cuda:" + ",".join("0" * shards)
     return llmc.LLM(folder, model_lib=library, device=device, overrides=overrides, lora_modules=adapter)
 
@@ -72,6 +82,24 @@ def test_the_last_token_of_a_model_with_shared_kv(build, tmp_path, monkeypatch):
     model = pooled.save_embedder(tmp_path, "gemma4_text", "lasttoken", normalized=False)
     with opened(build, tmp_path, overrides="prefill_chunk_size=50") as llm:
         assert_close(llm.embed(TEXTS), model.encode(TEXTS), "cpu")
+
+
+@pytest.mark.parametrize(("model_type", "mode", "chunk"), [("qwen3", "lasttoken", 50), slow("bert", "max", 256)])
+def test_overlapped_steps_give_the_same_vectors(build, tmp_path, model_type, mode, chunk):
+    """A GPU's way of scheduling, on the CPU."""
+    model = pooled.save_embedder(tmp_path, model_type, mode, normalized=False)
+    folder, library = built(build, tmp_path)
+    overrides = {"prefill_chunk_size": chunk, "max_num_sequence": 4}
+    deployment = prepare(folder, model_lib=library, device="cpu", overrides=overrides)
+    with contextlib.closing(Executor(deployment)) as executor:
+        executor.overlap_scheduling = True
+        engine, vectors = Engine(executor), {}
+        for number, ids in enumerate(model.tokenizer(TEXTS * 2)["input_ids"]):
+            engine.add(EngineRequest(number, ids, 0, pooled=Pooled(-1 if mode == "lasttoken" else 0)))
+        while engine.busy:
+            vectors |= {number: np.frombuffer(vector, np.float32) for number, (vector,) in engine.step().scores}
+            engine.scheduler.audit()
+    assert_close(np.array([vectors[number] for number in sorted(vectors)]), model.encode(TEXTS * 2), "cpu")
 
 
 RERANKERS = {

@@ -107,6 +107,7 @@ def test_a_route_that_the_model_cannot_serve_names_those_that_it_can(minilm, scr
         assert (reply.status, named in reply.text) == (400, True), reply.text
 
 
+@pytest.mark.soak
 def test_requests_survive_a_restart_with_the_same_bits(minilm):
     expected = embed(minilm, INPUTS)
     with ThreadPoolExecutor(3) as threads:
