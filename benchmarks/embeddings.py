@@ -20,6 +20,7 @@ from typing import Any
 
 import click
 import numpy as np
+import psutil
 import torch
 import transformers
 from sentence_transformers import SentenceTransformer
@@ -86,6 +87,12 @@ def with_onnx(repository: str, file: str, tokenizer: Any, batch: int = 32) -> Em
     return embed
 
 
+def cpu_seconds() -> float:
+    """Of this process and the servers."""
+    own = psutil.Process()
+    return sum(sum(process.cpu_times()[:2]) for process in (own, *own.children(recursive=True)))
+
+
 def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     first, second = first.astype(np.float64), second.astype(np.float64)
     return (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
@@ -101,10 +108,11 @@ def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 @click.option("--texts", "count", default=512)
 @click.option("--request-texts", default=64)
 @click.option("--clients", default=4)
+@click.option("--cpu-time", is_flag=True, help="Count CPU seconds, for a busy host. Use it with one core.")
 @click.option("--turns", default=3)
 def main(model: str, device: str, schemes: list[str], overrides: str, count: int, turns: int, **options: Any) -> None:
     torch.set_num_threads(CORES)
-    texts = mixed_texts(count)
+    texts, clock = mixed_texts(count), cpu_seconds if options["cpu_time"] else time.perf_counter
     with contextlib.ExitStack() as stack:
         if options["random_weights"]:
             save_random_model(model := stack.enter_context(tempfile.TemporaryDirectory()))
@@ -123,12 +131,12 @@ def main(model: str, device: str, schemes: list[str], overrides: str, count: int
         rates: dict[str, list[float]] = {name: [] for name in engines}
         vectors = {}
         for embed in engines.values():
-            embed(texts[:128])
+            embed(texts[:64])
         for _ in range(turns):
             for name, embed in engines.items():
-                began = time.perf_counter()
+                began = clock()
                 vectors[name] = embed(texts)
-                rates[name].append(count / (time.perf_counter() - began))
+                rates[name].append(count / (clock() - began))
     tokens = sum(map(len, reference.tokenizer(texts)["input_ids"]))
     click.echo(json.dumps({"texts": count, "tokens": tokens, "cores": CORES}))
     for name, own in rates.items():
