@@ -46,8 +46,13 @@ def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
 
 
 def unpack_codes(packed: np.ndarray, bits: int) -> np.ndarray:
-    fields = np.unpackbits(packed, axis=1, bitorder="little").reshape(len(packed), -1, bits)
-    return np.packbits(fields, axis=2, bitorder="little")[..., 0]
+    """Undoes pack_codes."""
+    words = np.zeros((len(packed), packed.shape[1] // bits, 8), np.uint8)
+    words[..., :bits] = packed.reshape(len(packed), -1, bits)
+    for size in (4, 2, 1):  # the halves of each word move apart, into so many bytes each
+        words = words.view(f"<u{2 * size}")
+        words = words & (2 ** (bits * size) - 1) | words >> bits * size << 8 * size
+    return words.view(np.uint8).reshape(len(packed), -1)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ from llmc.abi import GROUP
 from llmc.quantization.quantized import Quantized, pad_columns
 
 # What the group's largest weight may be divided into. It takes the negative end, which has one more code.
-_STEPS = {4: np.linspace(6.5, 9.5, 13, dtype=np.float32), 8: np.array([127], np.float32)}
+_SPANS = {3: (3, 5), 4: (6.5, 9.5), 5: (14.5, 17.5), 6: (29.5, 33.5)}
+_STEPS = {bits: np.linspace(*span, 13, dtype=np.float32) for bits, span in _SPANS.items()}
+_STEPS[8] = np.array([127], np.float32)
 _BLOCK = 8192  # groups fitted at once: with fewer, the threads mostly wait for Python's lock
 
 

@@ -132,10 +132,11 @@ def stored_weights(converted: Path) -> dict[str, np.ndarray]:
     weights = {name: array for name, array in stored.items() if name.endswith((".weight", ".bias"))}
     for module in (name.removesuffix(".codes") for name in stored if name.endswith(".codes")):
         codes, scales = stored[f"{module}.codes"], stored[f"{module}.scales"]
-        four_bits = codes.shape[-1] == scales.shape[-1] * 16
-        if four_bits:
-            codes = np.stack([codes % 16, codes // 16], -1)
-        zeros = stored.get(f"{module}.zeros", np.full_like(scales, 8 if four_bits else 128))
+        bits = codes.shape[-1] // (4 * scales.shape[-1])
+        codes = np.unpackbits(codes, axis=-1, bitorder="little").reshape(-1, bits) @ 2 ** np.arange(
+            bits, dtype=np.uint8
+        )
+        zeros = stored.get(f"{module}.zeros", np.full_like(scales, 2 ** (bits - 1)))
         weight = (codes.reshape(*scales.shape, 32) - zeros[..., None]) * scales[..., None]
         weight = weight.reshape(*scales.shape[:-1], -1)
         if (permutation := stored.get(f"{module}.permutation")) is not None:

@@ -82,7 +82,11 @@ class Checkpoint:
         self.importer: Importer | None = None if isinstance(packing, Mixed) else packing
 
     def format(
-        self, quantization: str | None, embedding_bits: int | None, modules: Modules | None = None
+        self,
+        quantization: str | None,
+        embedding_bits: int | None,
+        modules: Modules | None = None,
+        bits_per_weight: float | None = None,
     ) -> WeightFormat:
         """With `modules`, it goes by the tensors where those can differ from the config."""
         own = self.importer.format if self.importer else None
@@ -96,7 +100,7 @@ class Checkpoint:
         if self.pooled and not own:
             quantization = quantization or default_scheme(self.described.model_type)
         format = choose_format(
-            own, quantization, (modules or self.described).architecture.tied_embeddings, embedding_bits
+            own, quantization, (modules or self.described).architecture, embedding_bits, bits_per_weight
         )
         if not (self.importer and self.importer.format.quantizes and format.quantizes):
             return format

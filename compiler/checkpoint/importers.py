@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import get_args
 
 from llmc.abi import GROUP
+from llmc.architecture import Architecture
 from llmc.compiler.checkpoint import mixed_configs
 from llmc.compiler.checkpoint.mixed import Mixed
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.families.settings import Settings
 from llmc.errors import LlmcError
-from llmc.quantization import schemes
+from llmc.quantization import allocation, schemes
 from llmc.quantization.awq import Awq
 from llmc.quantization.compressed_tensors import CompressedTensors
 from llmc.quantization.gptq import Gptq
@@ -56,22 +57,38 @@ def find_importer(source: Source, config: Settings) -> Importer | Mixed | None:
 
 
 def choose_format(
-    own: WeightFormat | None, quantization: str | None, tied_embeddings: bool, embedding_bits: int | None
+    own: WeightFormat | None,
+    quantization: str | None,
+    arch: Architecture,
+    embedding_bits: int | None,
+    bits_per_weight: float | None = None,
 ) -> WeightFormat:
     """`own` is the checkpoint's, if any. A scheme of that width picks only the dtype, and a q0 scheme dequantizes."""
+    if own and own.quantizes and quantization in schemes.MIXED:
+        if quantization != schemes.AUTO or bits_per_weight:
+            raise LlmcError(
+                f"the checkpoint is already quantized ({own.name}), and a mix of widths would round it again. "
+                "Leave --quantization and --bits-per-weight out, or convert the unquantized model."
+            )
+        quantization = None
+    if quantization in schemes.MIXED:
+        specs = list(arch.weights())
+        settled = allocation.table_widths(specs, embedding_bits and schemes.checked_embedding_bits(embedding_bits))
+        widths = allocation.allocate(specs, allocation.usual_costs(specs), bits_per_weight, settled)
+        return allocation.mixed_format(quantization, specs, widths)
     if own == Mxfp4().format:
-        return _beside_fp4(Mxfp4().format, quantization, tied_embeddings, embedding_bits)
+        return _beside_fp4(Mxfp4().format, quantization, arch, embedding_bits)
     if own is None or (quantization not in (None, own.name) and not own.bits):
         if quantization is None:
-            raise LlmcError(f"choose a scheme with --quantization: one of {', '.join(schemes.SCHEMES)}.")
+            raise LlmcError(f"choose a scheme with --quantization: one of {', '.join(schemes.NAMES)}.")
         if quantization == "q4f16_autoawq":
             raise LlmcError("q4f16_autoawq needs an AWQ checkpoint, and this is not one. Use q4f16_1 or q4f16_cal.")
-        return schemes.weight_format(quantization, tied_embeddings, embedding_bits)
+        return schemes.weight_format(quantization, arch.tied_embeddings, embedding_bits)
     format = own
     if quantization and not schemes.describes(quantization, format):
         scheme = schemes.SCHEMES[schemes.scheme_name(quantization)]
         if not scheme.bits:
-            return schemes.weight_format(quantization, tied_embeddings, embedding_bits)
+            return schemes.weight_format(quantization, arch.tied_embeddings, embedding_bits)
         if scheme.bits != format.bits or scheme.calibrated:
             raise LlmcError(
                 f"the checkpoint is already quantized ({format.name}, {format.bits} bits), and {quantization} would "
@@ -84,11 +101,11 @@ def choose_format(
 
 
 def _beside_fp4(
-    own: WeightFormat, quantization: str | None, tied_embeddings: bool, embedding_bits: int | None
+    own: WeightFormat, quantization: str | None, arch: Architecture, embedding_bits: int | None
 ) -> WeightFormat:
     """Only the experts are quantized already. They stay as they are, and a scheme is for the other matrices."""
     if quantization and quantization != own.name:
-        format = choose_format(None, quantization, tied_embeddings, embedding_bits)
+        format = choose_format(None, quantization, arch, embedding_bits)
         return format.with_matrices(own.matrices) if format.bits else format
     if embedding_bits is None:
         return own

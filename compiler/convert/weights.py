@@ -23,15 +23,19 @@ from llmc.files import nearest_existing
 from llmc.progress import progress
 from llmc.quantization import symmetric
 from llmc.quantization.quantized import Quantized
-from llmc.quantization.schemes import SCHEMES
+from llmc.quantization.schemes import CALIBRATED
 from llmc.weight_format import FP4, MatrixFormat, WeightFormat
 from llmc.weight_specs import WeightSpec
 from llmc.weights import WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 
-# Quantizes a layer's matrix, or one expert's. It is called for the layers in order.
-Fit = Callable[[WeightSpec, np.ndarray], Quantized]
+Fit = Callable[[WeightSpec], Quantized]  # gives a layer's matrix, or one expert's, as it was fitted
+
+
+class Calibration(NamedTuple):
+    format: WeightFormat
+    fit: Fit
 
 
 class Converted(NamedTuple):
@@ -52,10 +56,11 @@ def convert_weight(
     *,
     model_type: str | None = None,
     weights: str | None = None,
-    fit: Fit | None = None,
     adapter: str | None = None,
+    bits_per_weight: float | None = None,
+    calibration: Calibration | None = None,
 ) -> Converted:
-    """`quantization` may be None for an already quantized checkpoint. A calibrated scheme needs `fit`.
+    """`quantization` may be None for an already quantized checkpoint. A calibrated scheme needs `calibration`.
 
     `weights` is the folder of the tensors, or a file in it, when they are not beside the config. `adapter` is a LoRA
     adapter to merge, where `model` is not one itself.
@@ -65,11 +70,11 @@ def convert_weight(
         model = elsewhere.name if elsewhere.is_gguf else str(elsewhere.config_file)
     checkpoint = Checkpoint(model, model_type=model_type, adapter=adapter)
     checkpoint.check_output(output)
-    format = checkpoint.format(quantization, embedding_bits)
-    if format.name in SCHEMES and SCHEMES[format.name].calibrated and fit is None:
+    format = checkpoint.format(quantization, embedding_bits, bits_per_weight=bits_per_weight)
+    if format.name in CALIBRATED and calibration is None:
         raise LlmcError(f"{format.name} runs the model to calibrate it. Use the command `llmc convert_weight`.")
     modules = checkpoint.modules(elsewhere)
-    format = checkpoint.format(quantization, embedding_bits, modules)
+    format, fit = calibration or (checkpoint.format(quantization, embedding_bits, modules, bits_per_weight), None)
     if modules.left_out:
         parts = " and ".join(modules.left_out)
         log.warning(f"Note: only the text model is converted. llmc does not run this checkpoint's {parts}.")
@@ -96,15 +101,15 @@ def _store(modules: Modules, format: WeightFormat, output: Path, fit: Fit | None
         def store(module: WeightSpec, arrays: dict[str, np.ndarray], origin: str) -> None:
             for last, array in arrays.items():
                 name = f"{module.name}.{last}"
-                write(name, _narrow(array, tensors[name][0], origin))
+                write(name, narrow(array, tensors[name][0], origin))
             advance(math.prod(module.shape))
 
         for name, array in extras.items():
-            write(name, _narrow(array, array.dtype, name))
+            write(name, narrow(array, array.dtype, name))
         for module in modules.all:
             for one in module.each():
                 for piece in format.pieces(one):
-                    store(piece, _convert(modules, one, piece, format, fit), modules.origin(one))
+                    store(piece, stored_tensors(modules, one, piece, format, fit), modules.origin(one))
         if encoder:
             for module in encoder.all:
                 store(module, _convert_encoder(encoder, module, format), encoder.origin(module))
@@ -120,15 +125,16 @@ def _check_room(output: Path, size: int) -> None:
         )
 
 
-def _convert(
-    modules: Modules, whole: WeightSpec, module: WeightSpec, format: WeightFormat, fit: Fit | None
+def stored_tensors(
+    modules: Modules, whole: WeightSpec, module: WeightSpec, format: WeightFormat, fit: Fit | None = None
 ) -> dict[str, np.ndarray]:
     """The stored tensors of `module`, by the last part of their names. It is `whole`, or its first or last rows."""
     own = slice(module.shape[0]) if module.kind == whole.kind else slice(-module.shape[0], None)
     arrays = {"bias": modules.bias(whole)[own]} if module.bias else {}
     if not module.is_matrix:
         return arrays | {"weight": modules.norm(module)}
-    matrix, wanted = modules.matrix(whole, None if module == whole else own), format.of(module)
+    wanted, fitted = format.of(module), fit and module.layer is not None and module.quantizable
+    matrix = fit(module) if fit and fitted else modules.matrix(whole, None if module == whole else own)
     # Producing the MLP's values in the order that `down` wants spares it a permutation, on any shard count.
     if module.kind.endswith("up") and (order := _folded_order(modules, module, format)) is not None:
         rows = (order + np.arange(0, module.shape[0], len(order))[:, None]).ravel()
@@ -141,7 +147,7 @@ def _convert(
     if not isinstance(matrix, Quantized):
         if not wanted.bits:
             return arrays | {"weight": matrix}
-        matrix = _quantize(matrix, module, format, modules.origin(whole), None if module.layer is None else fit)
+        matrix = _quantize(matrix, module, format, modules.origin(whole))
     if wanted == FP4:
         _check_fp4(matrix.scales, np.dtype(format.dtype), modules.origin(whole))
     arrays |= {"codes": matrix.packed_codes(), "scales": matrix.scales}
@@ -175,11 +181,9 @@ def _convert_encoder(encoder: EncoderModules, module: WeightSpec, format: Weight
     return arrays | {"codes": matrix.packed_codes(), "scales": matrix.scales}
 
 
-def _quantize(
-    array: np.ndarray, module: WeightSpec, format: WeightFormat, origin: str, fit: Fit | None = None
-) -> Quantized:
+def _quantize(array: np.ndarray, module: WeightSpec, format: WeightFormat, origin: str) -> Quantized:
     _check_finite(array, origin)
-    matrix = fit(module, array) if fit else symmetric.quantize(array, format.of(module).bits, np.dtype(format.dtype))
+    matrix = symmetric.quantize(array, format.of(module).bits, np.dtype(format.dtype))
     if not np.isfinite(matrix.scales).all():
         raise _overflow(origin, matrix.scales.dtype)
     return matrix
@@ -206,7 +210,7 @@ def _overflow(origin: str, dtype: np.dtype) -> LlmcError:
     return LlmcError(f"{origin} has values too large for {dtype}. Use q4bf16_1 or q0bf16, or q4f32_1 or q0f32.")
 
 
-def _narrow(array: np.ndarray, dtype: np.dtype, origin: str) -> np.ndarray:
+def narrow(array: np.ndarray, dtype: np.dtype, origin: str) -> np.ndarray:
     if dtype.kind in "iu":
         return array.astype(dtype, copy=False)
     _check_finite(array, origin)

@@ -19,9 +19,11 @@ from llmc.weights import WEIGHTS_FILE, StoredWeights
 log = logging.getLogger(__name__)
 
 
-def read_config(model: str, quantization: str | None, embedding_bits: int | None = None) -> ModelConfig:
+def read_config(
+    model: str, quantization: str | None, embedding_bits: int | None = None, model_type: str | None = None
+) -> ModelConfig:
     """The config as far as config.json tells it: enough to plan memory."""
-    checkpoint = Checkpoint(model)
+    checkpoint = Checkpoint(model, model_type=model_type)
     return parse(ModelConfig, _fields(checkpoint, checkpoint.format(quantization, embedding_bits)), model)
 
 

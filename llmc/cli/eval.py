@@ -63,7 +63,7 @@ def command(
         return cut_windows(folder_tokenizer(folder, name), content, window_size, windows)
 
     given = parse_overrides(overrides, [KV_CACHE_DTYPE])
-    content, folder = read_text(text), model_folder(model, None)
+    content, folder = read_text(text), model_folder(model, None, library=model_lib)
     if not (tokens := cut(model, folder)):
         raise LlmcError(f"{text} has fewer than {window_size} tokens. Give more text, or lower --window-size.")
     if len(tokens) < windows:

@@ -1,163 +1,187 @@
-"""Calibrates q4f16_cal: compiles the unquantized model, and measures each matrix's inputs as text runs through it."""
+"""Calibrates a model a stage at a time: text goes through a stage's layers, and their matrices are fitted to it."""
 
 import contextlib
-import random
-import tempfile
+import hashlib
+import json
+import logging
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from llmc.architecture import Experts
-from llmc.compiler.compile import compile_library
-from llmc.compiler.convert.weights import Fit, convert_weight
+import llmc
+from llmc.compiler.checkpoint.checkpoint import Checkpoint
+from llmc.compiler.checkpoint.modules import Modules
+from llmc.compiler.convert.weights import Calibration
 from llmc.compiler.gen_config.config import gen_config
-from llmc.config import TEMPLATE_FILE, ModelConfig
-from llmc.conv_templates import render
+from llmc.config import ModelConfig
 from llmc.errors import LlmcError
-from llmc.files import read_text
-from llmc.offline.expert_moments import ExpertMoments
-from llmc.offline.windows import chunks, cut_windows, folder_tokenizer, opening_tokens
-from llmc.progress import tracked
-from llmc.quantization import calibrated
+from llmc.metadata import fingerprint
+from llmc.offline import stages
+from llmc.offline.calibration_journal import Journal, journal_in
+from llmc.offline.calibration_text import sample_windows
+from llmc.offline.moments import Moments
+from llmc.offline.windows import cut_windows, folder_tokenizer
+from llmc.progress import progress
+from llmc.quantization import allocation, calibrated
 from llmc.quantization.quantized import Quantized
+from llmc.quantization.schemes import AUTO_CALIBRATED
 from llmc.runtime.deploy.deployment import prepare
-from llmc.runtime.engine.engine import Engine
 from llmc.runtime.executor.executor import Executor
-from llmc.runtime.frontend.tokenizer import FileTokenizer
-from llmc.runtime.messages.request import EngineRequest
-from llmc.runtime.messages.step import SamplingParams
 from llmc.runtime.system.resources import available_host_memory
-from llmc.targets import choose_target
+from llmc.targets import Target, choose_target, parse_device
+from llmc.weight_format import MatrixFormat, WeightFormat
 from llmc.weight_specs import WeightSpec
-from llmc.weights import StoredWeights
+
+log = logging.getLogger(__name__)
 
 WINDOW = 512
-BATCH = 32  # windows sampled at once
-CHUNK = 256  # tokens in a step, for each of which the inputs of every layer are held
 
-# Sampled text starts from these in turn, so that it covers several kinds of writing; None is a random token.
-OPENINGS = (None, "The", "import", None, "In", "# ", None, "def", "1.", "#include", None, '"', "Question:", "\n", None)
-REQUESTS = ("Explain {}.", "Write a story about {}.", "Write a program about {}.", "Solve a problem about {}.")
+
+class Request(NamedTuple):
+    model: str
+    model_type: str | None
+    scheme: str
+    embedding_bits: int | None
+    bits_per_weight: float | None
+    text: str | None  # None: the model writes its own
+    tokens: int
 
 
 @contextlib.contextmanager
-def calibrating(model: str, output: Path, text_file: Path | None, tokens: int, model_type: str | None) -> Iterator[Fit]:
-    text = read_text(text_file) if text_file else None
-    with _scratch_folder(output) as temporary:
-        folder = Path(temporary)
-        config = gen_config(model, folder, "q0f16", model_type=model_type, prefill_chunk_size=CHUNK)
-        tokenizer = folder_tokenizer(folder, model)
-        size = min(WINDOW, config.context_window_size, tokens)
-        count = -(-tokens // size)
-        windows = None if text is None else cut_windows(tokenizer, text, size, count)
-        if windows == []:
-            raise LlmcError(f"{text_file} has fewer than {size} tokens. Give more text, or leave the flag out.")
-        convert_weight(model, folder, "q0f16", model_type=model_type)
-        if config.architecture.tied_embeddings and StoredWeights(folder).has_head:  # the config follows the weights
-            config = gen_config(model, folder, "q0f16", model_type=model_type, prefill_chunk_size=CHUNK)
-        compile_library(config, choose_target("cpu"), folder / "lib.so", capture="*")
-        limits = {
-            "max_num_sequence": BATCH,
-            "max_total_seq_length": (size + 16) * (1 if windows else min(BATCH, count)),
-        }
-        executor = Executor(prepare(folder, model_lib=folder / "lib.so", device="cpu", overrides=limits))
-        with contextlib.closing(executor):
-            windows = windows or _sample(executor, _prompts(folder, config, tokenizer, count), size)
-            yield Calibrator(executor, config, windows, available_host_memory() // 3).fit
+def calibrating(request: Request, output: Path, device: str = "auto") -> Iterator[Calibration]:
+    """The fitted matrices lie in `output` until the block has succeeded. The same request goes on from those there."""
+    checkpoint = Checkpoint(request.model, model_type=request.model_type)
+    checkpoint.format(request.scheme, request.embedding_bits, None, request.bits_per_weight)  # before any download
+    checkpoint.check_output(output)
+    if checkpoint.pooled:
+        raise LlmcError(f"{request.scheme} is for models that generate. Leave --quantization out, or give q8f16_1.")
+    choose_target(device)
+    modules = checkpoint.modules()
+    format = checkpoint.format(request.scheme, request.embedding_bits, modules, request.bits_per_weight)
+    checkpoint.tokenizer()  # which fetches its files, so that they are in the key
+    folders = (checkpoint.source.folder, Path(request.model).expanduser())  # they differ for an adapter
+    files = sorted({file for folder in folders for file in folder.glob("*") if file.is_file()})
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    with journal_in(output, _key(llmc.__version__, request, stamps)) as journal:
+        whole = gen_config(request.model, journal.folder / "whole", "q0f16", model_type=request.model_type)
+        whole = whole.model_copy(update={"architecture": modules.architecture})
+        if not journal.progress.windows:
+            journal.record(windows=_windows(request, whole, journal.folder, device))
+        elif done := journal.progress.layers:
+            log.warning(f"Resuming the calibration after layer {done} of {modules.architecture.num_layers}.")
+        calibrator = Calibrator(modules, whole, format, request.bits_per_weight, journal, device)
+        with progress("Calibrating", modules.architecture.num_layers) as advance:
+            for layers in stages.stages(modules.architecture):
+                if layers.start >= journal.progress.layers:
+                    calibrator.run(layers)
+                advance(len(layers))
+        shutil.rmtree(journal.folder / "stage", ignore_errors=True)
+        yield Calibration(calibrator.format, journal.fitted)
 
 
-def _scratch_folder(output: Path) -> tempfile.TemporaryDirectory[str]:
-    """For the unquantized model. It is on the output's disk, as the system's temporary one is often too small."""
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(prefix=".calibrating-", dir=output)
-    except OSError as error:
-        raise LlmcError(f"cannot write in {output}: {error.strerror}.") from error
+def _key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _windows(request: Request, whole: ModelConfig, folder: Path, device: str) -> list[list[int]]:
+    tokenizer, size = folder_tokenizer(folder / "whole", request.model), min(WINDOW, whole.context_window_size)
+    size = min(size, request.tokens)
+    count = -(-request.tokens // size)
+    if request.text is None:
+        try:
+            return sample_windows(request.model, request.model_type, folder / "writer", device, size, count)
+        finally:
+            shutil.rmtree(folder / "writer", ignore_errors=True)
+    if not (windows := cut_windows(tokenizer, request.text, size, count)):
+        raise LlmcError(f"the calibration text has fewer than {size} tokens. Give more text, or leave the flag out.")
+    return windows
+
+
+def stage_library(config: ModelConfig, target: Target, folder: Path) -> Path:
+    """Stages that are alike share one."""
+    if not (path := folder / f"{_key(fingerprint(config), target.model_dump())}.so").exists():
+        from llmc.compiler.compile import compile_library
+
+        compile_library(config, target, path, capture="layers.*")
+    return path
 
 
 class Calibrator:
-    """Fits matrices in layer order. The text runs again for each run of layers whose moments fit in `memory` bytes."""
+    """`format` starts as the one that the scheme gives without data. With auto_cal, each stage settles its widths."""
 
-    def __init__(self, executor: Executor, config: ModelConfig, windows: list[list[int]], memory: int) -> None:
-        self._executor, self._windows, self._memory = executor, windows, memory
-        self._arch, self._weights = config.architecture, StoredWeights(executor.deployment.folder)
-        self._matrices = [module for module in self._arch.weights() if module.is_matrix and module.quantizable]
-        self._moments: dict[str, np.ndarray] = {}
-        self._experts: dict[int | None, ExpertMoments] = {}  # by layer
+    def __init__(
+        self,
+        modules: Modules,
+        whole: ModelConfig,
+        format: WeightFormat,
+        bits_per_weight: float | None,
+        journal: Journal,
+        device: str,
+    ) -> None:
+        self._modules, self._whole, self._format, self._budget = modules, whole, format, bits_per_weight
+        self._journal, self._windows = journal, np.array(journal.progress.windows)
+        self._staged = stages.is_divisible(modules.architecture)
+        # A whole model is run in float16, and only the CPU gives float32 activations then.
+        self._target, gpu = choose_target(device if self._staged else "cpu"), [*parse_device(device)[1], 0][0]
+        self._device = f"cuda:{gpu}" if self._target.device == "cuda" else "cpu"
+        self._fitting_device = self._device if torch.cuda.is_available() else "cpu"
 
-    def fit(self, module: WeightSpec, matrix: np.ndarray) -> Quantized:
-        measured = module.layer in self._experts if module.experts else module.name in self._moments
-        if not measured:
-            self._measure(module)
-        moments = self._experts[module.layer].of(module) if module.experts else self._moments.pop(module.name)
-        if not np.isfinite(moments).all():
-            raise LlmcError(f"the inputs of {module.name} overflow in float16. Use q4bf16_1 for this model.")
-        if module.heads:
-            return Quantized.stack(list(map(calibrated.quantize, np.split(matrix, module.heads), moments)))
-        return calibrated.quantize(matrix, moments)
+    @property
+    def format(self) -> WeightFormat:
+        """Once every stage has run."""
+        if self._format.name != AUTO_CALIBRATED:
+            return self._format
+        return allocation.mixed_format(AUTO_CALIBRATED, self._modules.all, self._journal.progress.widths)
 
-    def _measure(self, first: WeightSpec) -> None:
-        """The inputs of `first`, and of as many of the matrices after it as there is room for."""
-        self._moments, self._experts, room, layers = {}, {}, self._memory, list[int]()
-        for module in self._matrices[self._matrices.index(first._replace(expert=None)) :]:
-            if module.layer is None or (module.experts and module.layer in self._experts):
-                continue
-            columns, block = module.shape[1], self._arch.layer(module.layer).feed_forward
-            stack = (module.heads,) if module.heads else ()
-            room -= (
-                4 * columns * (columns * (module.heads or 1) + (sum(map(len, self._windows)) if module.experts else 0))
-            )
-            if room < 0 and layers:
-                break
-            layers.append(module.layer)
-            if module.experts and isinstance(block, Experts):
-                self._experts[module.layer] = ExpertMoments(block, module.layer, self._weights)
-            else:
-                self._moments[module.name] = np.zeros((*stack, columns, columns), np.float32)
-        for window in tracked(self._windows, f"Measuring the inputs of layers {layers[0]} to {layers[-1]}"):
-            for span in chunks(window, 0, len(window), self._executor.limits):
-                inputs = self._executor.capture([span])
-                for name, moments in self._moments.items():
-                    calibrated.add_moments(moments, inputs[name])
-                for experts in self._experts.values():
-                    experts.add(inputs)
+    def run(self, layers: range) -> None:
+        """Fits the next stage's matrices, and records them with the stream that leaves it."""
+        with contextlib.closing(self._start(layers)) as executor:
+            ids = np.arange(self._windows.size).reshape(self._windows.shape) if self._staged else self._windows
+            moments = Moments(executor, [window.tolist() for window in ids], self._room(), self._fitting_device)
+            placed = {own: own._replace(layer=layers[own.layer or 0]) for own in moments.matrices}
+            strengths = {spec.name: moments.strength(own) for own, spec in placed.items()}
+            strengths |= self._journal.progress.strengths
+            widths = self._settled(list(placed.values()), strengths)
+            for own, spec in placed.items():
+                format = MatrixFormat.of_bits(widths[spec.name], self._format.of(spec).zeros)
+                for local, one in zip(own.each(), spec.each(), strict=True):
+                    self._journal.keep(one, _fit(moments, local, format))
+        self._journal.record(moments.stream, layers=layers.stop, widths=widths, strengths=strengths)
 
+    def _start(self, layers: range) -> Executor:
+        config, stream, size = self._whole, None, self._windows.shape[1]
+        if self._staged:
+            config = stages.stage_config(config, layers, *self._windows.shape)
+            stream = self._journal.stream() if layers.start else stages.embedded(self._modules, self._windows)
+        else:  # every layer's inputs are held for each token of a step
+            config = config.model_copy(update={"prefill_chunk_size": WINDOW // 2, "vision": None})
+        stages.write_stage(self._modules, config, layers, stream, folder := self._journal.folder / "stage")
+        library = stage_library(config, self._target, self._journal.folder)
+        limits = {"max_num_sequence": 1, "max_total_seq_length": size + 16}
+        return Executor(prepare(folder, model_lib=library, device=self._device, overrides=limits))
 
-def _prompts(folder: Path, config: ModelConfig, tokenizer: FileTokenizer, count: int) -> list[list[int]]:
-    """Every fourth is a chat, if the model has a template."""
-    rng, controls = random.Random(0), set(tokenizer.added.values())
-    ordinary = [token for token in range(config.tokenizer_size) if token not in controls]
-    template = read_text(folder / TEMPLATE_FILE) if (folder / TEMPLATE_FILE).exists() else None
-    prompts = []
-    for index in range(count):
-        token = rng.choice(ordinary)
-        if template and index % 4 == 3:
-            request = REQUESTS[index // 4 % len(REQUESTS)].format(tokenizer.decode([token]).strip())
-            messages = [{"role": "user", "content": request}]
-            chat = render(template, messages, add_generation_prompt=True, tools=None, **config.template_tokens)
-            prompts.append(tokenizer.encode(chat, add_special_tokens=False))
-        else:
-            opening = OPENINGS[index % len(OPENINGS)]
-            start = tokenizer.encode(opening, add_special_tokens=False) if opening else []
-            prompts.append(opening_tokens(tokenizer) + (start or [token]))
-    return prompts
+    def _room(self) -> int:
+        """For moments. Fitting needs several times one matrix's besides."""
+        if self._fitting_device == "cpu":
+            return available_host_memory() // 3
+        return torch.cuda.mem_get_info(self._fitting_device)[0] // 3
+
+    def _settled(self, matrices: list[WeightSpec], strengths: dict[str, float]) -> dict[str, int]:
+        """The widths of the tables, of earlier stages and of these matrices."""
+        specs = self._modules.all
+        tables = [spec for spec in specs if spec.is_matrix and spec.quantizable and spec.layer is None]
+        settled = {spec.name: self._format.of(spec).bits for spec in tables} | self._journal.progress.widths
+        if self._format.name != AUTO_CALIBRATED:
+            return settled | {spec.name: self._format.of(spec).bits for spec in matrices}
+        widths = allocation.allocate(specs, allocation.expected_costs(specs, strengths), self._budget, settled)
+        return settled | {spec.name: widths[spec.name] for spec in matrices}
 
 
-def _sample(executor: Executor, prompts: list[list[int]], size: int) -> list[list[int]]:
-    """Each prompt, continued to `size` tokens from the model's own distribution."""
-    engine, windows = Engine(executor, prefix_cache=False), [prompt[: size - 1] for prompt in prompts]
-    for index, window in enumerate(windows):
-        engine.add(EngineRequest(index, tuple(window), size - len(window), SamplingParams(seed=index, temperature=1.0)))
-
-    def generated() -> Iterator[tuple[int, int]]:
-        while engine.busy:
-            step_output = engine.step()
-            if step_output.failed:
-                raise LlmcError("the model's logits overflow in float16. Use q4bf16_1 for this model.")
-            yield from ((index, token) for index, token, _ in step_output.tokens)
-
-    total = sum(size - len(window) for window in windows)
-    for index, token in tracked(generated(), "Sampling calibration text", total):
-        windows[index].append(token)
-    return windows
+def _fit(moments: Moments, module: WeightSpec, format: MatrixFormat) -> Quantized:
+    matrix, inputs = moments.weights(module), moments.of(module)
+    blocks = zip(np.split(matrix, module.heads), inputs, strict=True) if module.heads else [(matrix, inputs)]
+    return Quantized.stack([calibrated.quantize(block, of_block, format) for block, of_block in blocks])

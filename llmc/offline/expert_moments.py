@@ -17,6 +17,7 @@ PRIOR = 0.5  # how much the layer's other tokens count, in tokens for each colum
 SAMPLE = 256  # of those tokens, that go through each expert for it
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
+    "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "relu2": lambda x: x.relu().square(),
 }
@@ -39,7 +40,7 @@ class ExpertMoments:
         chosen = chosen_experts(self._spec, captured[ROUTER_LOGITS.format(self._layer)], bias)
         self._chunks.append((captured[f"layers.{self._layer}.experts.up"], chosen))
 
-    def of(self, module: WeightSpec) -> np.ndarray:
+    def of(self, module: WeightSpec) -> Tensor:
         """For one expert's `up` or `down`, once all the text is added."""
         inputs, chosen = self._tokens
         own = inputs[chosen.eq(module.expert or 0).any(1)]
@@ -48,7 +49,7 @@ class ExpertMoments:
         else:  # a small sample can only tell how large each column is
             inner = self._inner(module.expert, torch.cat([own, inputs[:: -(-len(inputs) // SAMPLE)]]))
             own, prior = inner[: len(own)], inner[len(own) :].square().mean(0).diag()
-        return torch.addmm(prior, own.T, own, beta=PRIOR * len(prior)).numpy()
+        return torch.addmm(prior, own.T, own, beta=PRIOR * len(prior))
 
     @functools.cached_property
     def _tokens(self) -> tuple[Tensor, Tensor]:

@@ -24,11 +24,11 @@ def score(model: Deployment, reference: Deployment | None, windows: list[list[in
     losses, reference_losses, divergences, agreements = [], [], [], []
     with tempfile.TemporaryFile() as kept:
         if reference:
-            for theirs, targets in _log_probabilities(reference, windows, "Running the reference"):
+            for theirs, targets in log_probabilities(reference, windows, "Running the reference"):
                 reference_losses.append(-theirs[np.arange(len(targets)), targets])
                 np.save(kept, theirs)
             kept.seek(0)
-        for ours, targets in _log_probabilities(model, windows, "Scoring"):
+        for ours, targets in log_probabilities(model, windows, "Scoring"):
             losses.append(-ours[np.arange(len(targets)), targets])
             if reference:
                 theirs = np.load(kept)
@@ -52,7 +52,7 @@ def _mean(parts: list[np.ndarray]) -> float:
     return float(np.concatenate(parts).mean(dtype=np.float64))
 
 
-def _log_probabilities(
+def log_probabilities(
     model: Deployment, windows: list[list[int]], label: str
 ) -> Iterator[tuple[np.ndarray, list[int]]]:
     """Blocks of float32 [rows, tokenizer size] with the tokens that came next, over each window's second half."""

@@ -21,26 +21,34 @@ from llmc.errors import ERROR_FILE_VARIABLE, LlmcError
 from llmc.files import cache_home, read_json
 from llmc.heads import HEADS_FILE, MODEL_TYPE, HeadsConfig
 from llmc.hub import CONFIG, Snapshot, hub_name
-from llmc.metadata import fingerprint
+from llmc.metadata import OlderLibraryError, fingerprint, read_metadata
 from llmc.pooling import MODULES_FILE, default_scheme, pools
 from llmc.quantization.importer import CONFIG_KEYS, SIDE_FILES
+from llmc.quantization.schemes import AUTO
 from llmc.runtime.system.children import start_module
 from llmc.targets import Target
 from llmc.weights import WEIGHTS_FILE
 
-DEFAULT_QUANTIZATION = "q4f16_1"
+DEFAULT_QUANTIZATION = AUTO
+FORMER_DEFAULT = "q4f16_1"  # which libraries that were compiled without a scheme may be for
 _SOURCE_CONFIGS = (CONFIG, MLC_CONFIG)
 
 
-def model_folder(model: str, quantization: str | None, weights: bool = True) -> Path:
-    """`model` itself if it is converted, otherwise its conversion. Without `weights`, only a config is made."""
+def model_folder(model: str, quantization: str | None, weights: bool = True, library: Path | None = None) -> Path:
+    """`model` itself if it is converted, otherwise its conversion. Without `weights`, only a config is made.
+
+    `library` is one that the user has compiled for it.
+    """
     path = Path(model).expanduser()
     if path.is_file() and path.name in (CONFIG_FILE, *_SOURCE_CONFIGS):
         path = path.parent
     if (path / CONFIG_FILE).exists() or (path / WEIGHTS_FILE).exists():
         return path
     source, identity = _local_source(path) if path.exists() else _hub_source(model)
-    quantization = quantization or _default_for(source)
+    chosen = None if quantization else _default_for(source)
+    if chosen == AUTO and library and not _is_for_auto(library):
+        chosen = FORMER_DEFAULT
+    quantization = quantization or chosen
     folder = cache_home() / "models" / _key(llmc.__version__, identity, quantization)
     arguments = [*(["--quantization", quantization] if quantization else []), "-o", str(folder)]
     arguments += ["--", str(path) if path.exists() else model]
@@ -50,7 +58,25 @@ def model_folder(model: str, quantization: str | None, weights: bool = True) -> 
     for command, file, wanted in (("convert_weight", WEIGHTS_FILE, weights), ("gen_config", CONFIG_FILE, True)):
         if wanted:
             _ensure(folder / file, folder, [command, *arguments])
+    if chosen == AUTO and weights:
+        print(_choice(folder), file=sys.stderr)
     return folder
+
+
+def _is_for_auto(library: Path) -> bool:
+    try:
+        return read_metadata(library).fingerprint.get("quantization.name") == AUTO
+    except OlderLibraryError:
+        return False
+
+
+def _choice(folder: Path) -> str:
+    config = ModelConfig.load(folder)
+    specs = [spec for spec in config.architecture.weights() if spec.is_matrix]
+    formats = [(config.quantization.of(spec), spec.size) for spec in specs]
+    bits = sum(8 * format.bytes_per_weight("float16") * size for format, size in formats) / sum(s for _, s in formats)
+    widths = ", ".join(map(str, sorted({format.bits for format, _ in formats} - {0})))
+    return f"llmc chose --quantization {AUTO}: codes of {widths} bits, and {bits:.1f} bits a weight in all."
 
 
 def heads_folder(heads: str, quantization: str) -> Path:

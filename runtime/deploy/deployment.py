@@ -134,7 +134,9 @@ def prepare(
     if model_lib:  # a file that is no library is better found before a download than after
         with contextlib.suppress(OlderLibraryError):
             read_metadata(Path(model_lib))
-    folder = build_cache.model_folder(str(model), quantization, weights=not random_weights)
+    folder = build_cache.model_folder(
+        str(model), quantization, not random_weights, Path(model_lib) if model_lib else None
+    )
     _refuse_heads(folder, model)
     config = ModelConfig.load(folder)
     weights = None if random_weights else StoredWeights(folder)
@@ -192,7 +194,7 @@ def _refuse_heads(folder: Path, model: str | Path) -> None:
 
 
 def _prepare_draft(main: Deployment, model: str, library: Path | None) -> Deployment:
-    folder = build_cache.model_folder(model, None, weights=not main.random_weights)
+    folder = build_cache.model_folder(model, None, not main.random_weights, library)
     _refuse_heads(folder, model)
     config = ModelConfig.load(folder)
     if config.architecture.has_state:

@@ -121,11 +121,14 @@ class Executor:
         return arch.logit_softcap * np.tanh(logits / arch.logit_softcap) if arch.logit_softcap else logits
 
     def capture(self, spans: Sequence[Span]) -> dict[str, np.ndarray]:
-        """Run a step on a library built with `capture`, and give those activations. They must be float32."""
+        """Run a step on a library built with `capture`, and give those activations. They must be float32.
+
+        `stream` is among them: the residual stream after the last layer.
+        """
         step = self._prepare(spans, all_rows=True)
-        captured = self._ranks.call("inspect", step.words, *step.shape)
+        captured = self._ranks.call("activations", step.words, *step.shape)
         columns = {p.name: p.stored_shape[1] for p in self._metadata.parameters if p.kind == "matrix"}
-        return {name: captured[name][:, : columns.get(name)] for name in self._metadata.captured}
+        return {name: array[:, : columns.get(name)] for name, array in captured.items()}
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
         """Run a step kernel by kernel, and give each one's seconds on rank 0, the longest first."""

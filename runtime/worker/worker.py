@@ -206,10 +206,10 @@ class Worker:
         return self.library.read(self._features(Shape(*sizes)))
 
     def inspect(self, words: bytes, *sizes: int) -> dict[str, np.ndarray] | None:
-        """Run a step as `start` would, and return its `logits` and the captured activations."""
+        """Run a step as `start` would, and return its `logits`."""
         shape, staging = Shape(*sizes), self._upload(words)
         kept: dict[str, list[np.ndarray]] = {"logits": [np.empty((0, self.metadata.logit_stride), np.float32)]}
-        if shape in self._graphs and shape.rows <= self.metadata.sample_rows and not self.metadata.captured:
+        if shape in self._graphs and shape.rows <= self.metadata.sample_rows:
             graph, outputs = self._graphs[shape]
             self.library.run_graph(graph)
             kept["logits"].append(self.library.read(outputs.logits))
@@ -217,6 +217,13 @@ class Worker:
             self._forward(shape, kept)
         self.library.record(staging.event)
         return {name: np.concatenate(blocks) for name, blocks in kept.items()} if self.rank == 0 else None
+
+    def activations(self, words: bytes, *sizes: int) -> dict[str, np.ndarray] | None:
+        """Run a step's layers, and return the captured activations and the residual `stream`."""
+        staging, names = self._upload(words), ("stream", *self.metadata.captured)
+        arrays = dict(zip(names, map(self.library.read, self._step(Shape(*sizes))), strict=True))
+        self.library.record(staging.event)
+        return arrays if self.rank == 0 else None
 
     def profile(self, words: bytes, *sizes: int) -> dict[str, float] | None:
         staging, clock = self._upload(words), profiling.KernelClock(self.library)
@@ -264,19 +271,17 @@ class Worker:
             }
         return self._views[shape]
 
+    def _step(self, shape: Shape) -> list[Tensor]:
+        """The hidden states, and then any captured activations."""
+        inputs = (tensor for name, tensor in self._sections(shape).items() if name != "settings")
+        state = (self._replacements, self._last_tokens, *self._caches.arguments)
+        adapters = (slots.weights for slots in self._adapters)
+        return list(self._functions.step(self._workspace, *inputs, *state, *adapters, self._scratch, self._parameters))
+
     def _forward(self, shape: Shape, kept: dict[str, list[np.ndarray]] | None = None) -> Outputs:
         """Leaves the samples in self._samples."""
         library, inputs, shared = self.library, self._sections(shape), (self._scratch, self._parameters)
-        hidden, *captured = self._functions.step(
-            self._workspace,
-            *(tensor for name, tensor in inputs.items() if name != "settings"),
-            *(self._replacements, self._last_tokens, *self._caches.arguments),
-            *(*(slots.weights for slots in self._adapters), *shared),
-        )
-        if kept is not None:
-            kept |= {
-                name: [library.read(tensor)] for name, tensor in zip(self.metadata.captured, captured, strict=True)
-            }
+        hidden = self._step(shape)[0]
 
         if self.metadata.pooled:
             library.copy(hidden, self._samples, shape.rows * result_bytes(self.metadata))

@@ -3,14 +3,10 @@
 import json
 import random
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
-from llmc.config import ModelConfig
-from llmc.quantization import calibrated
-from llmc.targets import choose_target
 from tests import parity, tiny
 from tests.commands import llmc, refused
 
@@ -50,29 +46,6 @@ def test_eval_gives_the_figures_of_transformers(build, text):
 def test_eval_refuses_too_little_text_and_too_long_a_window(build, text):
     refused(f"eval {build().folder} --text {text}", "fewer than 512 tokens", "--window-size")
     refused(f"eval {build().folder} --text {text} --window-size 5000", "context of 4096")
-
-
-def test_calibration_sees_the_inputs_that_transformers_does_in_however_many_passes(build, tmp_path, monkeypatch):
-    from llmc.compiler.compile import compile_library
-    from llmc.offline.calibration import Calibrator  # a GPU host collects this file too, without the compiler
-
-    built = build()
-    config, model = ModelConfig.load(built.folder), tiny.reference(built.checkpoint)
-    windows, expected = windows_of(built.checkpoint, 2, 40), {}
-    for number, layer in enumerate(model.model.layers):
-        parts = layer.self_attn.q_proj, layer.self_attn.o_proj, layer.mlp.up_proj, layer.mlp.down_proj
-        for kind, part in zip(("qkv", "out", "up", "down"), parts, strict=True):
-            name = f"layers.{number}.{kind}"
-            part.register_forward_pre_hook(lambda _, x, name=name: expected.update({name: x[0].flatten(0, 1).numpy()}))
-    log_probabilities(model, windows)
-    compile_library(config, choose_target("cpu"), tmp_path / "lib.so", capture="*")
-    monkeypatch.setattr(calibrated, "quantize", lambda matrix, moments: moments)
-    with built._replace(library=tmp_path / "lib.so").executor(overrides="prefill_chunk_size=32") as executor:
-        for memory in (1, 1 << 30):
-            calibrator = Calibrator(executor, config, windows.tolist(), memory)
-            modules = {module.name: module for module in config.architecture.weights()}
-            for name, inputs in expected.items():
-                np.testing.assert_allclose(calibrator.fit(modules[name], None), inputs.T @ inputs, atol=0.01)
 
 
 def test_calibrating_on_a_text_beats_the_scheme_without_data(build, tmp_path, text):

@@ -11,15 +11,14 @@ from llmc.config import CONFIG_FILE
 from llmc.errors import LlmcError
 from llmc.heads import HeadsConfig
 from llmc.quantization import symmetric
-from llmc.quantization.schemes import SCHEMES, weight_format
+from llmc.quantization.schemes import CALIBRATED, MIXED, weight_format
 from llmc.weight_specs import WeightSpec
 from llmc.weights import DTYPES
 
 
 def heads_config(published: PublishedHeads, quantization: str) -> HeadsConfig:
-    format = weight_format(quantization, tied_embeddings=False)
-    if SCHEMES[format.name].calibrated:  # a head's errors cost only speed, and not enough to calibrate for
-        format = weight_format("q4f16_1", tied_embeddings=False)
+    # A head's errors cost only speed, and not enough to calibrate or to spend more bits for.
+    format = weight_format("q4f16_1" if quantization in (*CALIBRATED, *MIXED) else quantization, tied_embeddings=False)
     return HeadsConfig(
         heads=published.heads,
         layers=published.layers,

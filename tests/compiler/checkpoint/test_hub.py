@@ -157,7 +157,7 @@ def test_serving_and_converting_read_names_alike(hub, tmp_path, name, commit):
     (tmp_path / "org").mkdir()  # which makes a plain org/model a mistyped folder
     hub.files[NEW]["quantize_config.json"] = "{}"
     assert Source(name).json("vocab.json") == {"at": commit}
-    assert build_cache.default_quantization(name) == {OLD: "q4f16_1", NEW: None}[commit]
+    assert build_cache.default_quantization(name) == {OLD: "auto", NEW: None}[commit]
 
 
 def test_a_push_during_conversion_changes_nothing(hub):
@@ -224,7 +224,7 @@ def test_a_mistyped_folder_on_a_host_without_the_client(monkeypatch):
 @pytest.mark.parametrize(
     ("config", "scheme"),
     [
-        ({"quantization_config": None}, "q4f16_1"),
+        ({"quantization_config": None}, "auto"),
         ({"compression_config": {}}, None),
         ({"llm_config": {"quantization_config": {}}}, None),
     ],

@@ -84,7 +84,7 @@ def test_memory_follows_the_largest_tensor(tmp_path, out):
 
 def test_an_interrupted_run_spoils_no_earlier_result(source, out, monkeypatch):
     weights.convert_weight(str(source), out, "q0f16")
-    before, real = (out / "weights.safetensors").read_bytes(), weights._convert
+    before, real = (out / "weights.safetensors").read_bytes(), weights.stored_tensors
 
     def interrupted(modules, module, *rest):
         if module.layer == 1:
@@ -92,7 +92,7 @@ def test_an_interrupted_run_spoils_no_earlier_result(source, out, monkeypatch):
             raise KeyboardInterrupt
         return real(modules, module, *rest)
 
-    monkeypatch.setattr(weights, "_convert", interrupted)
+    monkeypatch.setattr(weights, "stored_tensors", interrupted)
     with pytest.raises(KeyboardInterrupt):
         weights.convert_weight(str(source), out, "q4f16_1")
     assert {path.name: path.read_bytes() for path in out.iterdir()} == {"weights.safetensors": before}
