@@ -1,6 +1,6 @@
-"""Makes llama.cpp's Q4_0 file of a checkpoint of SmolLM2, or of Granite 3 with experts.
+"""Makes llama.cpp's file, in Q4_0 or another TYPE, of a checkpoint of SmolLM2, or of Granite 3 with experts.
 
-python -m benchmarks.cpu_gguf MODEL FILE
+python -m benchmarks.cpu_gguf MODEL FILE [TYPE]
 """
 
 import ctypes
@@ -109,18 +109,18 @@ def write_f16(model: str, target: Path) -> None:
     writer.close()
 
 
-def make_gguf(model: str, path: Path) -> None:
+def make_gguf(model: str, path: Path, kind: str = "Q4_0") -> None:
     """`model` is a folder or a Hub name. llama.cpp's own quantizer chooses each tensor's type."""
     with replacing(path) as partial, tempfile.TemporaryDirectory(dir=path.parent) as folder:
         unquantized = Path(folder) / "f16.gguf"
         write_f16(model, unquantized)
         params = llama_cpp.llama_model_quantize_default_params()
-        params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+        params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
         if llama_cpp.llama_model_quantize(bytes(unquantized), bytes(partial), ctypes.byref(params)):
             raise SystemExit(f"llama.cpp could not quantize {model}")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) not in (3, 4):
         raise SystemExit(__doc__)
-    make_gguf(sys.argv[1], Path(sys.argv[2]))
+    make_gguf(sys.argv[1], Path(sys.argv[2]), *sys.argv[3:])

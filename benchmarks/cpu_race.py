@@ -6,6 +6,9 @@ decode     one stream of 128 tokens, timed from the first token to the last
 prefill    a prompt of 512 tokens and one generated token, timed for the whole request
 batch8     8 streams of 128 tokens, timed from the first request to the last reply
 decode4k   like decode, after a prompt of 4,096 tokens
+memory     megabytes (proportional set size) of all processes, with room for one stream of 512 tokens, and that used
+
+With --quantization Q4_K_M, or another of llama.cpp's types in capitals, both sides run the same GGUF file.
 
 llmc answers over HTTP with prefix reuse off; llama.cpp runs in this process and pays nothing for HTTP. The two take
 turns, so that other load hits both alike. Figures are medians. The last line of the output is JSON.
@@ -14,6 +17,7 @@ turns, so that other load hits both alike. Figures are medians. The last line of
 import argparse
 import contextlib
 import json
+import multiprocessing
 import os
 import random
 import re
@@ -22,6 +26,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -29,6 +34,7 @@ from typing import NamedTuple
 import llama_cpp
 
 from benchmarks.cpu_runners import OPENER, Peer, Server
+from benchmarks.served import memory_bytes, served
 from llmc.targets import choose_target
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
@@ -95,14 +101,16 @@ def run_step(*command: object) -> None:
 def build(model: str, scheme: str, arch: str, output: Path) -> tuple[Path, Path]:
     """Returns llmc's library, which is always built anew, and the GGUF file. Weights are kept for the next run."""
     name = Path(model).name
-    folder, gguf = output / f"{name}-{scheme}", output / f"{name}-Q4_0.gguf"
+    kind = scheme if scheme.isupper() else "Q4_0"
+    folder, gguf = output / f"{name}-{scheme}", output / f"{name}-{kind}.gguf"
+    source = [gguf] if scheme == kind else [model, "--quantization", scheme]
     print(f"building {folder}", file=sys.stderr)
-    if not (folder / "weights.safetensors").exists():
-        run_step(*LLMC, "convert_weight", model, "--quantization", scheme, "-o", folder)
-    run_step(*LLMC, "gen_config", model, "--quantization", scheme, "-o", folder)
-    run_step(*LLMC, "compile", folder, "--device", "cpu", "--arch", arch, "-o", folder / f"{arch}.so")
     if not gguf.exists():  # in a process of its own, which keeps torch and its threads out of the race
-        run_step(sys.executable, "-m", "benchmarks.cpu_gguf", model, gguf)
+        run_step(sys.executable, "-m", "benchmarks.cpu_gguf", model, gguf, kind)
+    if not (folder / "weights.safetensors").exists():
+        run_step(*LLMC, "convert_weight", *source, "-o", folder)
+    run_step(*LLMC, "gen_config", *source, "-o", folder)
+    run_step(*LLMC, "compile", folder, "--device", "cpu", "--arch", arch, "-o", folder / f"{arch}.so")
     return folder / f"{arch}.so", gguf
 
 
@@ -127,6 +135,23 @@ def serving(library: Path) -> Iterator[Server]:
         process.wait()
 
 
+def memory(library: Path, gguf: Path) -> dict[str, float]:
+    prompt, sizes = random_prompt(500), "max_num_sequence=1;max_total_seq_length=512"
+    with served(library.parent, "--model-lib", library, "--device", "cpu", "--overrides", sizes) as server:
+        server.post("/v1/completions", prompt=prompt, max_tokens=8)
+        ours = memory_bytes(server.pid, "Pss")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        peer = process.submit(peer_memory, gguf, prompt).result()
+    ratios = dict.fromkeys(("ratio", "lowest", "highest"), round(ours / peer, 2))
+    return {"llmc": round(ours / 1e6), "peer": round(peer / 1e6), **ratios}
+
+
+def peer_memory(gguf: Path, prompt: str) -> int:
+    with contextlib.closing(Peer(gguf, 1, 512)) as peer:
+        peer.generate([prompt], 8)
+        return memory_bytes(os.getpid(), "Pss")
+
+
 def is_healthy(url: str) -> bool:
     try:
         OPENER.open(f"{url}/health", timeout=30).close()
@@ -146,7 +171,7 @@ def main() -> None:
     parser.add_argument(
         "models", nargs="*", default=MODELS, help="folders or Hub names of SmolLM2, or of Granite 3 with experts"
     )
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=["decode", "prefill", "batch8"])
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, "memory"], default=["decode", "prefill", "batch8"])
     parser.add_argument("--quantization", default="q4f16_1")
     parser.add_argument("--arch", default="native", help="llmc's instruction set; the peer keeps its own")
     parser.add_argument("--rounds", type=int, default=5)
@@ -159,12 +184,19 @@ def main() -> None:
     built = {Path(model).name: build(model, args.quantization, arch, args.output) for model in args.models}
     print(f"{'model':24}{'case':10}{'llmc tok/s':>11}{'llama.cpp':>11}{'ratio':>8}   rounds")
     results: dict[str, dict[str, dict[str, float]]] = {name: {} for name in built}
+
+    def report(name: str, case: str, row: dict[str, float]) -> None:
+        results[name][case] = row
+        rates = "{llmc:11.1f}{peer:11.1f}{ratio:7.2f}x   {lowest:.2f} to {highest:.2f}".format(**row)
+        print(f"{name:24}{case:10}{rates}", flush=True)
+
     for name, (library, gguf) in built.items():
-        with serving(library) as server:
-            for case in args.cases:
-                row = results[name][case] = race(server, gguf, CASES[case], args.rounds)
-                rates = "{llmc:11.1f}{peer:11.1f}{ratio:7.2f}x   {lowest:.2f} to {highest:.2f}".format(**row)
-                print(f"{name:24}{case:10}{rates}", flush=True)
+        if timed := [case for case in args.cases if case in CASES]:
+            with serving(library) as server:
+                for case in timed:
+                    report(name, case, race(server, gguf, CASES[case], args.rounds))
+        if "memory" in args.cases:
+            report(name, "memory", memory(library, gguf))
     print(json.dumps({**machine(arch), "quantization": args.quantization, "rounds": args.rounds, "results": results}))
 
 

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, median
 
-from benchmarks.served import Served, served
+from benchmarks.served import Served, family, memory_bytes, served
 from llmc.runtime.deploy.deployment import prepare
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.messages.request import EngineRequest
@@ -29,16 +29,6 @@ from llmc.runtime.messages.step import EngineLimits, SampledToken, Span
 IDLE_SECONDS = 10
 PROMPT_TOKENS, STEPS, TURNS = 512, 64, 60
 LOADS = [(32, 0), (32, 10_000), (320, 0), (320, 10_000)]  # running, waiting
-
-
-def family(pid: int) -> list[int]:
-    lists = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
-    return [pid, *(member for text in lists for child in text.split() for member in family(int(child)))]
-
-
-def memory_bytes(server: Served, field: str) -> int:
-    tables = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in family(server.pid))
-    return sum(int(re.findall(rf"^{field}:\s+(\d+)", table, re.MULTILINE)[0]) for table in tables) * 1024
 
 
 def processor_seconds(server: Served) -> float:
@@ -64,7 +54,7 @@ def memory_and_idling(arguments: Sequence[str | Path]) -> dict[str, float]:
             server.post("/v1/completions", prompt=random.choices(range(256), k=PROMPT_TOKENS), max_tokens=1)
         messages = [{"role": "user", "content": "Describe a cat in JSON."}]
         server.post("/v1/chat/completions", messages=messages, max_tokens=16, response_format={"type": "json_object"})
-        pss, rss = memory_bytes(server, "Pss"), memory_bytes(server, "Rss")
+        pss, rss = memory_bytes(server.pid, "Pss"), memory_bytes(server.pid, "Rss")
         before = processor_seconds(server)
         time.sleep(IDLE_SECONDS)
         idle = (processor_seconds(server) - before) / IDLE_SECONDS

@@ -39,3 +39,13 @@ def served(*arguments: str | Path) -> Iterator[Served]:
             yield Served(match[1], process.pid, log.read_text())
         finally:
             process.terminate()
+
+
+def family(pid: int) -> list[int]:
+    lists = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
+    return [pid, *(member for text in lists for child in text.split() for member in family(int(child)))]
+
+
+def memory_bytes(pid: int, field: str) -> int:
+    tables = (Path(f"/proc/{member}/smaps_rollup").read_text() for member in family(pid))
+    return sum(int(re.findall(rf"^{field}:\s+(\d+)", table, re.MULTILINE)[0]) for table in tables) * 1024

@@ -133,7 +133,7 @@ def test_experts_that_are_stored_together(tmp_path, case):
     assert (tmp_path / "a/weights.safetensors").read_bytes() == (tmp_path / "b/weights.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("device", parity.DEVICES)
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.soak), parity.DEVICES[1]])
 def test_a_hybrids_unquantized_gates_leave_the_rest_of_their_matrix_in_fp8(build, tmp_path, device):
     """The blocks do not divide the rows, either."""
     model = tiny.tiny_model("qwen3_5_text", **hybrids.QWEN3_5)
