@@ -127,7 +127,8 @@ class Executor:
         """
         step = self._prepare(spans, all_rows=True)
         captured = self._ranks.call("activations", step.words, *step.shape)
-        columns = {p.name: p.stored_shape[1] for p in self._metadata.parameters if p.kind == "matrix"}
+        specs = self.deployment.config.architecture.weights()
+        columns = {spec.name: spec.shape[1] for spec in specs if spec.is_matrix and not spec.heads}  # without padding
         return {name: array[:, : columns.get(name)] for name, array in captured.items()}
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
