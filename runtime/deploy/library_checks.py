@@ -46,7 +46,6 @@ def check_format(folder: Path, configured: WeightFormat, stored: WeightFormat) -
 
 def check_library(path: Path, metadata: Metadata, config: ModelConfig, given: Mapping[str, Any], device: str) -> None:
     """`given` are the run-time overrides."""
-    check_checksum(path)
     if metadata.heads:
         raise LlmcError(f"{path} is a library of Medusa heads, not of a model.")
     built, wanted, target = metadata.fingerprint | metadata.overrides, fingerprint(config), metadata.target
@@ -67,6 +66,7 @@ def check_library(path: Path, metadata: Metadata, config: ModelConfig, given: Ma
         built["needs"], wanted["needs"] = " ".join(lacking), "absent"
     if found := differences(built, wanted):
         raise mismatch(path, found)
+    check_checksum(path)
 
 
 def mismatch(path: Path, found: str) -> LlmcError:

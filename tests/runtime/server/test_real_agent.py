@@ -4,7 +4,7 @@ import pytest
 
 from tests.runtime.server.harness import Server
 
-ATTEMPTS = 8  # the framework's default is to sample, and so small a model often makes up the results, or gives none
+ATTEMPTS = 8  # the framework's default is to sample, and so small a model often skips a step
 
 
 @pytest.mark.real
@@ -39,11 +39,12 @@ def test_smollm3_finishes_a_task_that_needs_two_calls():
             calls.clear()
             result = run_agent(server, agent, "Look up Mira's room number, and the door code of the building Orion.")
             print(f"attempt {attempt}: {calls} {result.final_output!r}")
-            assert result.new_items[0].type == "reasoning_item" and "think>" not in result.final_output
-            if "417" in result.final_output and "KX-9021" in result.final_output:  # only the tools know these
+            assert "think>" not in result.final_output
+            thought = any(item.type == "reasoning_item" for item in result.new_items)
+            if thought and "417" in result.final_output and "KX-9021" in result.final_output:  # only the tools know
                 break
         else:
-            pytest.fail("no attempt gave both answers")
+            pytest.fail("no attempt both thought and gave the two answers")
     assert set(calls) == {"Mira", "Orion"}
     usage = result.context_wrapper.usage
     assert usage.output_tokens_details.reasoning_tokens > 20 and usage.input_tokens_details.cached_tokens > 0
