@@ -76,6 +76,8 @@ def _parse(path: Path) -> Any:
         proto = None
     if proto is None or not proto.pieces or not proto.HasField("trainer_spec"):
         raise LlmcError(f"{path} is damaged, or neither a SentencePiece nor a tiktoken file. Download it again.")
+    if not all(isinstance(piece.piece, str) for piece in proto.pieces):  # protobuf gives bytes for those
+        raise LlmcError(f"{path} is damaged: a piece is not UTF-8. Download it again.")
     return proto
 
 
