@@ -28,6 +28,7 @@ def test_smollm3_finishes_a_task_that_needs_two_calls():
 
     agent = agents.Agent(
         name="concierge",
+        model="local",  # without a name it takes one of OpenAI's, and asks for no reasoning
         instructions="Call the tools to get facts, and never guess them. "
         "Once you have their results, answer the user in plain words.",
         tools=[find_room, get_door_code],
