@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, processors
 
 from tests import tiny
 
+ENCODERS = {"bert": "max", "roberta": "mean", "xlm-roberta": "cls", "camembert": "mean"}  # and a pooling for each
 WORDS = tiny.TEXT.split()
 TEXTS = [" ".join(WORDS[start : start + count]) for start, count in enumerate([1, 3, 40, 9, 2, 70, 16, 25, 5])]
 JUDGING = (

@@ -66,7 +66,7 @@ def test_an_encoder_with_projections_and_prompts(build, tmp_path, device):
 @pytest.mark.parametrize("device", parity.DEVICES)
 @pytest.mark.parametrize(
     ("model_type", "mode"),
-    [("qwen3", "lasttoken"), slow("xlm-roberta", "cls"), slow("bert", "max"), slow("llama", "mean")],
+    [("qwen3", "lasttoken"), *(slow(*one) for one in pooled.ENCODERS.items()), slow("llama", "mean")],
 )
 def test_other_embedders(build, tmp_path, device, model_type, mode):
     model = pooled.save_embedder(tmp_path, model_type, mode, normalized=False)

@@ -12,7 +12,7 @@ from llmc.config import ModelConfig
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.frontend.tokenizer import load_tokenizer
 from llmc.runtime.messages.request import EngineRequest
-from tests import foreign, gemma4, hybrids, latent, parity, tiny
+from tests import foreign, gemma4, hybrids, latent, parity, pooled, tiny
 from tests.conftest import Built
 
 WINDOW = {"sliding_window": 24}
@@ -76,7 +76,7 @@ def same_conversion(first, second):
 def test_every_family_has_a_test():
     released = hybrids.CASES | gemma4.CASES | latent.CASES
     elsewhere = {name for case, (saved_as, *_) in released.items() for name in (case.split()[0], saved_as)}
-    assert set(FAMILIES) == {*CASES, *elsewhere, "glm", "gemma3"}
+    assert set(FAMILIES) == {*CASES, *elsewhere, *pooled.ENCODERS, "glm", "gemma3"}
 
 
 def on_each_device(*values, soak):
