@@ -49,6 +49,8 @@ class Source:
         return None if self.is_gguf else self._find(name)
 
     def _find(self, name: str) -> Path | None:
+        if "\0" in name:
+            raise LlmcError(f"a file of {self.name} refers to {name[:100]!r}, which is no file name.")
         self.fetch(name)
         path = self.folder / name
         try:

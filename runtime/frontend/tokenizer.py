@@ -174,7 +174,9 @@ class FileTokenizer(Tokenizer):
         text = read_text(path)
         try:
             inner = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
+        except BaseException as error:  # tokenizers raises plain Exception, and its panics are not even that
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
             raise LlmcError(f"cannot load {path}: {error}. Run `llmc gen_config` again.") from error
         inner.no_truncation()
         inner.no_padding()

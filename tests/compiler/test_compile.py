@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from llmc.cli import main
 from llmc.compiler.kernels import cuda, header
 from llmc.compiler.kernels.build import FOLDER, _jobs
-from llmc.compiler.kernels.sizes import HeadShape
+from llmc.compiler.kernels.sizes import Formats, HeadShape
 from llmc.compiler.kernels.tools import run_tool
 from llmc.errors import LlmcError
 from llmc.metadata import _section, read_metadata
@@ -98,7 +98,7 @@ def compile_sources(number, dtype, head_dim, pattern, folder, *flags):
     for name, text in header.sources().items():
         (folder / name).write_text(text)
     includes = [f"-I{path}" for path in (FOLDER / "common", FOLDER / "cuda", folder)]
-    jobs = _jobs(choose_target("cuda", f"sm_{number}"), dtype, [HeadShape(head_dim)])
+    jobs = _jobs(choose_target("cuda", f"sm_{number}"), dtype, [HeadShape(head_dim)], Formats())
     jobs = [(command, source) for command, source in jobs if source.match(pattern)]
     assert jobs
     for command, source in jobs:
