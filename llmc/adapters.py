@@ -16,8 +16,6 @@ from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  registers bfloat16 with numpy, for safetensors
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from llmc.errors import LlmcError
 from llmc.files import replacing
@@ -36,6 +34,8 @@ class Factors(NamedTuple):
 
 
 def save_adapter(folder: Path, matrices: Mapping[str, Factors]) -> None:
+    import safetensors.numpy
+
     tensors = {
         f"{name}.{part}": np.ascontiguousarray(array)
         for name, factors in matrices.items()
@@ -52,6 +52,8 @@ def adapter_rank(folder: Path) -> int:
 
 
 def read_adapter(path: Path) -> Iterator[tuple[str, Factors]]:
+    import safetensors  # a host that serves no adapters need not have it
+
     damaged = LlmcError(f"{path} is missing or damaged. Remove its folder, and start again.")
     try:
         with safetensors.safe_open(path, "np") as file:

@@ -59,7 +59,8 @@ class ModelConfig(Frozen):
 
     @model_serializer(mode="wrap")
     def _fields(self, usual: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in usual(self).items() if key not in ("vision", "pooling") or value}
+        optional = ("vision_left_out", "vision", "pooling")
+        return {key: value for key, value in usual(self).items() if key not in optional or value}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
