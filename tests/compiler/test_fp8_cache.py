@@ -61,6 +61,7 @@ def test_cpu_logprobs_have_the_same_bits_alone_and_in_a_batch_with_drafts(build)
         assert [output.logprobs for output in llm.generate(prompts, **options)] == alone
 
 
+@pytest.mark.soak
 def test_eval_gives_the_divergence_of_transformers_with_a_rounded_cache(build, monkeypatch, tmp_path):
     built, text = build(), tmp_path / "text.txt"
     text.write_text(tiny.TEXT, encoding="utf-8")
