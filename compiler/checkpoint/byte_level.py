@@ -29,8 +29,8 @@ def read_tiktoken(path: Path) -> Tokenizer:
     try:
         lines = [line.split() for line in read_text(path).splitlines() if line]
         ranks = {base64.b64decode(token).decode("latin-1").translate(_SPELLING): int(rank) for token, rank in lines}
-        if not all(0 <= rank < 2**32 for rank in ranks.values()):
-            raise ValueError("a rank is no token id")
+        if len({rank for rank in ranks.values() if 0 <= rank < 2**32}) < len(ranks):
+            raise ValueError("a rank is repeated, or is no token id")
     except ValueError as error:
         raise LlmcError(f"{path} is a damaged tiktoken file. Download it again.") from error
     cuts = (
