@@ -9,7 +9,9 @@ from llmc.errors import LlmcError
 MAGIC = b"GGUF"
 USUAL_TAG = "Q4_K_M"  # taken from a repository of many, as llama.cpp does
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)  # files that lie beside models
+# Files that lie beside models. With a type after it, `imatrix` only says how a model was quantized.
+_COMPANION = re.compile(r"mmproj|imatrix(?!.*[-._]I?Q\d)|^mtp-", re.IGNORECASE)
+_VARIANT = re.compile(r"[-._](UD|i1|imat|imatrix)[-._]", re.IGNORECASE)  # chosen only if the plain file is absent
 _OTHER_WEIGHTS = (".safetensors", "pytorch_model.bin", "pytorch_model.bin.index.json", "-cache.json")
 
 
@@ -31,8 +33,14 @@ def choose(names: Iterable[str], where: str, tag: str = "", remote: bool = False
         return models[0]
     wanted = re.escape((tag or USUAL_TAG * remote).lower().removesuffix(".gguf"))
     tagged = [name for name in models if re.search(rf"(^|[-._/]){wanted}\.gguf$", _PART.sub("", name.lower()))]
+    tagged = [name for name in tagged if not _VARIANT.search(name)] or tagged
+    if wanted and len(tagged) == 1:
+        return tagged[0]
     if wanted and tagged:
-        return min(tagged, key=lambda name: len(_PART.sub("", PurePosixPath(name).name)))  # Q4_K_M, not UD-Q4_K_M
+        raise LlmcError(
+            f"{where} has several GGUF files for {tag or USUAL_TAG}: {', '.join(tagged[:12])}. "
+            f"Give more of the name, as in {where}:{PurePosixPath(_PART.sub('', tagged[0])).stem}."
+        )
     listed = ", ".join(models[:12]) + ", ..." * (len(models) > 12)
     remedy = f"Choose one by the end of its name, as in {where}:Q8_0." if remote else "Give the path of one."
     fault = f"has no GGUF file for {tag}" if tag else "has several GGUF files"

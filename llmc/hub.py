@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from pathlib import Path
 from llmc import gguf_names
 from llmc.config import MLC_CONFIG
 from llmc.errors import LlmcError
+
+log = logging.getLogger(__name__)
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"  # PEFT's
@@ -49,18 +52,20 @@ class Snapshot:
         try:
             # snapshot_download asks the same with no timeout, and so stands still behind a firewall that drops packets.
             info = model_info(self._repository, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-            files = [file.rfilename for file in info.siblings or ()]
+            self.files = [file.rfilename for file in info.siblings or ()]
         except Exception as error:  # the client lets its HTTP library's errors through
             self._refusal = error
         self.folder = self._download([])
         if self._refusal:
-            files = [str(path.relative_to(self.folder)) for path in self.folder.rglob("*")]
+            self.files = [str(path.relative_to(self.folder)) for path in self.folder.rglob("*")]
         try:
-            self.gguf = gguf_names.choose(files, untagged, tag, remote=True)
+            self.gguf = gguf_names.choose(self.files, untagged, tag, remote=True)
         except LlmcError:
             if self._refusal:  # the files are only those in the cache
                 raise LlmcError(self._explain(self._refusal)) from None
             raise
+        if self.gguf and self._refusal and not tag:
+            log.warning(f"Note: the Hub cannot be reached, so {name} means {self.gguf}, which is in the cache.")
         if not (self.gguf or self.folder.exists()):
             raise LlmcError(f"{name} has no {CONFIG} and no GGUF file. Give a checkpoint that has either.")
         self._revision = self.folder.name  # a branch may move while the weights are converted

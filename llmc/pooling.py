@@ -42,6 +42,7 @@ class Pooling(Frozen):
     default_prompt: str | None = None  # a name
     pools_prompt: bool = True  # otherwise the prompt's tokens are read, but left out of the pooling
     template: InputTemplate | None = None
+    types_tokens: bool = True  # a pair's second text has token type 1, if the model has that type
     padding_token: NonNegativeInt | None = None  # the mode `last` passes over it
 
 

@@ -150,7 +150,7 @@ class WeightFormat(Frozen):
 
     @property
     def is_usual(self) -> bool:
-        """Whether its library has kernels for all the USUAL_FORMATS. Any other has its own formats and INT4."""
+        """If so, its library has kernels for all the USUAL_FORMATS. If not, only for INT4 and those that it uses."""
         dense = (format for name, format in self.matrices.items() if (format, "experts" in name) != (FP4, True))
         return all(format.model_copy(update={"permuted": False}) in USUAL_FORMATS for format in (self.default, *dense))
 

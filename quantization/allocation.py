@@ -75,7 +75,7 @@ def _stored_bits(spec: WeightSpec, width: int) -> float:
 def allocate(
     specs: Sequence[WeightSpec], costs: Mapping[str, float], bits_per_weight: float | None, settled: Mapping[str, int]
 ) -> dict[str, int]:
-    """The width of each matrix in `costs`, which are those at any one width. `settled` ones keep theirs.
+    """The width of each matrix. `costs` compares their errors at equal widths. `settled` ones keep theirs.
 
     The budget counts all that is stored for `specs`. The usual one is exceeded if it is less than 4-bit codes need.
     """

@@ -13,7 +13,7 @@ _EXPONENT_BIAS, _NOT_A_NUMBER = 127, 255
 
 
 def power_scales(exponents: np.ndarray, blocks: np.ndarray, size_bits: int = 0x77) -> np.ndarray:
-    """`blocks` has the bytes of each exponent's codes along one more axis. `size_bits` are those that are no signs."""
+    """`blocks` has the bytes of each exponent's codes along one more axis. `size_bits` masks off a byte's signs."""
     scales = np.ldexp(np.float32(1), exponents.clip(max=_NOT_A_NUMBER - 1).astype(np.int32) - _EXPONENT_BIAS)
     # A group of zeros may have any exponent, and packers give it one that float16 lacks.
     scales[~(blocks & size_bits).any(-1)] = 1

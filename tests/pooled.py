@@ -50,11 +50,14 @@ def save_embedder(folder, model_type, mode, dense=False, normalized=True, includ
     return SentenceTransformer(str(folder), device="cpu")
 
 
-def save_classifier(folder, model_type, template=None):
+def save_classifier(folder, model_type, template=None, input_names=None):
     """As transformers saves it."""
     kind = transformers.AutoModelForSequenceClassification
     types = {"type_vocab_size": 1} if "roberta" in model_type else {}
-    return CrossEncoder(str(save_base(folder, model_type, kind, template, num_labels=1, **types)), device="cpu")
+    save_base(folder, model_type, kind, template, num_labels=1, **types)
+    if input_names:
+        tiny.edit_json(folder / "tokenizer_config.json", model_input_names=input_names)
+    return CrossEncoder(str(folder), device="cpu")
 
 
 def save_judge(folder, model_type):

@@ -41,15 +41,15 @@ class Checkpoint:
         self, model: str, context: int | None = None, model_type: str | None = None, adapter: str | None = None
     ) -> None:
         self.source = self.tokenizer_source = Source(model)
-        self._adapter = PeftAdapter(self.source) if self.source.find(ADAPTER_CONFIG) else None
-        if self._adapter and not self.source.find(self.source.config_file.name):
-            self.source = Source(self._adapter.base)
+        self.adapter = PeftAdapter(self.source) if self.source.find(ADAPTER_CONFIG) else None
+        if base := self.source.base:
+            self.source = Source(base)
             if not self.tokenizer_source.find("tokenizer.json"):  # a fine-tune may have a chat template of its own
                 self.tokenizer_source = self.source
-        if adapter and self._adapter:
+        if adapter and self.adapter:
             raise LlmcError(f"{model} has a LoRA adapter of its own, and only one can be merged. Drop --lora-adapter.")
         if adapter:
-            self._adapter = PeftAdapter(Source(adapter))
+            self.adapter = PeftAdapter(Source(adapter))
         self.gguf = None
         if self.source.is_gguf:
             from llmc.compiler.checkpoint.gguf.model import GgufModel  # the gguf package is slow to import
@@ -61,6 +61,8 @@ class Checkpoint:
         packing: Importer | Mixed | None = None
         self.pooled: PooledCheckpoint | None = None
         self.source.fetch(MODULES_FILE)
+        # sentence-transformers saves its own modules beside an adapter, and they replace the base's.
+        pooler = self.adapter.source if self.adapter and self.adapter.source.find(MODULES_FILE) else self.source
         if self.gguf:
             self.described = self.gguf.renamed(describe(self.config, context, model_type))
         elif self.is_mlc:
@@ -71,8 +73,8 @@ class Checkpoint:
         elif (kind := str(model_type or self.config.values.get("model_type"))) in VISION_FAMILIES:
             self.described = describe_vision(self.config, self._image_processor(), context, kind)
             packing = find_importer(self.source, self.config) or find_importer(self.source, self.described.text)
-        elif pools({**self.config.values, "model_type": kind}, self.source.folder):
-            self.pooled = PooledCheckpoint(self.source, self.config, context, model_type)
+        elif pools({**self.config.values, "model_type": kind}, pooler.folder):
+            self.pooled = PooledCheckpoint(pooler, self.config, context, model_type)
             self.described, self.sizes = self.pooled.described, self.pooled.sizes
             packing = find_importer(self.source, self.config)
         else:
@@ -121,7 +123,7 @@ class Checkpoint:
         else:
             found = mlc.open_tensors(source) if self.is_mlc else tensors.open_tensors(source)
         found = self.mixed.gather(found) if self.mixed else found
-        found = self._merged(self._adapter, found) if self._adapter else found
+        found = self._merged(self.adapter, found) if self.adapter else found
         found, projections = self.pooled.split(found) if self.pooled else (found, {})
         encoder = vision_source and EncoderModules(source.name, _plain(found), vision_source, architecture.hidden_size)
         modules = Modules(source.name, found, self.described.family, architecture, self.importer, encoder)

@@ -5,6 +5,7 @@ The tensors say what each matrix is. The config's lists are only for planning be
 
 import fnmatch
 import functools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -127,8 +128,10 @@ class Mixed:
         return Tensor((rows, columns), lambda: read(*(part.read() for part in inputs)), format)
 
     def _block(self, module: str, rows: int, columns: int, grid: tuple[int, ...]) -> tuple[int, int]:
-        """The config's if the scales bear it out, and otherwise the whole matrix, a row, or a group of one."""
-        down, across = (*grid, 1, 1)[:2]
+        """The weights that share a scale: the config's block if the scales fit it, or all, a row, or part of a row."""
+        down, across = grid[::2] if len(grid) == 4 else (*grid, 1, 1)[:2]  # ModelOpt's are [down, 1, across, 1]
+        if down * across != math.prod(grid):
+            _damaged(module, f"has {list(grid)} scales for {[rows, columns]} weights")
         if self.block and (-(-rows // self.block[0]), -(-columns // self.block[1])) == (down, across):
             return self.block[0], self.block[1]
         if down not in (1, rows) or (across > 1 and (down == 1 or columns % (across * GROUP))):

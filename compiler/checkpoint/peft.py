@@ -36,7 +36,7 @@ class PeftAdapter:
     """Building one checks the config and every name and rank, and reads no weights."""
 
     def __init__(self, source: Source) -> None:
-        self.name = source.name
+        self.name, self.source = source.name, source
         if not source.find(ADAPTER_CONFIG):
             raise LlmcError(f"{source.name} has no {ADAPTER_CONFIG}. Give the folder or Hub name of a PEFT adapter.")
         self._config = config = Settings(source.json(ADAPTER_CONFIG), source.folder / ADAPTER_CONFIG)
@@ -58,13 +58,6 @@ class PeftAdapter:
         if not factors:
             raise LlmcError(f"{path} has no tensors. Save the adapter again.")
         self.modules = {name: self._module(name, pair) for name, pair in factors.items()}
-
-    @property
-    def base(self) -> str:
-        base = self._config.values.get("base_model_name_or_path")
-        if not (base and isinstance(base, str)):
-            raise LlmcError(f"{self.name} does not name its base model. Give that as MODEL, with --lora-adapter.")
-        return base
 
     def read(self, module: str, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """A, and B times the scale, in float32. `shape` is the base's [outputs, inputs]."""

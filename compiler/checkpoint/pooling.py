@@ -23,6 +23,10 @@ log = logging.getLogger(__name__)
 _MODEL_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
 _MODES = {"cls": "first", "lasttoken": "last", "mean": "mean", "max": "max"}
 _OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "lasttoken"}
+# sentence-transformers hands these to transformers, where they replace what the other files say.
+_ARGUMENTS = [f"{of}_{end}" for of in ("model", "config", "tokenizer", "processor") for end in ("args", "kwargs")]
+_HARMLESS_ARGUMENTS = {"trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "padding_side"}
+_GENERIC_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")  # they give no token types unless told to
 Arrays = dict[str, np.ndarray]
 Tensors = dict[str, Tensor]
 
@@ -43,13 +47,17 @@ class PooledCheckpoint:
         self._transformer.choice("transformer_task", "feature-extraction", "sequence-classification", "text-generation")
         for key in (key for key in ("query_length", "document_length", "query_expansion") if key in self._transformer):
             self._transformer.refuse(key)
+        for arguments in map(self._transformer.section, _ARGUMENTS):
+            for key in sorted(arguments.values.keys() - _HARMLESS_ARGUMENTS):
+                arguments.refuse(key, "Put it in config.json or tokenizer_config.json, whichever it is for.")
         self.lower_case = self._transformer.flag("do_lower_case", False)
         self._fields: dict[str, Any] = {"task": "embed"}
         self._steps: list[_Step] = []
 
         self.described = describe(config, context or self._context(model_type), model_type)
         self._read_modules()
-        self.pooling = parse(Pooling, self._fields | self._text_fields() | self._result_fields(), source.name)
+        fields = self._fields | self._text_fields() | self._tokenizer_fields() | self._result_fields()
+        self.pooling = parse(Pooling, fields, source.name)
         changes = {"tied_embeddings": True, "logit_softcap": 0.0}  # so that no head is stored
         if not self._scores_logits:
             changes["logit_scale"] = 1.0
@@ -57,7 +65,7 @@ class PooledCheckpoint:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Fields of ModelConfig. Texts are short, so a step takes more of them; and none is cut, but for `last`."""
+        """Fields of ModelConfig. A step takes many texts, each whole unless a decoder pools only its last token."""
         whole = self.pooling.mode != "last" or self.described.architecture.bidirectional
         return {"max_batch_size": 256, "prefill_chunk_size": max(2048, self.described.context_window_size * whole)}
 
@@ -186,6 +194,14 @@ class PooledCheckpoint:
         if (default := self._model.values.get("default_prompt_name")) is not None and default not in list(prompts):
             self._model.malformed("default_prompt_name", "the name of one of the prompts")
         return {"prompts": prompts, "default_prompt": default, "template": self._template()}
+
+    def _tokenizer_fields(self) -> dict[str, Any]:
+        settings = self._settings("tokenizer_config.json").values
+        if settings.get("truncation_side") == "left":
+            log.warning("Note: this tokenizer truncates a text's start. llmc truncates its end, when a request asks.")
+        if "model_input_names" in settings:
+            return {"types_tokens": "token_type_ids" in str(settings["model_input_names"])}
+        return {"types_tokens": settings.get("tokenizer_class") not in _GENERIC_TOKENIZERS}
 
     def _template(self) -> InputTemplate | None:
         processing = self._transformer.section("processing_kwargs")

@@ -1,13 +1,15 @@
 """Where a checkpoint's files are: in a folder, or on the Hugging Face Hub."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from llmc import gguf_names
+from llmc.checkpoint_files import adapter_base
 from llmc.config import CONFIG_FILE, MLC_CONFIG
 from llmc.errors import LlmcError
 from llmc.files import read_json
-from llmc.hub import CONFIG, Snapshot, hub_name
+from llmc.hub import ADAPTER_CONFIG, CONFIG, Snapshot, hub_name
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
@@ -32,6 +34,13 @@ class Source:
             self.config_file = path
         elif (self.folder / MLC_CONFIG).exists() and not any(self.folder.glob("model*.safetensors")):
             self.config_file = self.folder / MLC_CONFIG
+
+    @property
+    def base(self) -> str | None:
+        """The model that it changes, if it is only a LoRA adapter."""
+        if not self.find(ADAPTER_CONFIG):
+            return None
+        return adapter_base(self.folder, self._snapshot.files if self._snapshot else os.listdir(self.folder))
 
     def fetch(self, *patterns: str) -> None:
         """Download those of these files that the repository has, together."""

@@ -8,6 +8,7 @@ from llmc.adapters import Factors, save_adapter
 from llmc.compiler.checkpoint.modules import Modules
 from llmc.compiler.checkpoint.peft import PeftAdapter
 from llmc.compiler.checkpoint.source import Source
+from llmc.compiler.convert.weights import gated_rows
 from llmc.compiler.families.family import Family
 from llmc.compiler.families.registry import FAMILIES
 from llmc.config import ModelConfig
@@ -64,6 +65,8 @@ def convert_adapter(adapter: str, model: Path, output: Path) -> None:
             if not (np.isfinite(a).all() and np.isfinite(b).all()):
                 raise LlmcError(f"{adapter} has values in {modules.origin(matrix)} that are too large for {a.dtype}.")
             matrices |= _by_piece(Factors(a, b, segment), config.quantization.pieces(matrix))
+    if config.pooling and config.pooling.task == "embed":  # BERT's pooler is no part of an embedding
+        modules.unplaced -= {"pooler.dense", "bert.pooler.dense", "roberta.pooler.dense"}
     if modules.unplaced:
         raise LlmcError(
             f"{adapter} changes {min(modules.unplaced)}. Either this model has no such module, or it is no dense "
@@ -94,5 +97,5 @@ def _in_stored_order(matrix: WeightSpec, factors: Factors, stored: StoredWeights
     order = stored[f"{stem}.down.order"]
     if kind == "down":
         return factors._replace(a=factors.a[..., order])
-    rows = (order + np.arange(0, matrix.shape[0], len(order))[:, None]).ravel()
+    rows = gated_rows(order, matrix)
     return Factors(factors.a, factors.b[rows], factors.segment[rows])

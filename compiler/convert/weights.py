@@ -20,6 +20,7 @@ from llmc.compiler.weight_layout import layout, parameter_count, stored_bytes
 from llmc.config import CONFIG_FILE, ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import nearest_existing
+from llmc.hub import ADAPTER_CONFIG
 from llmc.progress import progress
 from llmc.quantization import symmetric
 from llmc.quantization.quantized import Quantized
@@ -67,6 +68,8 @@ def convert_weight(
     """
     elsewhere = Source(weights) if weights else None
     if elsewhere and (elsewhere.is_gguf or elsewhere.config_file.exists()):  # it alone says how they are packed
+        if not adapter and Source(model).find(ADAPTER_CONFIG):
+            adapter = model
         model = elsewhere.name if elsewhere.is_gguf else str(elsewhere.config_file)
     checkpoint = Checkpoint(model, model_type=model_type, adapter=adapter)
     checkpoint.check_output(output)
@@ -133,11 +136,12 @@ def stored_tensors(
     arrays = {"bias": modules.bias(whole)[own]} if module.bias else {}
     if not module.is_matrix:
         return arrays | {"weight": modules.norm(module)}
-    wanted, fitted = format.of(module), fit and module.layer is not None and module.quantizable
+    wanted = format.of(module)
+    fitted = module.layer is not None and wanted.is_integer  # MXFP4 experts keep their codes
     matrix = fit(module) if fit and fitted else modules.matrix(whole, None if module == whole else own)
     # Producing the MLP's values in the order that `down` wants spares it a permutation, on any shard count.
     if module.kind.endswith("up") and (order := _folded_order(modules, module, format)) is not None:
-        rows = (order + np.arange(0, module.shape[0], len(order))[:, None]).ravel()
+        rows = gated_rows(order, module)
         matrix, arrays = matrix[rows], {last: array[rows] for last, array in arrays.items()}
     elif module.kind.endswith("down") and isinstance(matrix, Quantized) and wanted.bits:
         matrix = replace(matrix, permutation=None)
@@ -156,6 +160,11 @@ def stored_tensors(
     if wanted.permuted:
         arrays["permutation"] = np.arange(module.shape[1]) if matrix.permutation is None else matrix.permutation
     return arrays
+
+
+def gated_rows(order: np.ndarray, up: WeightSpec) -> np.ndarray:
+    """The rows of `up`, with its gate's and its values' each put in `order`."""
+    return (order + np.arange(0, up.shape[0], len(order))[:, None]).ravel()
 
 
 def _folded_order(modules: Modules, up: WeightSpec, format: WeightFormat) -> np.ndarray | None:

@@ -49,11 +49,12 @@ def pooled_step(
 ) -> nn.Tensor:
     """[sequences, hidden]. `rows` has, for each sequence, the one token that is wanted or the first that is pooled."""
     one_token = mode in ("first", "last")
-    others_leave = one_token and not model.arch.shares_kv  # whose last layers know only the rows that are sampled
-    x = model.step(trace, {**inputs, "rows": inputs["rows"] if others_leave else None}, groups)
+    # With shared KV, `rows` would mean the rows that are sampled, so they are gathered afterwards.
+    drops_rows = one_token and not model.arch.shares_kv
+    x = model.step(trace, {**inputs, "rows": inputs["rows"] if drops_rows else None}, groups)
     x = x if isinstance(model, TextEncoder) else model.norm(trace, x)
     if one_token:
-        return x if others_leave else ops.gather_rows(trace, x, inputs["rows"])
+        return x if drops_rows else ops.gather_rows(trace, x, inputs["rows"])
     shape, ranges = [inputs["rows"].shape[0], x.shape[1]], {"first": inputs["rows"], "sequence": inputs["sequences_0"]}
     return trace.call(POOL_ROWS, shape, x=x, maximum=mode == "max", **ranges)
 

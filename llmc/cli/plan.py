@@ -26,12 +26,12 @@ def _converted_folder(model: str) -> Path | None:
 def _model_config(model: str, quantization: str | None) -> "ModelConfig":
     from llmc.compiler.gen_config.config import read_config
     from llmc.config import ModelConfig
-    from llmc.runtime.deploy.build_cache import default_quantization
     from llmc.runtime.deploy.deployment import check_quantization
+    from llmc.runtime.deploy.origins import model_origin
 
     path = Path(model)
     if not _converted_folder(model):
-        return read_config(model, quantization or default_quantization(model))
+        return read_config(model, quantization or model_origin(model).default_quantization)
     config = ModelConfig.load(path)
     check_quantization(path, config, quantization)
     return config

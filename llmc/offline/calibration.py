@@ -1,8 +1,6 @@
 """Calibrates a model a stage at a time: text goes through a stage's layers, and their matrices are fitted to it."""
 
 import contextlib
-import hashlib
-import json
 import logging
 import shutil
 from collections.abc import Iterator
@@ -13,6 +11,7 @@ import numpy as np
 import torch
 
 import llmc
+from llmc.checkpoint_files import digest, stamps
 from llmc.compiler.checkpoint.checkpoint import Checkpoint
 from llmc.compiler.checkpoint.modules import Modules
 from llmc.compiler.convert.weights import Calibration
@@ -63,10 +62,10 @@ def calibrating(request: Request, output: Path, device: str = "auto") -> Iterato
     modules = checkpoint.modules()
     format = checkpoint.format(request.scheme, request.embedding_bits, modules, request.bits_per_weight)
     checkpoint.tokenizer()  # which fetches its files, so that they are in the key
-    folders = (checkpoint.source.folder, Path(request.model).expanduser())  # they differ for an adapter
-    files = sorted({file for folder in folders for file in folder.glob("*") if file.is_file()})
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    with journal_in(output, _key(llmc.__version__, request, stamps)) as journal:
+    source = checkpoint.source
+    paths = [source.config_file] if source.is_gguf else [source.folder]
+    paths += [checkpoint.adapter.source.folder] if checkpoint.adapter else []
+    with journal_in(output, digest(llmc.__version__, request, list(map(stamps, paths)))) as journal:
         whole = gen_config(request.model, journal.folder / "whole", "q0f16", model_type=request.model_type)
         whole = whole.model_copy(update={"architecture": modules.architecture})
         if not journal.progress.windows:
@@ -83,14 +82,10 @@ def calibrating(request: Request, output: Path, device: str = "auto") -> Iterato
         yield Calibration(calibrator.format, journal.fitted)
 
 
-def _key(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
-
-
 def _windows(request: Request, whole: ModelConfig, folder: Path, device: str) -> list[list[int]]:
     tokenizer, size = folder_tokenizer(folder / "whole", request.model), min(WINDOW, whole.context_window_size)
     size = min(size, request.tokens)
-    count = -(-request.tokens // size)
+    count = request.tokens // size
     if request.text is None:
         try:
             return sample_windows(request.model, request.model_type, folder / "writer", device, size, count)
@@ -103,7 +98,7 @@ def _windows(request: Request, whole: ModelConfig, folder: Path, device: str) ->
 
 def stage_library(config: ModelConfig, target: Target, folder: Path) -> Path:
     """Stages that are alike share one."""
-    if not (path := folder / f"{_key(fingerprint(config), target.model_dump())}.so").exists():
+    if not (path := folder / f"{digest(fingerprint(config), target.model_dump())}.so").exists():
         from llmc.compiler.compile import compile_library
 
         compile_library(config, target, path, capture="layers.*")
@@ -147,6 +142,8 @@ class Calibrator:
             strengths |= self._journal.progress.strengths
             widths = self._settled(list(placed.values()), strengths)
             for own, spec in placed.items():
+                if not self._format.of(spec).is_integer:  # MXFP4 experts keep their codes
+                    continue
                 format = MatrixFormat.of_bits(widths[spec.name], self._format.of(spec).zeros)
                 for local, one in zip(own.each(), spec.each(), strict=True):
                     self._journal.keep(one, _fit(moments, local, format))

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from llmc.errors import LlmcError
 from llmc.files import Frozen, parse, read_json, replacing
 from llmc.quantization.quantized import Quantized, unpack_codes
 from llmc.weight_specs import WeightSpec
+
+log = logging.getLogger(__name__)
 
 FOLDER = ".calibrating"  # in the output folder, as the system's temporary disk is often too small
 
@@ -35,6 +38,7 @@ class Journal:
             if (found := parse(Progress, read_json(self._file), self._file)).key == key:
                 self.progress = found
                 return
+            log.warning("Note: the interrupted calibration had other flags or files, so this one starts afresh.")
         shutil.rmtree(folder, ignore_errors=True)
 
     def record(self, stream: np.ndarray | None = None, **changes: object) -> None:

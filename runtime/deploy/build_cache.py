@@ -5,7 +5,6 @@ import contextlib
 import fcntl
 import hashlib
 import importlib.metadata
-import json
 import os
 import sys
 import tempfile
@@ -14,24 +13,21 @@ from pathlib import Path
 from typing import Any
 
 import llmc
-from llmc import gguf_names
 from llmc.adapters import ADAPTER_FILE
-from llmc.config import CONFIG_FILE, MLC_CONFIG, ModelConfig
+from llmc.checkpoint_files import digest, stamps
+from llmc.config import CONFIG_FILE, ModelConfig
 from llmc.errors import ERROR_FILE_VARIABLE, LlmcError
-from llmc.files import cache_home, read_json
+from llmc.files import cache_home
 from llmc.heads import HEADS_FILE, MODEL_TYPE, HeadsConfig
-from llmc.hub import CONFIG, Snapshot, hub_name
+from llmc.hub import hub_name
 from llmc.metadata import OlderLibraryError, fingerprint, read_metadata
-from llmc.pooling import MODULES_FILE, default_scheme, pools
-from llmc.quantization.importer import CONFIG_KEYS, SIDE_FILES
 from llmc.quantization.schemes import AUTO
+from llmc.runtime.deploy.origins import SOURCE_CONFIGS, find_origin, model_origin
 from llmc.runtime.system.children import start_module
 from llmc.targets import Target
 from llmc.weights import WEIGHTS_FILE
 
-DEFAULT_QUANTIZATION = AUTO
 FORMER_DEFAULT = "q4f16_1"  # which libraries that were compiled without a scheme may be for
-_SOURCE_CONFIGS = (CONFIG, MLC_CONFIG)
 
 
 def model_folder(model: str, quantization: str | None, weights: bool = True, library: Path | None = None) -> Path:
@@ -40,16 +36,16 @@ def model_folder(model: str, quantization: str | None, weights: bool = True, lib
     `library` is one that the user has compiled for it.
     """
     path = Path(model).expanduser()
-    if path.is_file() and path.name in (CONFIG_FILE, *_SOURCE_CONFIGS):
+    if path.is_file() and path.name in (CONFIG_FILE, *SOURCE_CONFIGS):
         path = path.parent
     if (path / CONFIG_FILE).exists() or (path / WEIGHTS_FILE).exists():
         return path
-    source, identity = _local_source(path) if path.exists() else _hub_source(model)
-    chosen = None if quantization else _default_for(source)
+    origin = model_origin(str(path) if path.exists() else model)
+    chosen = None if quantization else origin.default_quantization
     if chosen == AUTO and library and not _is_for_auto(library):
         chosen = FORMER_DEFAULT
     quantization = quantization or chosen
-    folder = cache_home() / "models" / _key(llmc.__version__, identity, quantization)
+    folder = cache_home() / "models" / digest(llmc.__version__, origin.identity, quantization)
     arguments = [*(["--quantization", quantization] if quantization else []), "-o", str(folder)]
     arguments += ["--", str(path) if path.exists() else model]
     if weights and not (folder / WEIGHTS_FILE).exists():
@@ -84,8 +80,7 @@ def heads_folder(heads: str, quantization: str) -> Path:
     path = Path(heads).expanduser()
     if HeadsConfig.find(path):
         return path if path.is_dir() else path.parent
-    _, identity = _local_source(path) if path.exists() else _hub_source(heads)
-    folder = cache_home() / "models" / _key(llmc.__version__, identity, quantization, MODEL_TYPE)
+    folder = cache_home() / "models" / digest(llmc.__version__, find_origin(heads).identity, quantization, MODEL_TYPE)
     arguments = ["--model-type", MODEL_TYPE, "--quantization", quantization, "-o", str(folder)]
     _ensure(folder / HEADS_FILE, folder, ["convert_weight", *arguments, "--", str(path) if path.exists() else heads])
     return folder
@@ -96,32 +91,11 @@ def adapter_folder(adapter: str, model: Path) -> Path:
     path = Path(adapter).expanduser()
     if not (path.exists() or hub_name(adapter)):
         raise LlmcError(f"the folder {adapter} does not exist. Give a PEFT adapter's folder or Hub name.")
-    _, identity = _local_source(path) if path.exists() else _hub_source(adapter)
-    folder = cache_home() / "models" / _key(llmc.__version__, identity, _local_source(model)[1])
+    identities = find_origin(adapter).identity, (model.resolve(), stamps(model))
+    folder = cache_home() / "models" / digest(llmc.__version__, *identities)
     arguments = ["--model", str(model), "-o", str(folder), "--", str(path) if path.exists() else adapter]
     _ensure(folder / ADAPTER_FILE, folder, ["convert_adapter", *arguments])
     return folder
-
-
-def default_quantization(model: str) -> str | None:
-    """The scheme for a checkpoint when the user names none; None if it is quantized already."""
-    path = Path(model).expanduser()
-    if path.suffix == ".json" and path.is_file():
-        return _default_for(path)
-    return _default_for((_local_source(path) if path.exists() else _hub_source(model))[0])
-
-
-def _default_for(source: Path | None) -> str | None:
-    if source is None:
-        return DEFAULT_QUANTIZATION
-    if source.suffix != ".json":  # GGUF
-        return None
-    config = read_json(source)
-    parts = [part for part in (config, config.get("text_config"), config.get("llm_config")) if isinstance(part, dict)]
-    stated = any(part.get(key) is not None for part in parts for key in CONFIG_KEYS)
-    beside = any(source.with_name(name).exists() for name in SIDE_FILES)
-    usual = default_scheme(config.get("model_type")) if pools(config, source.parent) else DEFAULT_QUANTIZATION
-    return None if stated or beside or source.name == MLC_CONFIG else usual
 
 
 def library(folder: Path, config: ModelConfig | HeadsConfig, target: Target, overrides: Mapping[str, Any]) -> Path:
@@ -130,42 +104,11 @@ def library(folder: Path, config: ModelConfig | HeadsConfig, target: Target, ove
     code = [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted([*sources, *package.glob("*.py")])]
     versions = [importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
     tools = [os.environ.get(name) for name in ("CXX", "CUDA_HOME", "NVCC_APPEND_FLAGS")]
-    path = cache_home() / "libraries" / f"{_key(fingerprint(config), overrides, target, code, versions, tools)}.so"
+    path = cache_home() / "libraries" / f"{digest(fingerprint(config), overrides, target, code, versions, tools)}.so"
     sizes = ";".join(f"{key}={value}" for key, value in overrides.items())
     arguments = ["--device", target.device, "--arch", target.arch, "--overrides", sizes, "-o", str(path)]
     _ensure(path, path, ["compile", *arguments, "--", str(folder)])
     return path
-
-
-def _key(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:24]
-
-
-def _local_source(path: Path) -> tuple[Path | None, Any]:
-    """A checkpoint's config file, and something that changes when any of its files does."""
-    if gguf := gguf_names.local_file(path):
-        files = [file for file in map(gguf.with_name, gguf_names.part_names(gguf.name)) if file.exists()]
-    else:
-        files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
-        files += sorted(file for file in path.glob("[0-9]*_*/*") if file.is_file())  # sentence-transformers' modules
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return gguf or _config_in(path), (path.resolve(), stamps)
-
-
-def _hub_source(model: str) -> tuple[Path | None, Any]:
-    """Likewise for a Hub name, whose commit names the snapshot's folder."""
-    if not (name := hub_name(model)):
-        kind = "file" if model.endswith(".gguf") else "folder"
-        raise LlmcError(f"the {kind} {model} does not exist. Give a converted model, a checkpoint or a Hub name.")
-    snapshot = Snapshot(name)
-    if snapshot.gguf:
-        return snapshot.folder / snapshot.gguf, (snapshot.folder.parents[1].name, snapshot.folder.name, snapshot.gguf)
-    snapshot.fetch(*SIDE_FILES, MODULES_FILE)
-    return _config_in(snapshot.folder), (name.partition("@")[0], snapshot.folder.name)
-
-
-def _config_in(folder: Path) -> Path | None:
-    return next((folder / name for name in _SOURCE_CONFIGS if (folder / name).exists()), None)
 
 
 @contextlib.contextmanager

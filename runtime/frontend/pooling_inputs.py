@@ -49,7 +49,11 @@ class PoolingInputs:
         else:
             rows = self._texts(request, prompt, limit)
         skipped = 0 if self._pooling.pools_prompt or self._template or not prompt else self._prompt_tokens(prompt)
-        return [self._checked(index, *row, skipped, limit) for index, row in enumerate(rows)]
+        given = request.documents if isinstance(request, RerankRequest) else request.input
+        return [  # token ids get no prompt
+            self._checked(index, *row, skipped if isinstance(given[index], str) else 0, limit)
+            for index, row in enumerate(rows)
+        ]
 
     @property
     def _tokenizer(self) -> FileTokenizer:
@@ -60,7 +64,7 @@ class PoolingInputs:
     def _prompt(self, request: PoolingRequest) -> str:
         prompts, name = self._pooling.prompts, request.prompt_name
         if name is None and isinstance(request, EmbeddingRequest) and request.input_type:
-            name = next((name for name in _PROMPTS_FOR[request.input_type] if name in prompts), None)
+            return next((prompts[name] for name in _PROMPTS_FOR[request.input_type] if name in prompts), "")
         if name is not None and name not in prompts:
             raise RequestError(f"prompt_name: {name[:64]!r} is not among the model's, {list(prompts)}.", "prompt_name")
         return prompts.get(name or self._pooling.default_prompt or "", "")
@@ -143,7 +147,7 @@ class PoolingInputs:
             raise RequestError(
                 f"{place} has a token id outside the vocabulary, 0 to {arch.vocab_size - 1}.", limit.param
             )
-        second = of_first_type if arch.token_types > 1 else length
+        second = of_first_type if arch.token_types > 1 and self._pooling.types_tokens else length
         first = -1 if self._pooling.mode == "last" else skipped
         return Encoded(array("i", tokens[:length]), Pooled(first, second, arch.learned_positions))
 

@@ -42,7 +42,7 @@ class EmbeddingRequest(PoolingRequest):
     input: Annotated[list[str | TokenIds], Field(min_length=1, fail_fast=True), BeforeValidator(_batch)]
     dimensions: Annotated[StrictInt, Field(ge=1)] | None = None
     encoding_format: Literal["float", "base64"] = "float"
-    add_special_tokens: Literal[True] = True  # this and others of one value are refused, rather than ignored
+    add_special_tokens: Literal[True] = True  # false is refused, rather than ignored
     input_type: Literal["query", "document"] | None = None  # picks the prompt for that
 
     @property

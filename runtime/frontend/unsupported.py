@@ -26,7 +26,7 @@ EVERYWHERE = {
     "structural_tag": Unsupported("use strict tools, or a grammar in structured_outputs"),
     "guided_whitespace_pattern": Unsupported("JSON is always one line, with ordinary spacing"),
     "cache_salt": Unsupported("all clients share the prefix cache, unless the server disables it"),
-    "lora_request": Unsupported("llmc serves no adapters"),
+    "lora_request": Unsupported("name the adapter in model"),
     "kv_transfer_params": Unsupported("llmc computes every prompt itself", ({},)),
     "vllm_xargs": Unsupported("they are for vLLM's plug-ins", ({},)),
 }

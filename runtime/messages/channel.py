@@ -3,7 +3,7 @@
 Each is a tuple whose first item is its kind.
 
     to the engine    ("load", deployment as JSON, prefix cache), ("add", requests), ("cancel", request ids),
-                     ("adapters", [(slot, folder)])
+                     ("adapters", [(slot, file)])
     from the engine  ("ready", limits, worker pids, memory plan), ("started", [(request id, cached tokens)]),
                      ("step", *StepOutput, *SchedulerStats), ("fault", cause, traceback or "")
 """

@@ -149,15 +149,24 @@ def folder(build, tmp_path_factory):
     return converted(build.checkpoint(), tmp_path_factory.mktemp("base") / "model")
 
 
-@pytest.mark.parametrize("beside", [False, True])
+@pytest.mark.parametrize("beside", ["nothing", "config", "weights"])
 def test_converting_an_adapter_merges_it(build, base, tmp_path, caplog, beside):
     adapter = tmp_path / "adapter"
     tuned = adapters.adapted(base, adapter, **adapters.THREE["patterned"])
-    if beside:
+    if beside == "weights":
         shutil.copytree(build.checkpoint(), adapter, dirs_exist_ok=True)
+    elif beside == "config":
+        shutil.copy(build.checkpoint() / "config.json", adapter)
     assert_same_weights(converted(adapter, tmp_path / "merged"), merged_by_peft(tuned, tmp_path))
     assert f"merging the LoRA adapter in {adapter}" in caplog.text
     assert (tmp_path / "merged/tokenizer.json").exists()
+
+
+def test_an_adapter_is_merged_into_weights_from_elsewhere(build, base, tmp_path):
+    tuned = adapters.adapted(base, tmp_path / "adapter", **adapters.THREE["narrow"])
+    tiny.edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=None)
+    convert_weight(str(tmp_path / "adapter"), tmp_path / "merged", "q0f32", weights=str(build.checkpoint()))
+    assert_same_weights(tmp_path / "merged", merged_by_peft(tuned, tmp_path))
 
 
 @pytest.mark.parametrize(("rslora", "scale"), [(True, 8), (False, 2)])

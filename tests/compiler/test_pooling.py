@@ -10,6 +10,7 @@ import llmc
 from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.gen_config.config import gen_config
 from llmc.runtime.deploy.deployment import prepare
+from llmc.runtime.deploy.origins import model_origin
 from llmc.runtime.engine.engine import Engine
 from llmc.runtime.executor.executor import Executor
 from llmc.runtime.messages.request import EngineRequest
@@ -56,6 +57,7 @@ def test_an_encoder_with_projections_and_prompts(build, tmp_path, device):
             llm.embed(TEXTS, dimensions=8), model.encode(TEXTS, truncate_dim=8, normalize_embeddings=True), device
         )
         assert_close(llm.embed(tiny.TEXT * 2, truncate=True), model.encode([tiny.TEXT * 2]), device)
+        assert_close(llm.embed(model.tokenizer(TEXTS)["input_ids"]), model.encode(TEXTS, prompt=""), device)
         alone = np.concatenate([llm.embed(text) for text in TEXTS])
         assert_close(alone, together[: len(TEXTS)], device)
         assert device != "cpu" or (alone == together[: len(TEXTS)]).all()
@@ -106,13 +108,14 @@ RERANKERS = {
     "xlm-roberta": lambda folder: pooled.save_classifier(folder, "xlm-roberta"),
     "judge": lambda folder: pooled.save_judge(folder, "qwen3"),
     "bert": lambda folder: pooled.save_classifier(folder, "bert"),
+    "untyped": lambda folder: pooled.save_classifier(folder, "bert", input_names=["input_ids", "attention_mask"]),
     "qwen3": lambda folder: pooled.save_classifier(folder, "qwen3", pooled.JUDGING),
     "llama": lambda folder: pooled.save_classifier(folder, "llama"),
 }
 
 
 @pytest.mark.parametrize("device", parity.DEVICES)
-@pytest.mark.parametrize("kind", ["bert", "judge", slow("xlm-roberta"), slow("qwen3"), slow("llama")])
+@pytest.mark.parametrize("kind", ["bert", "untyped", "judge", slow("xlm-roberta"), slow("qwen3"), slow("llama")])
 def test_rerankers(build, tmp_path, device, kind):
     model, allowed = RERANKERS[kind](tmp_path), 1e-5 if device == "cpu" else 3e-3
     expected = model.predict([(QUERY, text) for text in TEXTS])
@@ -135,13 +138,26 @@ def test_an_adapter_on_an_encoder(build, tmp_path, monkeypatch):
         tmp_path / "adapter",
         r=4,
         target_modules=["query", "value", "dense"],
-        exclude_modules=["pooler.dense"],
     )
     model[0].model = tuned.merge_and_unload()
     with opened(build, tmp_path, adapter={"tuned": tmp_path / "adapter"}) as llm:
         assert_close(llm.embed(TEXTS, model="tuned"), model.encode(TEXTS), "cpu")
         assert_close(llm.embed(TEXTS), plain, "cpu")
         assert np.abs(plain - model.encode(TEXTS)).max() > 0.01
+
+
+def test_a_merged_adapter_brings_its_own_pooling_and_prompts(build, tmp_path):
+    prompts = {"prompts": {"sts": "Alike: "}, "default_prompt_name": "sts"}
+    model = pooled.save_embedder(tmp_path, "bert", "mean", **prompts)
+    tiny.edit_json(tmp_path / "config_sentence_transformers.json", **prompts)
+    model[0].model = adapters.adapted(model[0].auto_model, tmp_path, r=4, target_modules=["value"]).merge_and_unload()
+    tiny.edit_json(tmp_path / "adapter_config.json", base_model_name_or_path=str(tmp_path / "base"))
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).unlink()
+    assert model_origin(str(tmp_path)).default_quantization == "q0f16"
+    with opened(build, tmp_path) as llm:
+        assert_close(llm.embed(TEXTS), model.encode(TEXTS), "cpu")
+        assert_close(llm.embed(TEXTS, input_type="query"), model.encode_query(TEXTS), "cpu")
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +177,7 @@ def saved(tmp_path_factory):
         ("config.json", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("config.json", {"architectures": ["BertForSequenceClassification"]}, "2 labels"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
+        ("sentence_bert_config.json", {"config_args": {"hidden_act": "relu"}}, "config_args.hidden_act"),
         ("modules.json", {"type": "sentence_transformers.models.LSTM"}, "LSTM"),
         ("modules.json", {"path": "../other"}, "within the checkpoint"),
     ],

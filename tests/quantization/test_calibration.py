@@ -93,6 +93,7 @@ def test_an_interrupted_calibration_resumes_and_gives_the_same_file(build, calib
         with pytest.raises(MemoryError):
             llmc(f"{line} {budget} -o {(out := tmp_path / 'out')}")
     assert not (out / "weights.safetensors").exists() and "Resuming" not in caplog.text
+    assert "starts afresh" in caplog.text
     llmc(f"{line} 5.2 -o {out}")
     assert len(fitted) == 16 and "after layer 1 of 2" in caplog.text
     assert [path.read_bytes() for path in out.iterdir()] == [(tmp_path / "whole/weights.safetensors").read_bytes()]

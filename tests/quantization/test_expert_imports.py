@@ -7,7 +7,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.gen_config.config import gen_config
-from llmc.weight_format import FLOAT, FP4
+from llmc.weight_format import FLOAT, FP4, MatrixFormat
 from llmc.weights import StoredWeights
 from tests import foreign, parity, tiny
 from tests.commands import llmc, refused
@@ -15,6 +15,7 @@ from tests.compiler.families.test_families import CASES, on_each_device
 from tests.quantization.test_imports import PACKINGS
 from tests.quantization.test_mixed_formats import INT4, stated_version
 
+CAL = MatrixFormat.of_bits(4, zeros=True)
 QWEN2 = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 QWEN2 |= {"shared_expert_intermediate_size": 256}
 
@@ -113,6 +114,9 @@ def test_mxfp4_logits_match_transformers(build, tmp_path, scheme, dtype, shards,
         ("", "mxfp4", FP4, FLOAT, FLOAT),
         ("--embedding-bits 4", "mxfp4", FP4, FLOAT, INT4),
         ("--quantization q4bf16_1", "q4bf16_1", FP4, INT4, INT4),
+        pytest.param(
+            "--quantization q4f16_cal --calibration-tokens 64", "q4f16_cal", FP4, CAL, INT4, marks=pytest.mark.soak
+        ),
         ("--quantization q0f32", "q0f32", FLOAT, FLOAT, FLOAT),
     ],
 )

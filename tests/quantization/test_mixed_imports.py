@@ -3,15 +3,18 @@
 import json
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from llmc.compiler.checkpoint.checkpoint import Checkpoint
+from llmc.compiler.checkpoint.mixed import Mixed
 from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.gen_config.config import read_config
 from llmc.errors import LlmcError
+from llmc.quantization.importer import Tensor
 from llmc.weight_format import FLOAT, FP4, FP8, NVFP4, MatrixFormat
 from tests import foreign, hybrids, parity, tiny
 
@@ -79,6 +82,16 @@ def test_values_are_those_that_the_maker_unpacks(tmp_path, case):
     stored = convert_weight(source, tmp_path / "out", None).format
     assert (matrix.format, stored.named("layers.0.qkv"), stored.named("head")) == (format, format, FLOAT)
     assert read_config(source, None).quantization == stored
+
+
+@pytest.mark.parametrize("down", [1, 2])
+def test_modelopts_block_scales_have_four_axes(down):
+    codes = np.ones((128 * down, 256), ml_dtypes.float8_e4m3fn)
+    scales = np.arange(1, 1 + 2 * down, dtype=np.float32).reshape(down, 1, 2, 1)
+    stored = {"m.weight": Tensor(codes.shape, lambda: codes, dtype="F8_E4M3")}
+    stored["m.weight_scale"] = Tensor(scales.shape, lambda: scales, dtype="F32")
+    matrix = Mixed("fp8", "float16", (), (128, 128)).gather(stored)["m.weight"].read().dequantized()
+    np.testing.assert_array_equal(matrix, np.kron(scales.reshape(down, 2), np.ones((128, 128))))
 
 
 SMALL_FLOATS = {"0.self_attn.v_proj": "fp8_block", "0.mlp.down_proj": "compressed_fp8", "o_proj": "fp8_tensor"}

@@ -47,10 +47,16 @@ _YARN = {
     "yarn_truncate": "truncate",
     "yarn_attn_factor": "attn_factor",
 }
+_OLLAMA_KEYS = ("rope.global.freq_base", "vision.block_count")  # llama.cpp neither writes nor reads them
 
 
 def _present(keys: Settings, names: Mapping[str, str], prefix: str = "") -> Config:
-    return {new: keys.values[prefix + old] for old, new in names.items() if prefix + old in keys}
+    return {new: _single(keys.values[prefix + old]) for old, new in names.items() if prefix + old in keys}
+
+
+def _single(value: Any) -> Any:
+    """Some converters list a size for each layer, though all are alike."""
+    return value[0] if isinstance(value, list) and value and value.count(value[0]) == len(value) else value
 
 
 def _rope(keys: Settings, tensors: Entries) -> Config:
@@ -213,6 +219,11 @@ def read_config(values: Mapping[str, Any], tensors: Entries, source: object) -> 
     )
     if "token_embd.weight" not in tensors:
         raise LlmcError(f"{source} has no tensor token_embd.weight, so it is not a whole model.")
+    if any(key in keys for key in _OLLAMA_KEYS):
+        raise LlmcError(
+            f"{source} is from Ollama's own converter, which leaves out some of the model's settings. "
+            "Give a GGUF file that llama.cpp converted, or the Hugging Face checkpoint."
+        )
     if keys.values.get("pooling_type") not in (None, 0):
         keys.refuse("pooling_type", "Give an embedding model's Hugging Face checkpoint.")
     stored = len({match[0] for name in tensors if (match := re.match(r"blk\.\d+\.", name))})

@@ -21,17 +21,18 @@ QUESTION_PAGES = 16
 class Retention:
     """A pool, and which of a sequence's pages its layers need to keep."""
 
-    def __init__(self, pages: int, window: int = 0, reusable: bool = True) -> None:
+    def __init__(self, pages: int, window: int = 0, reusable: bool = True, whole_prompts: bool = False) -> None:
         self.pool, self.window, self.reusable = PagePool(pages), window, reusable
+        self._chunked = bool(window) and not whole_prompts
 
     def first_needed(self, whole_pages: int) -> int:
         """The first entry of a page table that the tokens after so many pages can still see."""
         return max(0, whole_pages * PAGE_TOKENS - self.window + 1) // PAGE_TOKENS if self.window else 0
 
     def to_start(self, tokens: int, cached_pages: int = 0) -> int:
-        """How long a page table must be on admission. It covers the prompt, but needs no more than one window."""
+        """How long a page table must be on admission. It covers the prompt, or one window if that can be cut."""
         whole = pages_for(tokens)
-        return min(whole, self.first_needed(cached_pages) + window_span(self.window)) if self.window else whole
+        return min(whole, self.first_needed(cached_pages) + window_span(self.window)) if self._chunked else whole
 
 
 class CacheManager:
@@ -41,7 +42,9 @@ class CacheManager:
         self._prefix_cache = prefix_cache = prefix_cache and bool(limits.snapshots or not limits.has_state)
         self._snapshots = Snapshots(limits.snapshots) if prefix_cache and limits.has_state else None
         self._full = Retention(limits.pages, reusable=prefix_cache and limits.has_full_layers)
-        self._windows = [Retention(pool.pages, pool.window, prefix_cache) for pool in limits.window_pools]
+        self._windows = [
+            Retention(pool.pages, pool.window, prefix_cache, limits.whole_prompts) for pool in limits.window_pools
+        ]
         self._groups = [self._full, *self._windows]
 
     @property

@@ -14,6 +14,7 @@ from huggingface_hub import constants, hf_api
 from llmc.compiler.checkpoint.source import Source
 from llmc.errors import LlmcError
 from llmc.runtime.deploy import build_cache
+from llmc.runtime.deploy.origins import model_origin
 
 OLD, NEW = "a" * 40, "b" * 40
 GATE = "Access to model org/model is restricted. You must have access to it and be authenticated to access it."
@@ -157,7 +158,7 @@ def test_serving_and_converting_read_names_alike(hub, tmp_path, name, commit):
     (tmp_path / "org").mkdir()  # which makes a plain org/model a mistyped folder
     hub.files[NEW]["quantize_config.json"] = "{}"
     assert Source(name).json("vocab.json") == {"at": commit}
-    assert build_cache.default_quantization(name) == {OLD: "auto", NEW: None}[commit]
+    assert model_origin(name).default_quantization == {OLD: "auto", NEW: None}[commit]
 
 
 def test_a_push_during_conversion_changes_nothing(hub):
@@ -194,9 +195,17 @@ def test_a_tag_chooses_among_gguf_files_and_only_those_are_fetched(hub, monkeypa
     source, wanted = Source(f"org/model{tag}"), [GGUF_FILES[index] for index in chosen]
     assert [path.name for path in source.gguf_parts()] == wanted and source.find("config.json") is None
     assert sorted(path.name for path in source.folder.glob("*.gguf")) == wanted
-    assert build_cache.default_quantization(f"org/model{tag}") is None
+    assert model_origin(f"org/model{tag}").default_quantization is None
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert [path.name for path in Source(f"org/model{tag}").gguf_parts()] == wanted
+
+
+def test_a_tag_never_chooses_between_two_models(hub):
+    names = ["m-Base-Q4_K_M.gguf", "m-Instruct-Q4_K_M.gguf", "m-imatrix-Q8_0.gguf", "imatrix.gguf"]
+    hub.files[OLD] = dict.fromkeys(names, "GGUF")
+    with pytest.raises(LlmcError, match=r"several GGUF files for Q4_K_M: m-Base-Q4_K_M.gguf, m-Instruct"):
+        Source("org/model")
+    assert [Source(f"org/model:{tag}").config_file.name for tag in ("Instruct-Q4_K_M", "Q8_0")] == names[1:3]
 
 
 def test_a_tag_that_no_file_has(hub):
@@ -231,4 +240,4 @@ def test_a_mistyped_folder_on_a_host_without_the_client(monkeypatch):
 )
 def test_only_an_unquantized_checkpoint_gets_the_default_scheme(tmp_path, config, scheme):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert build_cache.default_quantization(str(tmp_path)) == scheme
+    assert model_origin(str(tmp_path)).default_quantization == scheme

@@ -10,7 +10,7 @@ import pytest
 from llmc.compiler.checkpoint.checkpoint import Checkpoint
 from llmc.config import ModelConfig
 from llmc.errors import LlmcError
-from llmc.runtime.deploy import build_cache
+from llmc.runtime.deploy.origins import model_origin
 from tests import ggufs, tiny
 from tests.commands import llmc, refused
 
@@ -47,11 +47,17 @@ def test_a_split_set_a_folder_and_a_file_without_a_suffix(model, tmp_path):
     (folder / "generation_config.json").write_text('{"top_k": 3}')  # another model's
     for index, source in enumerate((folder, folder / "m-00002-of-00003.gguf", file.rename(tmp_path / "sha256-0a1b"))):
         assert converted(source, tmp_path / str(index)) == whole
-        assert build_cache.default_quantization(str(source)) is None
+        assert model_origin(str(source)).default_quantization is None
     (folder / "m-00003-of-00003.gguf").unlink()
     assert_refused_in_one_line(folder, "m-00003-of-00003.gguf is missing")
     assert_refused_in_one_line((folder / "m-00001-of-00003.gguf").rename(folder / "m.gguf"), "has 3 parts")
     assert_refused_in_one_line(folder, "several GGUF files", "m.gguf")
+
+
+def test_a_size_that_is_listed_for_each_layer(model, tmp_path):
+    listed = {"llama.attention.head_count_kv": [model.config.num_key_value_heads] * model.config.num_hidden_layers}
+    files = [ggufs.save(tmp_path / f"{len(keys)}.gguf", model, keys=keys) for keys in ({}, listed)]
+    assert converted(files[0], tmp_path / "once") == converted(files[1], tmp_path / "listed")
 
 
 def test_the_file_gives_the_template_the_stops_and_the_sampling(model, tmp_path):
@@ -133,6 +139,8 @@ def test_a_header_with_absurd_claims(model, tmp_path, after, skipped, value, wor
         ({"general.type": "adapter"}, {}, "not a model"),
         ({"llama.attention.causal": False}, {}, "is_causal = false"),
         ({"llama.rope.scaling.type": "odd"}, {}, 'llama.rope.scaling.type = "odd"'),
+        ({"llama.rope.global.freq_base": 1e6}, {}, "Ollama's own converter"),
+        ({"llama.vision.block_count": 27}, {}, "Ollama's own converter"),
         ({"llama.embedding_length": ...}, {}, "no llama.embedding_length"),
         ({}, {DOWN: ...}, f"no tensor {DOWN}"),
         ({}, {"blk.0.ssm_a": np.ones(4, np.float32)}, "blk.0.ssm_a, for which its config has no place"),
