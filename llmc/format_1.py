@@ -14,13 +14,14 @@ from llmc.architecture import Architecture, Attention, LayerSpec, Mlp
 from llmc.files import Frozen, parse
 from llmc.rope import Rope
 from llmc.weight_format import Bits, Dtype, WeightFormat
+from llmc.weight_specs import MAX_LAYERS
 
 
 class _Architecture(Frozen):
     vocab_size: PositiveInt
     hidden_size: int = Field(gt=0, multiple_of=8)
     intermediate_size: PositiveInt
-    num_layers: PositiveInt
+    num_layers: int = Field(gt=0, le=MAX_LAYERS)
     num_heads: PositiveInt
     num_kv_heads: PositiveInt
     head_dim: PositiveInt

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from llmc.files import Frozen
-from llmc.weight_specs import Extent, WeightSpec, vector
+from llmc.weight_specs import MAX_LAYERS, Extent, WeightSpec, vector
 
 PREFIX = "vision."  # of the encoder's names in the weights file
 
@@ -22,7 +22,7 @@ class EncoderArchitecture(Frozen):
 
     hidden_size: int = Field(gt=0, multiple_of=8)
     intermediate_size: PositiveInt
-    num_layers: PositiveInt
+    num_layers: int = Field(gt=0, le=MAX_LAYERS)
     num_heads: PositiveInt
     norm: Literal["rms", "layer"] = "layer"
     norm_eps: PositiveFloat = 1e-6

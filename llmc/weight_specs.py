@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+MAX_LAYERS = 1024  # far more than any model has, so that a damaged count cannot use up the memory
+
 
 class Extent(NamedTuple):
     """Some neighbouring rows or columns."""

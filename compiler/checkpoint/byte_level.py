@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from llmc.errors import LlmcError
+from llmc.errors import LlmcError, explained
 from llmc.files import read_json, read_text
 
 # How GLM-4 and Llama 3 cut text into words. Qwen's differs only in taking digits one at a time.
@@ -43,10 +43,8 @@ def read_tiktoken(path: Path) -> Tokenizer:
 def read_merges(vocabulary: Path, merges: Path, qwen: bool) -> Tokenizer:
     lines = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
     ids = read_json(vocabulary)
-    try:
+    with explained(lambda error: f"{merges} does not fit {vocabulary.name} ({error}). Download both again."):
         model = models.BPE(ids, [(left, right) for left, right in (line.split(" ") for line in lines)])
-    except Exception as error:  # tokenizers raises plain Exception
-        raise LlmcError(f"{merges} does not fit {vocabulary.name} ({error}). Download both again.") from error
     tokenizer = _byte_level(model, WORDS.replace("{1,3}", "") if qwen else None)
     if qwen:
         tokenizer.normalizer = normalizers.NFC()

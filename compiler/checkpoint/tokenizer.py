@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
 from llmc.compiler.checkpoint import byte_level
 from llmc.compiler.checkpoint.sentencepiece_model import SPACE, read_sentencepiece, spaces_decoder
 from llmc.compiler.checkpoint.source import Source
-from llmc.errors import LlmcError
+from llmc.errors import LlmcError, explained
 from llmc.files import parse, read_json, read_text
 
 # ChatGLM's code appends these to the file's tokens. ChatGLM2 and 3 spell two of them `sop` and `eop`, which would be
@@ -121,17 +121,16 @@ def _text(token: object) -> str | None:
 
 
 def _from_json(path: Path) -> Tokenizer:
-    text = read_text(path)
-    try:
-        return Tokenizer.from_str(text)
-    except BaseException as error:  # tokenizers raises plain Exception, and its panics are not even that
-        if isinstance(error, KeyboardInterrupt):
-            raise
+    def message(error: BaseException) -> str:
         model = read_json(path).get("model")
         kind = model.get("type") if isinstance(model, dict) else None
         known = kind in (None, "BPE", "Unigram", "WordPiece", "WordLevel")
         fault = f"is not a tokenizer that can be read ({error})" if known else f"has the unknown model type {kind!r}"
-        raise LlmcError(f"{path} {fault}. Use the tokenizer.json of the original checkpoint.") from error
+        return f"{path} {fault}. Use the tokenizer.json of the original checkpoint."
+
+    text = read_text(path)
+    with explained(message):
+        return Tokenizer.from_str(text)
 
 
 def _listed_tokens(source: Source, settings: dict[str, Any]) -> dict[int, _Added]:

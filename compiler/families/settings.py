@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self, TypeVar
 
 from llmc.errors import LlmcError
+from llmc.weight_specs import MAX_LAYERS
 
 Choice = TypeVar("Choice")
 # Far more than any model has. Something is made for each of these, so a damaged count would use up the memory.
-_MOST = dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer"), 1 << 10)
+_MOST = dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer"), MAX_LAYERS)
 _MOST |= dict.fromkeys(("hidden_size", "n_embd", "head_dim", "kv_channels"), 1 << 17)
 _MOST |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "n_head"), 1 << 12)
 _MOST |= dict.fromkeys(("model_max_length", "max_seq_length"), 10**31)  # transformers writes 1e30 for no limit

@@ -11,7 +11,7 @@ from llmc.compiler.checkpoint.pooling import PooledCheckpoint
 from llmc.compiler.checkpoint.source import Source
 from llmc.compiler.checkpoint.tokenizer import named_tokens
 from llmc.compiler.gen_config.text import TextFiles, own_template
-from llmc.errors import LlmcError
+from llmc.errors import LlmcError, explained
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,6 @@ def _word_pieces(source: Source, settings: dict[str, Any]) -> Tokenizer | None:
         "lowercase": settings.get("do_lower_case", True),
     }
     options["handle_chinese_chars"] = settings.get("tokenize_chinese_chars", True)
-    try:
+    with explained(lambda error: f"cannot read {path} as BERT's vocabulary: {error}."):
         made = BertWordPieceTokenizer(str(path), **options)
-    except Exception as error:  # tokenizers raises plain Exception
-        raise LlmcError(f"cannot read {path} as BERT's vocabulary: {error}.") from error
     return Tokenizer.from_str(made.to_str())

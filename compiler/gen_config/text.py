@@ -15,7 +15,7 @@ from llmc.config import TEMPLATE_FILE, TOKENIZER_FILE
 from llmc.conv_templates import render
 from llmc.conv_templates.mlc import Conversation
 from llmc.conv_templates.named import ALIASES, Template, choose_template, stated_template, with_tool_use
-from llmc.errors import LlmcError
+from llmc.errors import LlmcError, explained
 from llmc.files import parse, read_text, replacing
 
 log = logging.getLogger(__name__)
@@ -163,12 +163,10 @@ def _prove_tokenizer(tokenizer: Tokenizer, name: str, vocab_size: int) -> None:
         raise LlmcError(
             f"the tokenizer of {name} has {size} tokens, and the model's vocab_size is {vocab_size}. {remedy}"
         )
-    try:
+    with explained(lambda error: f"the tokenizer of {name} fails on plain text: {error}. {remedy}"):
         for message in _SAMPLE:
             ids = tokenizer.encode(message["content"], add_special_tokens=False).ids
         again = tokenizer.decode(ids)
-    except Exception as error:  # tokenizers raises plain Exception
-        raise LlmcError(f"the tokenizer of {name} fails on plain text: {error}. {remedy}") from error
     if not ids:
         raise LlmcError(f"the tokenizer of {name} turns {_QUESTION!r} into no tokens at all. {remedy}")
     if again.strip() != _QUESTION:

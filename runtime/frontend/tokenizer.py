@@ -12,7 +12,7 @@ from pathlib import Path
 import tokenizers
 
 from llmc.config import TOKENIZER_FILE
-from llmc.errors import LlmcError
+from llmc.errors import explained
 from llmc.files import read_text
 from llmc.runtime.frontend.text_stream import TextStream
 from llmc.runtime.messages.request import RequestError
@@ -172,12 +172,8 @@ class FileTokenizer(Tokenizer):
     @staticmethod
     def _read(path: Path) -> tokenizers.Tokenizer:
         text = read_text(path)
-        try:
+        with explained(lambda error: f"cannot load {path}: {error}. Run `llmc gen_config` again."):
             inner = tokenizers.Tokenizer.from_str(text)
-        except BaseException as error:  # tokenizers raises plain Exception, and its panics are not even that
-            if isinstance(error, KeyboardInterrupt | SystemExit):
-                raise
-            raise LlmcError(f"cannot load {path}: {error}. Run `llmc gen_config` again.") from error
         inner.no_truncation()
         inner.no_padding()
         return inner
