@@ -182,13 +182,13 @@ def main() -> None:
 
     arch = choose_target("cpu", args.arch).arch
     built = {Path(model).name: build(model, args.quantization, arch, args.output) for model in args.models}
-    print(f"{'model':24}{'case':10}{'llmc tok/s':>11}{'llama.cpp':>11}{'ratio':>8}   rounds")
+    print(f"{'model':32}{'case':10}{'llmc tok/s':>11}{'llama.cpp':>11}{'ratio':>8}   rounds")
     results: dict[str, dict[str, dict[str, float]]] = {name: {} for name in built}
 
     def report(name: str, case: str, row: dict[str, float]) -> None:
         results[name][case] = row
         rates = "{llmc:11.1f}{peer:11.1f}{ratio:7.2f}x   {lowest:.2f} to {highest:.2f}".format(**row)
-        print(f"{name:24}{case:10}{rates}", flush=True)
+        print(f"{name:32}{case:10}{rates}", flush=True)
 
     for name, (library, gguf) in built.items():
         if timed := [case for case in args.cases if case in CASES]:
