@@ -15,6 +15,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 from huggingface_hub import snapshot_download
 
 from benchmarks.served import served
@@ -44,6 +45,7 @@ PIECES = ["the", " The", "isn't", " I'LL", "CamelCase", "1234567", " ", "   ", "
 PIECES += ["=>", " $", "café", "e\u0301", "你好", "こんにちは", "Привет", "مرحبا", "नमस्ते", "🙂", "👩‍🚀", "\u00a0", "²"]
 TYPES = ["F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K_S", "Q3_K_M"]
 TYPES += ["Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"]
+FORGETFUL = ("Q4_1", "Q2_K", "Q3_K_S")  # SmolLM2-135M no longer names France's capital, in llama.cpp too
 
 
 @pytest.fixture(scope="module")
@@ -138,9 +140,14 @@ def test_smollm_is_served_with_the_logprobs_of_its_dequantized_weights(llama, sm
     monkeypatch.setenv("LLMC_HOME", os.environ.get("LLMC_HOME", str(tmp_path / "cache")))
     with served(file, "--device", "cpu") as server:
         question = [{"role": "user", "content": "What is the capital of France?"}]
-        answer = server.post("/v1/chat/completions", messages=question, temperature=0, max_tokens=16)
+        answer = server.post("/v1/chat/completions", messages=question, temperature=0, max_tokens=16, logprobs=True)
         scored = server.post("/v1/completions", prompt=tiny.TEXT, echo=True, logprobs=0, max_tokens=0)
-    assert "Paris" in answer["choices"][0]["message"]["content"]
+    assert "Paris" in answer["choices"][0]["message"]["content"] or kind in FORGETFUL
+    tokenizer = transformers.AutoTokenizer.from_pretrained(whole.with_name("checkpoint"))
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    expected = torch.tensor(tiny.reference_logits(model, prompt)[-1]).log_softmax(0)
+    (first,) = tokenizer.encode(answer["choices"][0]["logprobs"]["content"][0]["token"])
+    assert answer["usage"]["prompt_tokens"] == len(prompt) and expected[first] > expected.max() - 0.2
     tokens = llama.Llama(str(file), vocab_only=True, verbose=False).tokenize(tiny.TEXT.encode())
 
     def logprobs():
