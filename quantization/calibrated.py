@@ -22,18 +22,7 @@ DAMPING = 0.05  # of H's mean diagonal: directions that the sample text missed a
 SWEEPS = 2
 _BLOCK = 128  # columns between updates of all later ones
 _TRIMS = (-0.3, 0.0, 0.3, 0.6)  # steps cut from each end of a group's range
-_OVERSHOOTS = (
-    -1.25,
-    -1.0,
-    -0.75,
-    -0.5,
-    -0.25,
-    0.0,
-    0.25,
-    0.5,
-    0.75,
-    1.0,
-)  # steps that a group's peak lies past the end
+_OVERSHOOTS = [quarters / 4 for quarters in range(-5, 5)]  # steps that a group's peak lies past the end
 _GRID_WEIGHTS = {"cpu": 1 << 17, "cuda": 1 << 24}  # whose grids are searched at once: a CPU's cache holds so many
 
 

@@ -43,6 +43,7 @@ class PooledCheckpoint:
         self._source, self._config = source, config
         source.fetch(_MODEL_FILE, _TRANSFORMER_FILE, "tokenizer_config.json", TEMPLATE_FILE)
         self._model, self._transformer = self._settings(_MODEL_FILE), self._settings(_TRANSFORMER_FILE)
+        self._tokenizer = self._settings("tokenizer_config.json")
         self._model.choice("model_type", "SentenceTransformer", "CrossEncoder")
         self._transformer.choice("transformer_task", "feature-extraction", "sequence-classification", "text-generation")
         for key in (key for key in ("query_length", "document_length", "query_expansion") if key in self._transformer):
@@ -94,7 +95,7 @@ class PooledCheckpoint:
         described = describe(self._config, None, model_type)
         is_encoder = described.model_type in ENCODER_TYPES
         most = bert.positions(described.text) if is_encoder else described.context_window_size
-        stated = self._settings("tokenizer_config.json").count("model_max_length", most)
+        stated = self._tokenizer.count("model_max_length", most)
         return min(most, self._transformer.count("max_seq_length", stated))
 
     def _read_modules(self) -> None:
@@ -196,7 +197,7 @@ class PooledCheckpoint:
         return {"prompts": prompts, "default_prompt": default, "template": self._template()}
 
     def _tokenizer_fields(self) -> dict[str, Any]:
-        settings = self._settings("tokenizer_config.json").values
+        settings = self._tokenizer.values
         if settings.get("truncation_side") == "left":
             log.warning("Note: this tokenizer truncates a text's start. llmc truncates its end, when a request asks.")
         if "model_input_names" in settings:
@@ -212,7 +213,7 @@ class PooledCheckpoint:
             templated = "message" in modalities
         else:  # a classifier as transformers saves it, whose template may be written for reranking
             path = self._source.find(TEMPLATE_FILE)
-            text = read_text(path) if path else str(self._source.json("tokenizer_config.json").get("chat_template"))
+            text = read_text(path) if path else str(self._tokenizer.values.get("chat_template"))
             templated = any(f"{quote}document{quote}" in text for quote in "'\"")
         in_parts = modalities.section("message").values.get("format") == "structured"
         variables = processing.section("chat_template").values

@@ -86,9 +86,8 @@ class Moments:
                 self.stream[start:done] = captured["stream"]
                 sizes = _energies(captured["stream"]) + 1e-30
                 for output in self._input_shares:
-                    self._input_shares[output] += float((_energies(captured[output.name]) / sizes).sum()) / len(
-                        self.stream
-                    )
+                    shares = _energies(captured[output.name]) / sizes
+                    self._input_shares[output] += float(shares.sum()) / len(self.stream)
                 yield captured
 
 

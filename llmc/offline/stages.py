@@ -20,7 +20,7 @@ from llmc.quantization.schemes import weight_format
 
 def is_divisible(arch: Architecture) -> bool:
     """Whether a layer gets nothing from the rest of the model but the residual stream."""
-    return not arch.layer_inputs and all(arch.kv_source(index) == index for index in range(arch.num_layers))
+    return not (arch.layer_inputs or arch.shares_kv)
 
 
 def stages(arch: Architecture) -> Iterator[range]:
