@@ -1,7 +1,7 @@
 """The shape and maths of a decoder, in terms that belong to no model family.
 
-A layer is a mixer, which combines tokens, and a feed-forward block. Each kind of either has a spec here, which lists
-its weights, and a file in compiler/nn, which computes it.
+A layer is a mixer, which combines tokens, and a feed-forward block. Each kind of either has a spec, which lists its
+weights, and a file in compiler/nn, which computes it. The specs are here, in recurrent.py and in latent_attention.py.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -91,8 +91,8 @@ def assert_as_close_as_rounding_allows(executor, reference, dtype, int8_inputs=F
     with rounding(reference, getattr(torch, dtype), int8_inputs):
         _, rounded = compare(executor, reference, **options)
     errors, yardstick = token_errors(ours, exact), token_errors(rounded, exact)
-    assert errors.mean() < 2 * yardstick.mean() + 1e-5
-    assert errors.max() < 2 * yardstick.max() + 1e-4
+    assert errors.mean() < 2 * yardstick.mean() + 1e-5, (errors.mean(), yardstick.mean())
+    assert errors.max() < 2 * yardstick.max() + 1e-4, (errors.max(), yardstick.max())
 
 
 def routers(model):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from llmc.architecture import Architecture, LayerSpec
-from llmc.compiler.families import experts, glm4_moe, llama, recurrent
+from llmc.compiler.families import experts, glm4_moe, llama
 from llmc.compiler.families.family import Family, Layout, WeightMap
 from llmc.compiler.families.rope import read_rope, yarn_score_factor
 from llmc.compiler.families.settings import Settings
@@ -40,7 +40,7 @@ def _read_deepseek(config: Settings, context: int) -> Architecture:
 def _read_glm(config: Settings, context: int) -> Architecture:
     dense = config.count("first_k_dense_replace", 1, least=0)
     default = ["dense" if layer < dense else "sparse" for layer in range(config.count("num_hidden_layers"))]
-    types = recurrent.layer_types(config, default, "dense", "sparse", key="mlp_layer_types")
+    types = llama.read_layer_types(config, default, "dense", "sparse", key="mlp_layer_types")
     return _read(config, context, [name == "dense" for name in types])
 
 

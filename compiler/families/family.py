@@ -60,6 +60,8 @@ class Family:
     keys: Mapping[str, str] = field(default_factory=dict)  # its own names for Llama's config keys
     honours: tuple[str, ...] = ()  # keys that `read` implements, and that other families refuse; see registry.py
     weights_for: Callable[[Settings], WeightMap] | None = None  # replaces `weights`, if they depend on the config
+    # For a wrapper of several text models: their families by text_config.model_type. The first is the default.
+    text_families: Mapping[str, "Family"] = field(default_factory=dict)
 
     def key(self, llama_key: str) -> str:
         return self.keys.get(llama_key, llama_key)

@@ -60,7 +60,8 @@ def _beside_experts(config: Settings, mlp: Mlp) -> Experts:
 def _read(config: Settings, context: int) -> Architecture:
     config.choice("use_bidirectional_attention", None, "vision")
     activation = llama.ACTIVATIONS[config.choice("hidden_activation", "gelu_pytorch_tanh", "gelu_new", "silu")]
-    windows = (*llama.read_windows(config, lambda layer: (layer + 1) % 6 != 0)[:-1], 0)  # transformers makes it full
+    # The last layer sees the whole context whatever the config says, as in transformers.
+    windows = (*llama.read_windows(config, lambda layer: (layer + 1) % 6 != 0)[:-1], 0)
     first_shared, layers = len(windows) - config.count("num_kv_shared_layers", 0, least=0), []
     for layer, window in enumerate(windows):
         doubled = layer >= first_shared and config.flag("use_double_wide_mlp", False)

@@ -37,7 +37,8 @@ def _read(config: Settings, context: int) -> Architecture:
     if config.count("num_local_experts", least=0):
         feed_forward = experts.read_experts(config, llama.read_mlp(config), normalized=True, shared=shared)
     default = ["linear_attention"] * config.count("num_hidden_layers")
-    types = recurrent.layer_types(config, default, "linear_attention", "full_attention")
+    key = "layer_types" if "layer_types" in config else "layers_block_type"
+    types = llama.read_layer_types(config, default, "linear_attention", "full_attention", key=key)
     mixers = [attention if name == "full_attention" else _read_mamba(config) for name in types]
     return granite.read_decoder(config, [LayerSpec(mixer=mixer, feed_forward=feed_forward) for mixer in mixers])
 

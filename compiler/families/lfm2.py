@@ -28,7 +28,7 @@ def _read(config: Settings, context: int) -> Architecture:
     taps, bias = config.count("conv_L_cache", 3), config.flag("conv_bias", False)
     conv = ShortConv(channels=config.count("hidden_size"), taps=taps, bias=bias)
     attention, mlp = llama.read_attention(config, context, qk_norm=True), Mlp(intermediate_size=_mlp_width(config))
-    types = recurrent.layer_types(config, default, "conv", "full_attention")
+    types = llama.read_layer_types(config, default, "conv", "full_attention")
     specs = [LayerSpec(mixer=conv if name == "conv" else attention, feed_forward=mlp) for name in types]
     tied = config.flag("tie_embedding", config.flag("tie_word_embeddings", True))
     update = {"norm_eps": config.number("norm_eps", 1e-5), "tied_embeddings": tied}
@@ -54,4 +54,5 @@ _WEIGHTS = WeightMap(
     },
     layouts={"conv": lambda mixer: recurrent.conv_layout(np.arange(mixer.channels), mixer.taps)},
 )
-LFM2 = Family(_read, _WEIGHTS, {"max_position_embeddings": 128000, "rope_theta": 1e6, "block_ffn_dim_multiplier": 1.0})
+_DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 1e6, "block_ffn_dim_multiplier": 1.0}
+LFM2 = Family(_read, _WEIGHTS, _DEFAULTS | {"num_key_value_heads": 8})

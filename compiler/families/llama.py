@@ -71,6 +71,17 @@ def read_llama_like(
     return read_decoder(config, layers)
 
 
+def read_layer_types(config: Settings, default: list[str], *known: str, key: str = "layer_types") -> list[str]:
+    """Each layer's, which must be one of `known`. Older configs' names are replaced by those of today."""
+    types = config.values.get(key) or default
+    if not isinstance(types, list) or len(types) != config.count("num_hidden_layers", len(default)):
+        config.malformed(key, "a list with a name for each of num_hidden_layers")
+    types = [{"mamba": "linear_attention", "attention": "full_attention"}.get(str(name), name) for name in types]
+    if any(name not in known for name in types):
+        config.refuse(key, f"It implements {', '.join(known)}.")
+    return types
+
+
 def read_windows(config: Settings, slides: Callable[[int], bool]) -> tuple[int, ...]:
     """Each layer's window, or 0. `layer_types` says which have one; in configs without it, `slides` does."""
     layers = range(config.count("num_hidden_layers"))

@@ -58,7 +58,7 @@ def _read(config: Settings, context: int) -> Architecture:
     if not isinstance(pattern, str) or set(pattern) - _LETTERS.keys():
         config.malformed("hybrid_override_pattern", "a string of M, *, - and E")
     listed = config.values[key] if isinstance(config.values.get(key), list) else [_LETTERS[mark] for mark in pattern]
-    types = recurrent.layer_types(config, listed, *_LETTERS.values(), key=key)
+    types = llama.read_layer_types(config, listed, *_LETTERS.values(), key=key)
     decoder = llama.read_decoder(config, [_read_layer(config, context, name) for name in types])
     return decoder.model_copy(update={"norm_eps": config.number("layer_norm_epsilon", 1e-5)})
 
@@ -84,4 +84,5 @@ _WEIGHTS = WeightMap(
     fused=FusedExperts({"experts.up": "mixer.experts.up_proj", "experts.down": "mixer.experts.down_proj"}),
     left_out={"mtp.": MTP_LAYERS},
 )
-NEMOTRON_H = Family(_read, _WEIGHTS, {"max_position_embeddings": 4096, "head_dim": 128}, honours=experts.COUNT_KEYS)
+_DEFAULTS = {"max_position_embeddings": 4096, "head_dim": 128, "num_key_value_heads": 8}
+NEMOTRON_H = Family(_read, _WEIGHTS, _DEFAULTS, honours=experts.COUNT_KEYS)

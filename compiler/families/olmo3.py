@@ -17,6 +17,7 @@ def _read(config: Settings, context: int) -> Architecture:
     if "rope_scaling" in config:  # it is for the full layers only
         full = config.section("rope_scaling").with_defaults(**full.values)
     full_rope = read_rope(config, head_dim, context, full)
+    # An older config's rope_theta is for both kinds of layer, although transformers 5 gives it only to the full ones.
     window_rope = read_rope(config, head_dim, context, by_layer.section("sliding_attention"))
     bias, mlp, layers = config.flag("attention_bias", False), llama.read_mlp(config), []
     for window in llama.read_windows(config, lambda layer: (layer + 1) % 4 != 0):

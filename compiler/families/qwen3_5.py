@@ -29,7 +29,7 @@ def _read(config: Settings, context: int, feed_forward: Callable[[int], FeedForw
     delta_net = GatedDeltaNet.model_validate({field: config.count(f"linear_{key}") for field, key in sizes.items()})
     period, layers = config.count("full_attention_interval", 4), range(config.count("num_hidden_layers"))
     default = ["linear_attention" if (layer + 1) % period else "full_attention" for layer in layers]
-    types = recurrent.layer_types(config, default, "linear_attention", "full_attention")
+    types = llama.read_layer_types(config, default, "linear_attention", "full_attention")
     mixers = [attention if name == "full_attention" else delta_net for name in types]
     return llama.read_decoder(config, [LayerSpec(mixer=mixers[n], feed_forward=feed_forward(n)) for n in layers])
 
@@ -94,7 +94,7 @@ _NEXT_WEIGHTS = replace(
     layer={**_WEIGHTS.layer, "recurrent.in": ("linear_attn.in_proj_qkvz", "linear_attn.in_proj_ba")},
     layouts={**_WEIGHTS.layouts, "recurrent.in": _interleaved_input},
 )
-_DEFAULTS = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
-QWEN3_5 = Family(_read_dense, _WEIGHTS, _DEFAULTS)
+_DEFAULTS = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25, "num_key_value_heads": 2}
+QWEN3_5 = Family(_read_dense, _WEIGHTS, _DEFAULTS | {"num_key_value_heads": 4})
 QWEN3_5_MOE = Family(_read_experts, _WEIGHTS, _DEFAULTS, honours=experts.COUNT_KEYS)
 QWEN3_NEXT = Family(_read_next, _NEXT_WEIGHTS, _DEFAULTS, honours=experts.COUNT_KEYS)

@@ -1,4 +1,4 @@
-"""What the families with recurrent layers share: their layers' types, and how checkpoints lay those layers out."""
+"""What the families with recurrent layers share: those layers' configs, and how checkpoints lay them out."""
 
 import math
 from collections.abc import Mapping
@@ -10,17 +10,6 @@ from llmc.abi import CONV_TAPS
 from llmc.compiler.families.family import Layout
 from llmc.compiler.families.settings import Settings
 from llmc.recurrent import Mamba2, Recurrent
-
-
-def layer_types(config: Settings, default: list[str], *known: str, key: str = "layer_types") -> list[str]:
-    """Each layer's, which must be one of `known`. Older configs' names are replaced by those of today."""
-    types = config.values.get(key) or default
-    if not isinstance(types, list) or len(types) != config.count("num_hidden_layers", len(default)):
-        config.malformed(key, "a list with a name for each of num_hidden_layers")
-    types = [{"mamba": "linear_attention", "attention": "full_attention"}.get(str(name), name) for name in types]
-    if any(name not in known for name in types):
-        config.refuse(key, f"It implements {', '.join(known)}.")
-    return types
 
 
 def conv_layout(channels: np.ndarray, taps: int = CONV_TAPS) -> Layout:

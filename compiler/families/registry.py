@@ -81,7 +81,7 @@ FAMILIES = {
     "granitemoehybrid": granite_hybrid.GRANITE_HYBRID,
     "lfm2": lfm2.LFM2,
     "ministral3": ministral3.MINISTRAL3,
-    "mistral3": ministral3.MINISTRAL3,
+    "mistral3": ministral3.MISTRAL3,
     "olmo3": olmo3.OLMO3,
     **dict.fromkeys(ENCODER_TYPES, bert.BERT),
 }
@@ -145,6 +145,8 @@ def describe(config: Settings, context: int | None = None, model_type: str | Non
         raise LlmcError(f"{config.source}: llmc {fault}.\nIt runs {', '.join(FAMILIES | VISION_FAMILIES)}.")
     family = FAMILIES[model_type]
     text = config.section("text_config") if "text_config" in config else config
+    if family.text_families:
+        family = family.text_families[text.choice("model_type", *family.text_families)]
     outer = {key: config.values[key] for key in ["tie_word_embeddings"] if key in config}  # transformers goes by it
     text = replace(text, values={**family.defaults, **text.values, **outer, "model_type": model_type})
     for key, neutral in _NEUTRAL.items():

@@ -132,7 +132,7 @@ class Scheduler:
     def reserve(self, sequence: Sequence, count: int) -> int:
         """Make room for up to so many draft tokens after a decoding sequence's text, and say for how many."""
         end = sequence.computed + min(count, sequence.room_for_drafts)
-        return self._cache.reserve_some(sequence, end, spare=len(self.running)) - sequence.computed
+        return self._cache.reserve_drafts(sequence, end, spare=len(self.running)) - sequence.computed
 
     def add_draft_tokens(self, batch: Batch, sequence: Sequence, draft_tokens: list[tuple[int, int]]) -> None:
         """(token, parent) for which room is reserved. The batch must be recorded before the next is scheduled."""

@@ -34,9 +34,8 @@ class Sequence:
         self.seq_index = NO_INDEX
         self.owes_history = False
         self.restore = NO_SNAPSHOT  # the snapshot that its first span starts from
-        self.snapshots: list[
-            tuple[Snapshot, bool]
-        ] = []  # of its submitted spans, and whether each is likely to be used
+        # Those of its submitted spans, and whether each is likely to be used.
+        self.snapshots: list[tuple[Snapshot, bool]] = []
         self.hold([], 0)
 
     # These two are made on first use, so that the choices in a long queue share their request's prompt and bias.

@@ -161,6 +161,8 @@ def test_a_hybrids_unquantized_gates_leave_the_rest_of_their_matrix_in_fp8(build
     source = foreign.save(
         tmp_path / "in", model.config.to_dict() | {"dtype": "float16", "quantization_config": packing}, tensors
     )
+    for weight in (weight for weight in model.parameters() if weight.ndim == 2):
+        weight.data = weight.data.half().float()  # as a float16 checkpoint's are once they are dequantized
     with foreign.built_from(build, source, device=device, shards=2).executor() as executor:
         parity.assert_as_close_as_rounding_allows(executor, model, "float16")
     format = read_config(str(source), None).quantization

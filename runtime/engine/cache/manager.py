@@ -134,6 +134,12 @@ class CacheManager:
             sequence.capacity = min(map(len, sequence.tables)) * PAGE_TOKENS
         return tokens
 
+    def reserve_drafts(self, sequence: Sequence, tokens: int, spare: int) -> int:
+        """As `reserve_some`, where the last of the tokens are drafts."""
+        if self._snapshots:
+            tokens = min(tokens, Snapshots.drafts_end(sequence))
+        return self.reserve_some(sequence, tokens, spare)
+
     def commit(self, sequence: Sequence) -> None:
         """Publish its whole pages, and free those behind a window. Not between scheduling a step and submitting it.
 

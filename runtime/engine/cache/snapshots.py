@@ -26,6 +26,11 @@ class Snapshots:
         """Where its prompt's last snapshot goes."""
         return max(0, sequence.prompt_length - UNSTABLE_TOKENS) // PAGE_TOKENS * PAGE_TOKENS
 
+    @staticmethod
+    def drafts_end(sequence: Sequence) -> int:
+        """Draft tokens stop short of the next border, since a step's snapshots are placed before it gets them."""
+        return (sequence.computed // INTERVAL + 1) * INTERVAL - 1
+
     def latest(self, sequence: Sequence, pages: int) -> int:
         """The longest prefix of up to so many pages that has one."""
         while pages and self._pool.find(sequence.digests[pages - 1]) is None:

@@ -1,10 +1,12 @@
 """Hybrids, Gemma 4, latent attention, Mistral 3 and Olmo 3, in their releases' layouts against transformers."""
 
+import copy
 import json
 import logging
 import random
 
 import pytest
+import transformers
 
 from llmc.compiler.convert.weights import convert_weight
 from llmc.compiler.gen_config.config import read_config
@@ -75,6 +77,20 @@ def test_calibrating_beats_the_scheme_without_data(build, tmp_path, case):
         return json.loads(llmc(f"eval {tmp_path / scheme} {scoring}").stdout)["kl"]
 
     assert divergence("q4f16_cal", f"--calibration-text {text}") < divergence("q4f16_1")
+
+
+@pytest.mark.parametrize("inner", [{"model_type": "ministral3"}, {"model_type": "mistral"}, {}])
+def test_mistral3_has_the_defaults_of_its_text_model(tmp_path, inner):
+    def architecture(config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return read_config(str(tmp_path), "q0f32").architecture
+
+    tiny.save_tokenizer(tmp_path)
+    sparse = {"text_config": tiny.SHAPE | inner, "tie_word_embeddings": False}
+    filled = transformers.Mistral3Config(**copy.deepcopy(sparse)).text_config.to_dict()
+    assert architecture(sparse | {"model_type": "mistral3"}) == architecture(filled)
+    with pytest.raises(LlmcError, match="helium"):
+        architecture({"model_type": "mistral3", "text_config": tiny.SHAPE | {"model_type": "helium"}})
 
 
 def test_older_olmo_configs_scale_rope_only_in_full_layers(tmp_path):

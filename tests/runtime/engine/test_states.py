@@ -111,6 +111,22 @@ def test_ngram_drafts_that_are_partly_accepted_and_then_missing(executor):
     assert any(earlier and not later for earlier, later in itertools.pairwise(drafted))
 
 
+def test_accepted_drafts_skip_no_snapshot(executor):
+    request, started = EngineRequest(0, text(240), 290, SAMPLED), []
+    answer = alone(executor, request)
+    proposer = PartlyRight({}, 0)
+    proposer.look_up = lambda sequence, depth: [
+        [Candidate(token, 0.99)] for token, _ in answer[len(sequence.tokens) - 240 :][:depth]
+    ]
+    speculator = Speculator(proposer, executor.limits, draft_length=5, graphs=executor.graphs)
+    engine = Engine(executor, speculator=speculator, on_start=started.extend)
+    assert_same(executor, run(engine, [request])[0], answer)
+    assert engine.scheduler.stats.accepted_tokens > 200
+    later = EngineRequest(1, [*request.prompt, *(token for token, _ in answer), 7], 4, SAMPLED)
+    assert_same(executor, run(engine, [later])[1], alone(executor, later))
+    assert started[1] == (1, 512)
+
+
 def test_a_changed_prompt_and_a_longer_one_reuse_only_what_they_share(executor):
     first, started = text(700), []
     prompts = [first, [*first[:350], first[350] ^ 1, *first[351:]], first + text(20, 1), [*first[:350], 9]]

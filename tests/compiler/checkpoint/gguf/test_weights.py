@@ -1,5 +1,7 @@
 """A GGUF file's families and block types, against transformers and the gguf package."""
 
+import dataclasses
+
 import gguf
 import numpy as np
 import pytest
@@ -83,13 +85,29 @@ def test_a_wider_format_holds_the_same_values(kind):
             np.testing.assert_array_equal(wider.dequantized(), matrix.dequantized(), str(format))
 
 
+def in_float16(kind, blocks, values):
+    """gguf's values, as they are dequantized with a scale, a zero and an offset in float16 (see cuda/matrix.cuh)."""
+
+    def rounded(array):
+        return array.astype(np.float16).astype(np.float32)
+
+    exact = read_blocks(kind, blocks.reshape(-1, blocks.shape[-1]))
+    weights = dataclasses.replace(exact, scales=rounded(exact.scales), zeros=None).dequantized()
+    if exact.zeros is not None:
+        weights += rounded((exact.middle - rounded(exact.zeros)) * rounded(exact.scales)).repeat(exact.group, 1)
+    weights = rounded(weights).reshape(values.shape)
+    assert np.linalg.norm(weights - values) < 2**-10 * np.linalg.norm(values)
+    return weights
+
+
 def quantized_qwen(path, kinds, model_type="qwen3", **shape):
-    """`kinds` has a type for the tensors whose names end so. The model gets the values that gguf reads."""
+    """`kinds` has a type for the tensors whose names end so. The model gets their values."""
     model, rng, changed = tiny.tiny_model(model_type, **WIDE, head_dim=32, **shape), np.random.default_rng(0), {}
     family = model_type.replace("_", "")
     for name, array in ggufs.tensors_of(model, family).items():
         if kind := next((kind for end, kind in kinds.items() if name.endswith(f"{end}.weight")), None):
             changed[name], values = ggufs.random_blocks(kind, array.shape, rng, array.std())
+            values = in_float16(kind, changed[name][0], values)
             if "_exps" in name:  # this array is a copy
                 experts = model.model.layers[int(name.split(".")[1])].mlp.experts
                 array = (experts.down_proj if "down" in name else experts.gate_up_proj.chunk(2, 1)["up" in name]).data
