@@ -173,7 +173,7 @@ async def measure(client: EngineClient, rounds: int) -> list[Json]:
 async def serve_and_measure(checkpoint: Path, rounds: int) -> list[Json]:
     sizes = {"max_total_seq_length": CONTEXT, "max_num_sequence": 128}
     deployment = prepare(checkpoint, device="cpu", quantization="q0f32", random_weights=True, overrides=sizes)
-    client = EngineClient(EngineProcess(), deployment, EngineSettings())
+    client = EngineClient([EngineProcess()], deployment, EngineSettings())
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(client.close)
         return await measure(client, rounds)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -73,8 +74,12 @@ def compile_library(
     overrides: Mapping[str, Any] | None = None,
     capture: str = "",
     dump: Path | None = None,
+    shown: bool = False,
 ) -> Metadata:
-    """`step` also returns the activations whose names match `capture`: matrices' inputs, and routers' logits."""
+    """`step` also returns the activations whose names match `capture`: matrices' inputs, and routers' logits.
+
+    `shown` shows the progress.
+    """
     if output.is_dir():
         raise LlmcError(f"{output} is a folder. Give -o the name of a file, such as {output / 'lib.so'}.")
     if output.exists() and not output.is_file():  # the library is renamed into place, which would destroy it
@@ -92,10 +97,12 @@ def compile_library(
         if isinstance(config, ModelConfig):  # heads run on their model's kernels
             dtype, store = config.quantization.dtype, build.ObjectStore(target, folder)
             unused = _unused_operations(module)
-            kernels = build.build_objects(target, dtype, _head_shapes(module), store, unused, _formats(metadata))
+            kernels = build.build_objects(target, dtype, _head_shapes(module), store, unused, _formats(metadata), shown)
             objects = [*kernels, build_generated(target, dtype, store), *objects]
         if dump:
             (dump / "metadata.json").write_text(metadata.model_dump_json(indent=1), encoding="utf-8")
+        if shown:
+            print("Building the program, and linking", file=sys.stderr)
         module = pipeline.run(pipeline.LOWERING, module, dump)
         # The VM looks for our kernels in the library of the program's TIR functions, so there has to be one.
         module["llmc_anchor"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "llmc_anchor")

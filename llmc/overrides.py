@@ -31,8 +31,10 @@ _ALIASES = {"max_total_sequence_length": "max_total_seq_length"}
 def parse_overrides(given: str | Mapping[str, Any] | None, keys: Collection[str]) -> dict[str, Any]:
     """The values of `keys` that were given: whole numbers from 1, but for a share and a dtype."""
     values, readers = {}, {"gpu_memory_utilization": _share, "kv_cache_dtype": _cache_dtype}
-    for key, text in _pairs(given or {}):
+    for key, text in override_pairs(given or {}):
         key = _ALIASES.get(key, key)
+        if "=" in text:
+            raise LlmcError(f"the override {key} cannot be {text!r}. Separate overrides with semicolons.")
         if key in keys and (key, text) != ("spec_draft_length", "0"):  # which is the default
             values[key] = readers.get(key, _count)(key, text)
         elif key in _MEANINGLESS:
@@ -47,7 +49,7 @@ def parse_overrides(given: str | Mapping[str, Any] | None, keys: Collection[str]
     return values
 
 
-def _pairs(given: str | Mapping[str, Any]) -> list[tuple[str, str]]:
+def override_pairs(given: str | Mapping[str, Any]) -> list[tuple[str, str]]:
     if not isinstance(given, str):
         return [(key, str(value)) for key, value in given.items()]
     parts = [part.strip() for part in given.split(";") if part.strip()]
@@ -59,8 +61,7 @@ def _pairs(given: str | Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def _count(key: str, text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 11 and 0 < int(text) < 2**31):
-        hint = " Separate overrides with semicolons." if "=" in text else ""
-        raise LlmcError(f"the override {key} must be a whole number from 1 to {2**31 - 1}, not {text!r}.{hint}")
+        raise LlmcError(f"the override {key} must be a whole number from 1 to {2**31 - 1}, not {text!r}.")
     return int(text)
 
 

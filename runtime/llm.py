@@ -8,7 +8,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -91,7 +91,7 @@ class ClientThread:
             future.cancel()
 
     async def _open(self, deployment: Deployment, settings: EngineSettings) -> None:
-        self.client = EngineClient(EngineProcess(), deployment, settings)
+        self.client = EngineClient([EngineProcess() for _ in range(deployment.replicas)], deployment, settings)
         await self.client.open()
 
     async def _close(self) -> None:
@@ -135,6 +135,7 @@ class LLM:
         reasoning_parser: str | None = None,
         chat_template: str | Path | None = None,
         lora_modules: Mapping[str, str | Path] | None = None,
+        data_parallel_size: int = 1,
     ) -> None:
         if prefix_cache_mode not in ("radix", "disable"):
             raise LlmcError(f"prefix_cache_mode is {prefix_cache_mode!r}; choose radix or disable.")
@@ -153,6 +154,7 @@ class LLM:
             speculative_mode=speculative_mode,
             additional_models=additional_models,
             lora_modules=lora_modules,
+            data_parallel_size=data_parallel_size,
         )
         self._thread = ClientThread(deployment, EngineSettings(prefix_cache_mode == "radix", step_timeout, chat=chat))
         self._client = self._thread.client
@@ -168,17 +170,22 @@ class LLM:
         """Whether a message can have parts such as {"type": "image", "image": PATH_OR_PIL_IMAGE}."""
         return self._client.takes_images
 
-    def generate(self, prompts: Text | Sequence[Text], **options: Any) -> list[Output]:
-        """Continue a prompt, or each of a list. There are `n` outputs for each, in order."""
+    def generate(self, prompts: Text | Sequence[Text], *, return_errors: bool = False, **options: Any) -> list[Output]:
+        """Continue a prompt, or each of a list. There are `n` outputs for each, in order.
+
+        With `return_errors`, a prompt that is refused or fails raises nothing: its outputs have it as their `error`.
+        """
         given = _plain(prompts)
         many = isinstance(given, list) and not (given and isinstance(given[0], int))
-        return self._run([self._completion(prompt, options) for prompt in (given if many else [given])])
+        return self._run(self._completion, given if many else [given], options, return_errors)
 
-    def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> list[Output]:
-        """Answer a conversation, or each of a list. There are `n` outputs for each, in order."""
+    def chat(
+        self, messages: Messages | Sequence[Messages], *, return_errors: bool = False, **options: Any
+    ) -> list[Output]:
+        """Answer a conversation, or each of a list, as `generate` does prompts."""
         given = _plain(messages)
         many = isinstance(given, list) and not (given and isinstance(given[0], Mapping))
-        return self._run([self._chat(conversation, options) for conversation in (given if many else [given])])
+        return self._run(self._chat, given if many else [given], options, return_errors)
 
     def stream(self, prompt: Text | Messages, **options: Any) -> Iterator[Delta]:
         """Continue one prompt, or answer one conversation, token by token. Leaving the loop cancels the rest."""
@@ -246,8 +253,22 @@ class LLM:
         prepared = self._client.prepare_pooled(request, request.model)
         return vectors_of(self._thread.call(_updates(self._client, prepared)))
 
-    def _run(self, requests: list[PreparedRequest]) -> list[Output]:
-        outputs = self._thread.call(_gather(self._client, requests))
+    def _run(
+        self,
+        prepare: Callable[[object, dict[str, Any]], PreparedRequest],
+        prompts: list[Any],
+        options: dict[str, Any],
+        return_errors: bool,
+    ) -> list[Output]:
+        requests: list[PreparedRequest | RequestError] = []
+        for prompt in prompts:
+            try:
+                requests.append(prepare(prompt, options))
+            except RequestError as error:
+                if not return_errors or error.param in options.keys() - {"max_tokens"}:  # no one prompt's fault
+                    raise
+                requests.append(error)
+        outputs = self._thread.call(_gather(self._client, requests, options.get("n") or 1, return_errors))
         for index, output in enumerate(outputs):
             output.index = index
         return outputs
@@ -309,10 +330,23 @@ async def _unload(client: EngineClient, name: str) -> None:
     client.unload_adapter(name)
 
 
-async def _gather(client: EngineClient, requests: list[PreparedRequest]) -> list[Output]:
-    generations = [await _submit(client, prepared) for prepared in requests]
+async def _gather(
+    client: EngineClient, requests: list[PreparedRequest | RequestError], n: int, return_errors: bool
+) -> list[Output]:
+    started = [one if isinstance(one, RequestError) else await _submit(client, one) for one in requests]
+    outputs: list[Output] = []
     try:
-        return [output for generation in generations for output in await generation.outputs()]
+        for one in started:
+            try:
+                if isinstance(one, RequestError):
+                    raise one
+                outputs += await one.outputs()
+            except RequestError as error:
+                if not return_errors:
+                    raise
+                outputs += [Output(0, 0, error=error.with_traceback(None)) for _ in range(n)]
+        return outputs
     finally:
-        for generation in generations:
-            generation.cancel()
+        for one in started:
+            if isinstance(one, Generation):
+                one.cancel()

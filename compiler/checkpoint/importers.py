@@ -20,6 +20,7 @@ from llmc.weight_format import Bits, Dtype, WeightFormat
 
 _ANY_CASE = ("quant_method", "version", "format", "checkpoint_format", "backend")
 _MIXED = {"fp8": mixed_configs.fp8, "modelopt": mixed_configs.modelopt, "auto-round": mixed_configs.auto_round}
+METHODS = ("gptq", "awq", "compressed-tensors", "mxfp4", *_MIXED)
 
 
 def find_importer(source: Source, config: Settings) -> Importer | Mixed | None:
@@ -38,7 +39,7 @@ def find_importer(source: Source, config: Settings) -> Importer | Mixed | None:
         config.refuse(key or "quant_method", "It names no quant_method. Use the model's 16-bit checkpoint.")  # MLX, bnb
     names = {key: value.lower() for key, value in packing.values.items() if key in _ANY_CASE and isinstance(value, str)}
     packing = replace(packing, values={**packing.values, **names})
-    method = packing.choice("quant_method", "gptq", "awq", "compressed-tensors", "mxfp4", *_MIXED)
+    method = packing.choice("quant_method", *METHODS)
     stated = [
         part.values.get(key) for part in (config, config.section("text_config")) for key in ("dtype", "torch_dtype")
     ]

@@ -17,6 +17,7 @@ from llmc.compiler.kernels import cpu, cuda, header
 from llmc.compiler.kernels.sizes import Formats, HeadShape
 from llmc.compiler.kernels.tools import cxx, run_tool
 from llmc.files import cache_home, replacing
+from llmc.progress import tracked
 from llmc.targets import Target
 from llmc.weight_format import FP4, KERNEL_FORMATS, USUAL_FORMATS
 
@@ -115,10 +116,11 @@ def build_objects(
     store: ObjectStore,
     unused: tuple[str, ...] = (),
     formats: Formats = Formats(),  # noqa: B008
+    shown: bool = False,
 ) -> list[Path]:
     """The hand-written kernels, in the order in which to link them. Attention is compiled for each of `shapes`.
 
-    `unused` are the symbols of the optional operations to leave out.
+    `unused` are the symbols of the optional operations to leave out. `shown` shows the progress.
     """
     jobs = [
         (command, source)
@@ -142,7 +144,8 @@ def build_objects(
             return store.get(source.stem, inputs, functools.partial(compile_to, command, source))
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            return list(pool.map(build, *zip(*jobs, strict=True)))
+            objects = pool.map(build, *zip(*jobs, strict=True))
+            return list(tracked(objects, "Compiling kernels", len(jobs)) if shown else objects)
 
 
 def link(target: Target, objects: list[Path], output: Path) -> None:

@@ -15,6 +15,7 @@ from llmc.errors import ERROR_FILE_VARIABLE, LlmcError
 COMMANDS = (
     "serve",
     "chat",
+    "run_batch",
     "convert_weight",
     "gen_config",
     "compile",
@@ -23,6 +24,7 @@ COMMANDS = (
     "eval",
     "train_medusa",
     "worker",
+    "models",
     "doctor",
     "cache",
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import shlex
 import sys
 import time
@@ -38,6 +39,7 @@ HELP = f"""/help          show this
 /set k=v;k=v   set {", ".join(SETTINGS)}
 /stats         show the last answer's speed
 /exit          leave (or Ctrl-D). Ctrl-C stops an answer."""
+PASTE_SECONDS = 0.02  # nobody types a line sooner after the last
 # A model's text must not drive the terminal, so control characters other than tab and newline are dropped.
 PRINTABLE = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n")
 
@@ -135,6 +137,14 @@ class Session:
             self._stats = f"{len(arrivals)} tokens: the first after {arrivals[0] - asked:.2f} s, then {rate:.1f} tok/s"
 
 
+def _typed_message() -> str:
+    """Where the terminal does not mark a paste, lines that arrive together are one message."""
+    lines = [input(">>> ")]
+    while select.select([sys.stdin], [], [], PASTE_SECONDS)[0]:
+        lines.append(input())
+    return "\n".join(lines)
+
+
 @click.command("chat", cls=mlc_flags.Abbreviable, short_help="Talk to a model in the terminal.")
 @model_options
 @chat_options
@@ -161,11 +171,13 @@ def command(system: str | None, images: tuple[str, ...], prompt: str | None, set
             return session.answer(prompt)
         if interactive:
             with contextlib.suppress(ImportError):
-                import readline  # noqa: F401  (importing it gives `input` line editing and history)
+                import readline  # importing it gives `input` line editing and history
+
+                readline.parse_and_bind("set enable-bracketed-paste on")  # a paste then waits for Enter
             click.echo("Type a message, or /help.")
         while True:
             try:
-                line = input(">>> " if interactive else "")
+                line = _typed_message() if interactive else input()
             except EOFError:
                 return
             if line.strip() in ("/exit", "/quit"):

@@ -75,5 +75,5 @@ def command(
 
     from llmc.compiler.compile import compile_library
 
-    compile_library(config, target, output, sizes, dump=debug_dump)
+    compile_library(config, target, output, sizes, dump=debug_dump, shown=True)
     click.echo(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")

@@ -13,19 +13,26 @@ from llmc.errors import LlmcError
 class Abbreviable(click.Command):
     """Takes any start of a long option that fits only one, as argparse does."""
 
+    def abbreviable_options(self) -> list[click.Parameter]:
+        return list(self.params)
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        names = [name for param in self.get_params(ctx) for name in (*param.opts, *param.secondary_opts)]
+        return super().parse_args(ctx, self.spelt_out(ctx, args))
+
+    def spelt_out(self, ctx: click.Context, args: list[str]) -> list[str]:
+        names = ["--help", *(name for one in self.abbreviable_options() for name in (*one.opts, *one.secondary_opts))]
+        exact = {name for param in self.params for name in param.opts}
         paths = {name for param in self.params if isinstance(param.type, click.Path) for name in param.opts}
         end = args.index("--") if "--" in args else len(args)
         whole = []
         for argument in args[:end]:
             typed, equals, value = argument.partition("=")
             fitting = [name for name in names if typed.startswith("--") and name.startswith(typed)]
-            name = fitting[0] if len(fitting) == 1 else typed
+            name = fitting[0] if len(fitting) == 1 and typed not in exact else typed
             if name in paths:  # a shell leaves the ~ of --output=~/dist alone
                 value = os.path.expanduser(value)
             whole.append(name + equals + value)
-        return super().parse_args(ctx, whole + args[end:])
+        return whole + args[end:]
 
 
 def meaningless(flag: str, reason: str, **settings: Any) -> Decorator:

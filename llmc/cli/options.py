@@ -21,11 +21,24 @@ OVERRIDES = click.option(
     "kv_cache_dtype (fp8 or auto).",
 )
 DEVICE_MEMORY = click.option("--device-memory", help="Take each rank's device to have this much, such as 24250MiB.")
-QUANTIZATION = click.option("--quantization", help="The scheme for a checkpoint that is not converted yet.")
+QUANTIZATION = click.option("--quantization", "-q", help="The scheme for a checkpoint that is not converted yet.")
 MODEL_LIB = click.option(
     "--model-lib", type=click.Path(path_type=Path), help="From llmc compile.  [default: built once]"
 )
 DEVICE = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, or GPUs such as cuda:0,1.")
+
+DATA_PARALLEL_SIZE = click.option(
+    "--data-parallel-size", "-dp", type=int, default=1, metavar="N", help="Replicas, each with its own shards."
+)
+LORA_MODULES = click.option(
+    "--lora-modules", multiple=True, metavar="NAME=PATH...", help="PEFT adapters to serve too, by folder or Hub name."
+)
+PREFIX_CACHE_MODE = click.option(
+    "--prefix-cache-mode",
+    type=click.Choice(["radix", "disable"]),
+    default="radix",
+    help="Whether prompts that start alike share cache pages.",
+)
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

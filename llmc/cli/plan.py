@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING
 
 import click
 
-from llmc.cli.options import ADDITIONAL_MODELS, DEVICE_MEMORY, MODE, OVERRIDES, QUANTIZATION, SPECULATIVE_MODE
+from llmc.cli.options import (
+    ADDITIONAL_MODELS,
+    DATA_PARALLEL_SIZE,
+    DEVICE_MEMORY,
+    MODE,
+    OVERRIDES,
+    QUANTIZATION,
+    SPECULATIVE_MODE,
+)
+from llmc.cli.vllm.command import VllmCommand
 
 if TYPE_CHECKING:
     from llmc.config import ModelConfig
@@ -23,17 +32,18 @@ def _converted_folder(model: str) -> Path | None:
     return path.parent if path.name == CONFIG_FILE else path if (path / CONFIG_FILE).exists() else None
 
 
-def _model_config(model: str, quantization: str | None) -> "ModelConfig":
+def _model_config(model: str, quantization: str | None, dtype: str | None = None) -> "ModelConfig":
     from llmc.compiler.gen_config.config import read_config
     from llmc.config import ModelConfig
-    from llmc.runtime.deploy.deployment import check_quantization
+    from llmc.runtime.deploy.deployment import check_dtype, check_quantization
     from llmc.runtime.deploy.origins import model_origin
 
     path = Path(model)
     if not _converted_folder(model):
-        return read_config(model, quantization or model_origin(model).default_quantization)
-    config = ModelConfig.load(path)
-    check_quantization(path, config, quantization)
+        config = read_config(model, quantization or model_origin(model).default_scheme(dtype))
+    else:
+        check_quantization(path, config := ModelConfig.load(path), quantization)
+    check_dtype(model, config, dtype)
     return config
 
 
@@ -66,13 +76,14 @@ def _plan_heads(source: str, config: "ModelConfig", model: "Metadata") -> "Metad
     return plan_library(heads, model.target, {"tensor_parallel_shards": model.size("tensor_parallel_shards")})[1]
 
 
-@click.command("plan", short_help="Show the memory plan, for a device that you need not have.")
+@click.command("plan", cls=VllmCommand, short_help="Show the memory plan, for a device that you need not have.")
 @click.argument("model")
 @QUANTIZATION
 @click.option("--device", help="cpu or cuda.  [default: cuda with --device-memory, otherwise this host's]")
 @DEVICE_MEMORY
 @MODE
 @OVERRIDES
+@DATA_PARALLEL_SIZE
 @SPECULATIVE_MODE
 @ADDITIONAL_MODELS
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, in bytes for each shard.")
@@ -86,6 +97,8 @@ def command(
     speculative_mode: str,
     additional_models: str | None,
     as_json: bool,
+    data_parallel_size: int,
+    dtype: str | None,
 ) -> None:
     """Plan the memory that `llmc serve MODEL` would take. MODEL is a converted folder, a checkpoint, its config.json
     or a Hub name; no weights are read.
@@ -101,6 +114,7 @@ def command(
     from llmc.runtime.deploy import deployment, planner
     from llmc.runtime.deploy.adapters import lora_overrides
     from llmc.runtime.deploy.drafts import additional_model
+    from llmc.runtime.deploy.replicas import check_replicas
     from llmc.runtime.system import resources
     from llmc.targets import choose_target, cuda_gpus, parse_device
 
@@ -108,15 +122,16 @@ def command(
     given |= lora_overrides(given)
     engine_config = deployment.read_engine_config(mode, given, device_memory, speculative_mode)
     source, library = additional_model(speculative_mode, additional_models, engine_config.spec_draft_length)
-    config = _model_config(model, quantization)
+    config = _model_config(model, quantization, dtype)
     draft = None
     if source and speculative_mode == "small_draft":
         draft = _model_config(source, None)
         _check_draft(model, config, source, draft)
 
     kind, gpus = parse_device(device or ("cuda" if device_memory else "auto"))
+    check_replicas(data_parallel_size, 1, gpus)
     if len(gpus) > 1:  # as `llmc serve` has it
-        given.setdefault("tensor_parallel_shards", len(gpus))
+        given.setdefault("tensor_parallel_shards", len(gpus) // data_parallel_size)
     # Memory does not depend on which GPU it is.
     target = choose_target(kind, "sm_90" if kind == "cuda" else None)
     _, metadata = plan_library(config, target, deployment.compile_overrides(config, given))
@@ -132,7 +147,7 @@ def command(
     if engine_config.device_memory:
         total = engine_config.device_memory
     elif target.device == "cpu":
-        total = resources.available_host_memory() // metadata.size("tensor_parallel_shards")
+        total = resources.available_host_memory() // (metadata.size("tensor_parallel_shards") * data_parallel_size)
     elif max(gpus, default=0) < len(cuda_gpus()):
         total = min(cuda_gpus()[gpu].memory // max(1, gpus.count(gpu)) for gpu in gpus or (0,))
     else:

@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from llmc.cli import mlc_flags
-from llmc.cli.chat_options import TOOL_CALL_PARSER, chat_options
-from llmc.cli.options import host_options, model_options
+from llmc.cli.chat_options import TEMPLATE_KWARGS, TOOL_CALL_PARSER, chat_options
+from llmc.cli.options import DATA_PARALLEL_SIZE, LORA_MODULES, PREFIX_CACHE_MODE, host_options, model_options
+from llmc.cli.vllm.command import VllmCommand
 
 
 class Seconds(click.FloatRange):
@@ -20,7 +21,6 @@ class Seconds(click.FloatRange):
         return seconds
 
 
-LORA_MODULES = "--lora-modules"
 SECONDS = Seconds(0, 1e9, min_open=True)
 MAX_PIXEL_BYTES = 1 << 30  # of the image tiles of all requests in flight; a small file can make megabytes of them
 
@@ -39,43 +39,29 @@ def _check_key(ctx: click.Context, param: click.Parameter, value: str | None) ->
     return value and value.strip()
 
 
-class Serve(mlc_flags.Abbreviable):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """As in vLLM, one --lora-modules can have several values after it. click takes one at a time."""
-        spread: list[str] = []
-        for argument in args:
-            further = spread[-2:-1] == [LORA_MODULES] and "=" in argument and not argument.startswith("-")
-            spread += [LORA_MODULES, argument] if further else [argument]
-        return super().parse_args(ctx, spread)
-
-
 @click.command(
     "serve",
-    cls=Serve,
+    cls=VllmCommand,
     short_help="Serve a model behind the OpenAI and Anthropic APIs.",
     context_settings={"show_default": True},
 )
 @model_options
+@DATA_PARALLEL_SIZE
 @host_options
 @TOOL_CALL_PARSER
 @chat_options
-@click.option(
-    LORA_MODULES, multiple=True, metavar="NAME=PATH...", help="PEFT adapters to serve too, by folder or Hub name."
-)
+@TEMPLATE_KWARGS
+@LORA_MODULES
 @click.option("--allow-lora-updates", is_flag=True, help="Let clients load adapters from this host, and unload them.")
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="PORT", help="0 picks a free one.")
 @click.option("--served-model-name", help="The model's name in the API. If given, requests for others get a 404.")
+@click.option("--served-model-alias", multiple=True, hidden=True)  # the further values of that
 @click.option("--api-key", envvar="LLMC_API_KEY", show_envvar=True, callback=_check_key, help="Require this key.")
 @click.option(
     "--allow-origins", default="", metavar="LIST", callback=_split_origins, help="Web origins let in by CORS, or *."
 )
-@click.option(
-    "--prefix-cache-mode",
-    type=click.Choice(["radix", "disable"]),
-    default="radix",
-    help="Whether prompts that start alike share cache pages.",
-)
+@PREFIX_CACHE_MODE
 @click.option(
     "--request-timeout", type=SECONDS, default=3600, metavar="SECONDS", help="The longest a request may take."
 )
@@ -90,6 +76,9 @@ class Serve(mlc_flags.Abbreviable):
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
     help="debug adds each request's start and end.",
+)
+@click.option(
+    "--vllm-metrics", is_flag=True, help="Also give /metrics under vLLM's names, for gateways and dashboards."
 )
 @mlc_flags.SERVE
 def command(
@@ -106,6 +95,9 @@ def command(
     tool_call_parser: str,
     reasoning_parser: str | None,
     chat_template: str | None,
+    default_chat_template_kwargs: dict[str, Any],
+    vllm_metrics: bool,
+    served_model_alias: tuple[str, ...],
     **model: Any,
 ) -> None:
     """Serve MODEL behind the OpenAI and Anthropic APIs. What is not yet converted or compiled is built first, once.
@@ -123,20 +115,23 @@ def command(
     logging.getLogger("llmc").addHandler(handler)
     logging.getLogger("llmc").setLevel(log_level.upper())
     with bind(host, port) as listener:
-        process = EngineProcess()  # first, so that its imports overlap with those below
+        engines = [EngineProcess()]  # first, so that its imports overlap with those below
         try:
             from llmc.runtime.client.client import EngineClient, EngineSettings
             from llmc.runtime.deploy.deployment import prepare
             from llmc.runtime.frontend.chat_settings import ChatSettings
             from llmc.runtime.server.lifecycle import HttpSettings, serve
 
-            chat = ChatSettings(tool_call_parser, reasoning_parser, chat_template)
+            chat = ChatSettings(tool_call_parser, reasoning_parser, chat_template, default_chat_template_kwargs)
             settings = EngineSettings(
                 prefix_cache_mode == "radix", step_timeout, request_timeout, max_queued_requests, MAX_PIXEL_BYTES, chat
             )
-            client = EngineClient(process, prepare(**model), settings)
-            serve(
-                client, listener, HttpSettings(served_model_name, api_key, allow_origins, model["allow_lora_updates"])
+            deployment = prepare(**model)
+            engines += [EngineProcess() for _ in range(1, deployment.replicas)]
+            http = HttpSettings(
+                served_model_name, api_key, allow_origins, model["allow_lora_updates"], served_model_alias, vllm_metrics
             )
+            serve(EngineClient(engines, deployment, settings), listener, http)
         finally:
-            process.kill()
+            for engine in engines:
+                engine.kill()

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,6 +35,7 @@ def sample_windows(
     """This needs the whole model at once, so it runs a copy that is quantized without data, in `folder`."""
     weights = sum(spec.size for spec in read_config(model, "q0f16", model_type=model_type).architecture.weights())
     scheme = "q4f16_1" if weights > LARGE else "q8f16_1"
+    print(f"The model writes its own calibration text, from a temporary copy in {scheme}.", file=sys.stderr)
     convert_weight(model, folder, scheme, model_type=model_type)
     config = gen_config(model, folder, scheme, model_type=model_type)
     prompts = _prompts(folder, config, folder_tokenizer(folder, model), count)

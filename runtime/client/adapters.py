@@ -31,11 +31,15 @@ class Adapters:
         if len(self._refs) >= self.slots:
             raise RequestError(f"All {self.slots} slots for adapters are taken. Unload one, or raise max_loras.")
 
-    def add(self, adapter: Adapter, in_use: Collection[int]) -> int:
+    def add(self, adapter: Adapter, in_use: Collection[int], replace: bool = False) -> int:
         """Gives its slot. Requests still use those `in_use`, even where their adapter has been removed."""
-        self.check_new(adapter.name)
-        if not (free := set(range(self.slots)) - {ref.slot for ref in self._refs.values()} - set(in_use)):
-            message = "Every free slot has an unloaded adapter that requests still use. Retry once they have ended."
+        if not (replace and adapter.name in self._refs):
+            self.check_new(adapter.name)
+        taken = {ref.slot for name, ref in self._refs.items() if name != adapter.name}
+        if not (free := set(range(self.slots)) - taken - set(in_use)):
+            message = (
+                "Every slot that it could take has an adapter that requests still use. Retry once they have ended."
+            )
             raise RequestError(message, status=409)
         self._refs[adapter.name] = _ref(min(free), adapter)
         return min(free)

@@ -10,6 +10,7 @@ from llmc.runtime.messages.request import RequestError
 # runs. These failures therefore count a little, and such a request is dropped before the server would give up.
 FROM_OUTSIDE = re.compile(r"killed by SIG(KILL|HUP)|\) is stopped|its host \S+ left|ncclCommGetAsyncError")
 OUTSIDE_WEIGHT, CRASH_WEIGHT, GUILTY = 1, 2, 4
+ISOLATED_TOKENS = 3  # enough to repeat the step that failed, which can be two ahead of the last token received
 
 
 def assign_blame(states: Iterable[RequestState], isolated: RequestState | None, cause: str) -> RequestError | None:
@@ -17,7 +18,10 @@ def assign_blame(states: Iterable[RequestState], isolated: RequestState | None, 
     outside = bool(FROM_OUTSIDE.search(cause))
     for state in states:
         if state.reached_model:
+            if len(state.output) >= state.suspected_at + ISOLATED_TOKENS:  # it has since got on, in another replica
+                state.suspicion = 0
             state.suspicion += OUTSIDE_WEIGHT if outside else CRASH_WEIGHT
+            state.suspected_at = len(state.output)
     if not (isolated and isolated.reached_model and isolated.suspicion >= GUILTY):
         return None
     if outside:

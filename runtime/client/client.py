@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Literal
 from llmc.errors import LlmcError
 from llmc.runtime.client.adapters import Adapters
 from llmc.runtime.client.engine_process import EngineHandle
+from llmc.runtime.client.replicas import Replicas
 from llmc.runtime.client.stats import EngineStats
-from llmc.runtime.client.supervisor import Supervisor
 from llmc.runtime.deploy.adapters import check_rank, prepare_adapter
 from llmc.runtime.deploy.pins import held_open, pinned
 from llmc.runtime.messages.request import RequestError, longest_sequence
@@ -58,7 +58,8 @@ class EngineClient:
     _processor: "InputProcessor"
     head: "PoolingHead"  # only if the model embeds or reranks
 
-    def __init__(self, engine: EngineHandle, deployment: "Deployment", settings: EngineSettings) -> None:
+    def __init__(self, engines: Sequence[EngineHandle], deployment: "Deployment", settings: EngineSettings) -> None:
+        """There is an engine for each of the deployment's replicas."""
         self.model_name, self.takes_images = deployment.name, deployment.config.vision is not None
         self.adapters = Adapters(deployment.adapters, deployment.engine_config.max_loras)
         self.on_submit: list[Observer] = []
@@ -66,19 +67,15 @@ class EngineClient:
         self._files = contextlib.ExitStack()
         self._adapter_pins: dict[Path, Path] = {}  # of every adapter that has been loaded since the start
         self._deployment, self._settings = pinned(deployment, self._files), settings
-        self._supervisor = Supervisor(
-            engine,
-            self._deployment.model_dump_json(),
-            prefix_cache=settings.prefix_cache,
-            step_timeout=settings.step_timeout,
-            hosts=deployment.hosts,
+        self._replicas = Replicas(
+            engines, self._deployment, prefix_cache=settings.prefix_cache, step_timeout=settings.step_timeout
         )
         self._generations: dict[Generation, asyncio.TimerHandle | None] = {}  # oldest first, each with its deadline
         self._pixel_bytes = 0
 
     async def open(self, meanwhile: Callable[[], object] = lambda: None) -> str:
         """Load the model, and return the memory plan as a table. `meanwhile` runs while the engine loads."""
-        await self._supervisor.start()
+        await self._replicas.start()
         from llmc.runtime.frontend.processor import InputProcessor
 
         self._processor = InputProcessor(self._deployment.folder, self._deployment.config, self._settings.chat)
@@ -89,50 +86,50 @@ class EngineClient:
             weights = None if deployment.random_weights else deployment.stored_weights()
             self.head = PoolingHead(pooling, deployment.config.architecture.hidden_size, weights)
         meanwhile()
-        await self._supervisor.wait_ready()
+        await self._replicas.wait_ready()
         log.info("%s", self._processor.describe_chat())
-        engine = self._supervisor.process
-        log.debug("The engine is process %d, with workers %s.", engine.pid, engine.worker_pids)
-        return self._supervisor.plan
+        for one in self._replicas.supervisors:
+            log.debug("%s is process %d, with workers %s.", one.name, one.process.pid, one.process.worker_pids)
+        return self._replicas.plan
 
     async def close(self, grace: float = 2) -> None:
         """Fail the requests in flight, and end the engine. It has `grace` seconds to exit by itself."""
         with self._files:
-            await self._supervisor.close(grace)
+            await self._replicas.close(grace)
 
     # ---- State
 
     @property
     def limits(self) -> EngineLimits:
         """They can shrink when the engine restarts and finds less memory."""
-        return self._supervisor.limits
+        return self._replicas.limits
 
     @property
     def max_model_len(self) -> int:
         return longest_sequence(self.limits)
 
     def stats(self) -> EngineStats:
-        supervisor, oldest = self._supervisor, next(iter(self._generations), None)
+        replicas, oldest = self._replicas, next(iter(self._generations), None)
+        stats = replicas.stats
         return EngineStats(
-            totals=dataclasses.replace(supervisor.totals),
-            ready=supervisor.ready,
-            running=supervisor.stats.running,
-            waiting=max(supervisor.requests - supervisor.stats.running, 0),
-            pages_held=supervisor.stats.pages_held,
+            totals=replicas.totals,
+            ready=len(replicas.ready),
+            running=stats.running,
+            waiting=max(replicas.requests - stats.running, 0),
+            pages=replicas.pages,
+            pages_held=stats.pages_held,
             requests=len(self._generations),
             oldest_request_age=time.monotonic() - oldest.arrived_at if oldest else 0.0,
         )
 
     def health(self) -> Literal["ok", "restarting", "stopped"]:
-        """`stopped` means that a signal or a debugger has stopped a rank."""
-        if not self._supervisor.ready:
-            return "restarting"
-        return "stopped" if self._supervisor.process.find_stopped() else "ok"
+        """That of the healthiest replica. `stopped` means that a signal or a debugger has stopped a rank."""
+        return self._replicas.health()
 
     @property
     def gave_up(self) -> asyncio.Future[str]:
-        """Done, with the reason, once the engine has failed so often that it is not restarted again."""
-        return self._supervisor.ended
+        """Done, with the reason, once every engine has failed so often that it is not restarted again."""
+        return self._replicas.ended
 
     # ---- The tokenizer
 
@@ -148,10 +145,11 @@ class EngineClient:
 
     # ---- LoRA adapters
 
-    async def load_adapter(self, name: str, source: str) -> None:
-        """`source` is PEFT's folder or a Hub name. Raises RequestError if it cannot be served."""
+    async def load_adapter(self, name: str, source: str, *, replace: bool = False) -> None:
+        """`source` is PEFT's folder or a Hub name. Raises RequestError, and changes nothing, if it cannot be served."""
         deployment = self._deployment
-        self.adapters.check_new(name)
+        if not (replace and name in self.adapters):
+            self.adapters.check_new(name)
         try:
             adapter = await asyncio.to_thread(prepare_adapter, name, source, deployment.folder)
             check_rank(adapter, deployment.metadata.lora.rank if deployment.metadata.lora else 0)
@@ -159,8 +157,8 @@ class EngineClient:
                 self._adapter_pins[adapter.path] = held_open(adapter.path, self._files)
         except (LlmcError, OSError) as error:
             raise RequestError(f"lora_path: {error}", "lora_path") from error
-        slot = self.adapters.add(adapter, self._supervisor.adapters_in_use)
-        self._supervisor.load_adapter(slot, self._adapter_pins[adapter.path])
+        slot = self.adapters.add(adapter, self._replicas.adapters_in_use, replace)
+        self._replicas.load_adapter(slot, self._adapter_pins[adapter.path])
 
     def unload_adapter(self, name: str) -> None:
         """Requests in flight finish with it."""
@@ -187,13 +185,12 @@ class EngineClient:
 
     def check_queue(self) -> None:
         """Raise a 429 if the queue is full. `submit` does so too; calling this first saves preparing in vain."""
-        supervisor, limit = self._supervisor, self._settings.max_queued_requests
+        limit = self._settings.max_queued_requests
         if limit is None:
             return
-        # In a burst, sequences that will join the batch in its next step do not count, unless it is short of pages.
-        vacancies = self.limits.max_num_sequence - (supervisor.requests - supervisor.unstarted)
-        if supervisor.unstarted >= limit + (0 if supervisor.stats.waiting else max(vacancies, 0)):
-            raise _queue_full(f"The queue is full: {supervisor.unstarted} are waiting, and the limit is {limit}.")
+        # In a burst, sequences that will join the batch in its next step do not count.
+        if (unstarted := self._replicas.unstarted) >= limit + self._replicas.vacancies:
+            raise _queue_full(f"The queue is full: {unstarted} are waiting, and the limit is {limit}.")
 
     def submit(self, prepared: "PreparedRequest", name: str) -> "Generation":
         """Start generating. `name` stands for the request in the log."""
@@ -207,8 +204,8 @@ class EngineClient:
             adapter = self.adapters.find(prepared.adapter)
             requests = [dataclasses.replace(request, adapter=adapter) for request in prepared.engine_requests]
             prepared = dataclasses.replace(prepared, engine_requests=requests)
-        generation = Generation(prepared, name, self._supervisor, self._end)
-        self._supervisor.submit((choice.request, choice) for choice in generation.choices)
+        generation = Generation(prepared, name, self._replicas, self._end)
+        self._replicas.submit((choice.request, choice) for choice in generation.choices)
         timeout = self._settings.request_timeout
         self._generations[generation] = (
             asyncio.get_running_loop().call_later(timeout, self._expire, generation) if timeout else None

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llmc.runtime.client.outputs import Output, fill_outputs
-from llmc.runtime.client.supervisor import Supervisor
+from llmc.runtime.client.replicas import Replicas
 from llmc.runtime.frontend.events import Logprob, TextDelta, Update
 from llmc.runtime.frontend.prepared import LOGPROB_BYTES, UPDATE_BYTES, PreparedRequest
 from llmc.runtime.messages.request import CANNOT_FOLLOW, EngineRequest, Finish, RequestError
@@ -26,14 +26,15 @@ class Usage(NamedTuple):
 class Choice:
     """The supervisor's listener for one engine request."""
 
-    def __init__(self, generation: "Generation", index: int, request: EngineRequest, supervisor: Supervisor) -> None:
+    def __init__(self, generation: "Generation", index: int, request: EngineRequest, replicas: Replicas) -> None:
         prepared = generation.prepared
         self.request = request
         self.tokens = self.cached_tokens = 0
         self.first_token_at = self.last_token_at = 0.0
+        self.finish_reason: Finish | None = None
         # Weak, so that prompts and pixels are freed when the request ends, without waiting for the cycle collector.
         self._generation: Generation = weakref.proxy(generation)
-        self._index, self._supervisor = index, supervisor
+        self._index, self._replicas = index, replicas
         assert prepared.new_detokenizer
         self._detokenizer = prepared.new_detokenizer()
         self._text = self._detokenizer.text
@@ -74,11 +75,11 @@ class Choice:
         update = self._latest = Update(self._index, events, (token,), logprobs)
         self._reads_at_latest = self._generation.put(update)
         if self._detokenizer.stopped:
-            self._supervisor.cancel(self.request.id, completed=True)
+            self._replicas.cancel(self.request.id, completed=True)
             self.on_finish("stop")
 
     def on_finish(self, reason: Finish) -> None:
-        self.last_token_at = time.monotonic()
+        self.last_token_at, self.finish_reason = time.monotonic(), reason
         self._send_echo()
         events = self._detokenizer.finish(reason)
         logprobs = self._release_logprobs(self._detokenizer.released if self._detokenizer.stopped else math.inf)
@@ -121,14 +122,16 @@ class PooledChoice(Choice):
 
     reasoning_tokens = 0
 
-    def __init__(self, generation: "Generation", index: int, request: EngineRequest, supervisor: Supervisor) -> None:
+    def __init__(self, generation: "Generation", index: int, request: EngineRequest, replicas: Replicas) -> None:
         self.request, self._index, self._generation = request, index, weakref.proxy(generation)
         self.tokens = self.cached_tokens = 0
+        self.finish_reason = None
 
     def on_scores(self, samples: list[Any]) -> None:
         self._generation.put(Update(self._index, (), vector=samples[0]), len(samples[0]))
 
     def on_finish(self, reason: Finish) -> None:
+        self.finish_reason = "stop"
         self._generation.finish_choice()
 
 
@@ -136,7 +139,7 @@ class Generation:
     """For the event loop's thread only. Whoever submits a request must wait for its end, or `cancel` it."""
 
     def __init__(
-        self, prepared: PreparedRequest, name: str, supervisor: Supervisor, on_end: Callable[["Generation"], None]
+        self, prepared: PreparedRequest, name: str, replicas: Replicas, on_end: Callable[["Generation"], None]
     ) -> None:
         self.prepared, self.name = prepared, name
         self.arrived_at = time.monotonic()
@@ -150,9 +153,9 @@ class Generation:
         self.reads = 0
         self.read_bytes = 0  # that the updates of the last read take
         kind = Choice if prepared.new_detokenizer else PooledChoice
-        self.choices = [kind(self, at, request, supervisor) for at, request in enumerate(prepared.engine_requests)]
+        self.choices = [kind(self, at, request, replicas) for at, request in enumerate(prepared.engine_requests)]
         self._unfinished = len(self.choices)
-        self._supervisor, self._on_end = supervisor, on_end
+        self._replicas, self._on_end = replicas, on_end
         self._unread: list[Update] = []
         self._unread_logprobs = self._unread_echo_bytes = 0
         self._waiter: asyncio.Future[None] | None = None
@@ -217,7 +220,7 @@ class Generation:
         if not self.ended:
             self.error = error
             for choice in self.choices:
-                self._supervisor.cancel(choice.request.id)
+                self._replicas.cancel(choice.request.id)
             self._end()
 
     def put(self, update: Update, echoed: int = 0) -> int:

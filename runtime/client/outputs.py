@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmc.runtime.frontend.events import Event, Logprob, ReasoningDelta, TextDelta, ToolCallDelta, Update, joined
+from llmc.runtime.messages.request import RequestError
 
 
 class _Unpickled:
@@ -49,6 +50,7 @@ class Output(_Unpickled):
     finish_reason: str | None = None
     reasoning: str = ""
     reasoning_tokens: int = 0  # among `token_ids`
+    error: RequestError | None = None  # only with `return_errors`. The rest is then empty.
 
 
 def to_delta(update: Update) -> Delta:

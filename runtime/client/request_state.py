@@ -30,6 +30,7 @@ class RequestState:
     held: bool = False  # back from the engine, until one of its siblings ends
     siblings: "deque[RequestState] | None" = None  # those that were submitted with it and have been held back
     suspicion: int = 0  # for the engines that failed while it was running, since it was last cleared
+    suspected_at: int = 0  # the length of its output at the last of those failures
 
     def remainder(self) -> EngineRequest:
         """The request, with its progress so far."""

@@ -22,9 +22,10 @@ class EngineStats:
     """A snapshot."""
 
     totals: Totals
-    ready: bool  # false while the engine restarts
+    ready: int  # engines that are not restarting
     running: int  # sequences in the batch
     waiting: int  # sequences that are queued or preempted
+    pages: int
     pages_held: int
     requests: int  # in flight; each has a sequence for each of its choices
     oldest_request_age: float  # seconds

@@ -10,19 +10,19 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from llmc.errors import LlmcError
-from llmc.runtime.client.blame import assign_blame
+from llmc.runtime.client.blame import ISOLATED_TOKENS, assign_blame
 from llmc.runtime.client.connection import Connection
 from llmc.runtime.client.engine_process import EngineHandle
 from llmc.runtime.client.internal_error import internal_error
-from llmc.runtime.client.request_state import Listener, RequestState
+from llmc.runtime.client.request_state import RequestState
 from llmc.runtime.client.stats import Totals
 from llmc.runtime.messages.channel import Message
-from llmc.runtime.messages.request import EngineRequest, RequestError, SchedulerStats, StepOutput
+from llmc.runtime.messages.request import RequestError, SchedulerStats, StepOutput
 from llmc.runtime.messages.step import EngineLimits
 
 log = logging.getLogger("llmc")
@@ -30,7 +30,6 @@ log = logging.getLogger("llmc")
 MAX_FAILURES = 5  # within FAILURE_WINDOW seconds, with no request completed in between
 FAILURE_WINDOW = 600
 BATCHES_AHEAD = 2  # of one submission's sequences that the engine has at once, so that others can get between them
-ISOLATED_TOKENS = 3  # enough to repeat the step that failed, which can be two ahead of the last token received
 
 
 class Supervisor:
@@ -40,9 +39,18 @@ class Supervisor:
     _connection: Connection
 
     def __init__(
-        self, process: EngineHandle, deployment: str, *, prefix_cache: bool, step_timeout: float, hosts: int = 1
+        self,
+        process: EngineHandle,
+        deployment: str,
+        *,
+        prefix_cache: bool,
+        step_timeout: float,
+        hosts: int,
+        name: str,
+        on_change: Callable[["Supervisor"], None],
     ) -> None:
-        self.process, self._hosts = process, hosts
+        """`name` starts sentences in the log. `on_change` hears when the engine is ready, has failed or is given up."""
+        self.process, self.name, self._hosts, self._on_change = process, name, hosts, on_change
         self.ready = False
         self.stats = SchedulerStats()
         self.totals = Totals()
@@ -52,7 +60,7 @@ class Supervisor:
         self._adapters: dict[int, Path] = {}  # by slot, those loaded since the start, which every new engine is sent
         self._isolated: tuple[RequestState, int] | None = None  # and the output length that clears it
         self._failures: list[float] = []  # their times
-        self._refusal: RequestError | None = None  # for new requests, once there will be no engine again
+        self.refusal: RequestError | None = None  # for new requests, once there will be no engine again
         self._loaded: asyncio.Future[None] | None = None
         self._last_activity = 0.0  # when the engine last sent a message, or got work while idle
         self._awaiting_step = False  # the engine has had a command since its last step
@@ -87,19 +95,30 @@ class Supervisor:
         self.process.kill(grace if self.ready else 0)  # not in a thread: none can start while the interpreter exits
         self.ready = False
 
-    def submit(self, requests: Iterable[tuple[EngineRequest, Listener]]) -> None:
-        """The requests must pass `check_fits`, and their ids must be new."""
-        if self._refusal:
-            raise RequestError(str(self._refusal), status=self._refusal.status)
-        states = [RequestState(request, listener) for request, listener in requests]
+    def has(self, request_id: int) -> bool:
+        return request_id in self._states
+
+    def submit(self, states: list[RequestState]) -> None:
+        """They are new, or what another's `take` gave. Their requests must pass `check_fits`."""
+        if self.refusal:
+            raise RequestError(str(self.refusal), status=self.refusal.status)
         self._states.update((state.request.id, state) for state in states)
-        self.unstarted += len(states)
+        self.unstarted += sum(not state.started for state in states)
         at_once = len(states) if self.limits.pooled else BATCHES_AHEAD * self.limits.max_num_sequence
         if siblings := deque(states[at_once:]):
             for number, state in enumerate(states):
                 state.held, state.siblings = number >= at_once, siblings
         if self.ready and not self._isolated:
             self._send(states[:at_once])
+
+    def take(self, chosen: Callable[[RequestState], bool]) -> list[RequestState]:
+        """Give up some requests, while the engine is down, for another supervisor to resume."""
+        states = [state for state in self._states.values() if chosen(state)]
+        for state in states:
+            self._remove(state.request.id)
+            state.sent = state.held = False
+            state.siblings = None
+        return states
 
     def load_adapter(self, slot: int, path: Path) -> None:
         """Requests that are submitted from now on find it there."""
@@ -137,6 +156,7 @@ class Supervisor:
             if self._adapters:
                 self._command("adapters", list(self._adapters.items()))
             self._resume()
+            self._on_change(self)
         else:
             _, cause, trace = message
             log.debug("%s", trace or cause)
@@ -280,21 +300,24 @@ class Supervisor:
             self._assign_blame(cause)
             self._failures = [*(then for then in self._failures if now - then < FAILURE_WINDOW), now]
             if len(self._failures) >= MAX_FAILURES:
-                return self._give_up(f"The engine failed {MAX_FAILURES} times in a row. The last time: {cause}.")
-            log.error("The engine failed: %s. Restarting it, with %d sequences to resume.", cause, len(self._states))
+                return self._give_up(f"{self.name} failed {MAX_FAILURES} times in a row. The last time: {cause}.")
+            log.error("%s failed: %s. Restarting it, with %d sequences to resume.", self.name, cause, self.requests)
+            self._on_change(self)
             self.totals.restarts += 1
             try:
                 self.process = self.process.restarted()
             except OSError as error:
-                return self._give_up(f"The engine failed ({cause}), and no process could be started for it: {error}.")
+                return self._give_up(f"{self.name} failed ({cause}), and no process could be started for it: {error}.")
             await self.start()
             if await self._wait_loaded():
-                log.info("The engine is back.")
+                log.info("%s is back.", self.name)
             else:
                 await asyncio.sleep(0.5)  # a driver may still be freeing the last process's memory
 
     def _give_up(self, reason: str) -> str:
-        self._refuse_all(RequestError(reason, status=500))
+        self.refusal = error = RequestError(reason, status=500)
+        self._on_change(self)
+        self._refuse_all(error)
         return reason
 
     def _assign_blame(self, cause: str) -> None:
@@ -322,7 +345,7 @@ class Supervisor:
                 self._resume()
 
     def _refuse_all(self, error: RequestError) -> None:
-        self._refusal, self._isolated = error, None
+        self.refusal, self._isolated = error, None
         for request_id in list(self._states):
             if state := self._remove(request_id):
                 self._notify(state, state.listener.on_failure, error)

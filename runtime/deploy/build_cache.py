@@ -30,10 +30,12 @@ from llmc.weights import WEIGHTS_FILE
 FORMER_DEFAULT = "q4f16_1"  # which libraries that were compiled without a scheme may be for
 
 
-def model_folder(model: str, quantization: str | None, weights: bool = True, library: Path | None = None) -> Path:
+def model_folder(
+    model: str, quantization: str | None, weights: bool = True, library: Path | None = None, dtype: str | None = None
+) -> Path:
     """`model` itself if it is converted, otherwise its conversion. Without `weights`, only a config is made.
 
-    `library` is one that the user has compiled for it.
+    `library` is one that the user has compiled for it. A `dtype` makes the default scheme the unquantized one.
     """
     path = Path(model).expanduser()
     if path.is_file() and path.name in (CONFIG_FILE, *SOURCE_CONFIGS):
@@ -41,7 +43,7 @@ def model_folder(model: str, quantization: str | None, weights: bool = True, lib
     if (path / CONFIG_FILE).exists() or (path / WEIGHTS_FILE).exists():
         return path
     origin = model_origin(str(path) if path.exists() else model)
-    chosen = None if quantization else origin.default_quantization
+    chosen = None if quantization else origin.default_scheme(dtype)
     if chosen == AUTO and library and not _is_for_auto(library):
         chosen = FORMER_DEFAULT
     quantization = quantization or chosen

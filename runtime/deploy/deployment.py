@@ -22,6 +22,7 @@ from llmc.runtime.deploy.adapters import Adapter
 from llmc.runtime.deploy.buffers import DRAFT_CHUNK
 from llmc.runtime.deploy.engine_config import EngineConfig
 from llmc.runtime.deploy.library_checks import check_format, check_library, choose_gpus
+from llmc.runtime.deploy.replicas import check_replicas
 from llmc.runtime.deploy.weight_sources import check_weights
 from llmc.runtime.system.resources import parse_size
 from llmc.targets import choose_target, parse_device
@@ -60,6 +61,7 @@ class Deployment(Compiled):
     gpus: tuple[int, ...]  # the GPU of each rank on this host; empty on the CPU
     engine_config: EngineConfig
     random_weights: bool = False
+    replicas: int = 1  # engines on this host. Until replicas.py splits it, `gpus` has those of each in turn.
     hosts: int = 1
     controller: tuple[str, int] | None = None  # where the other hosts join
     heads: Compiled | None = None
@@ -103,6 +105,11 @@ def check_quantization(folder: Path, config: ModelConfig, quantization: str | No
         raise LlmcError(f"{folder} is in {config.quantization.name}, not {quantization}. Leave out --quantization.")
 
 
+def check_dtype(model: str | Path, config: ModelConfig, dtype: str | None) -> None:
+    if dtype not in (None, (format := config.quantization).dtype):
+        raise LlmcError(f"{model} is in {format.name}, which computes in {format.dtype}. Leave out --dtype {dtype}.")
+
+
 def prepare(
     model: str | Path,
     *,
@@ -113,6 +120,8 @@ def prepare(
     quantization: str | None = None,
     random_weights: bool = False,
     device_memory: str | None = None,
+    dtype: str | None = None,
+    data_parallel_size: int = 1,
     hosts: int = 1,
     controller: str | None = None,
     speculative_mode: str = "disable",
@@ -123,6 +132,7 @@ def prepare(
 ) -> Deployment:
     """`model` is a converted folder, a checkpoint or a Hub name. What is missing is built once, into the cache.
 
+    `dtype` is the float type that it must compute in; a 16-bit checkpoint with no scheme then stays unquantized.
     `generating` refuses a model that embeds or reranks.
     """
     given = parse_overrides(overrides, OVERRIDE_KEYS)
@@ -131,11 +141,12 @@ def prepare(
         speculative_mode, additional_models, engine_config.spec_draft_length
     )
     address, sources = _controller_address(controller, hosts), lora.named_sources(lora_modules)
+    check_replicas(data_parallel_size, hosts, gpus)
     if model_lib:  # a file that is no library is better found before a download than after
         with contextlib.suppress(OlderLibraryError):
             read_metadata(Path(model_lib))
     folder = build_cache.model_folder(
-        str(model), quantization, not random_weights, Path(model_lib) if model_lib else None
+        str(model), quantization, not random_weights, Path(model_lib) if model_lib else None, dtype
     )
     _refuse_heads(folder, model)
     config = ModelConfig.load(folder)
@@ -143,6 +154,7 @@ def prepare(
     if config.pooling and (speculative_mode != "disable" or generating):
         raise LlmcError(f"{model} generates no text, which this needs. It can {config.pooling.task}: use `llmc serve`.")
     check_quantization(folder, config, quantization)
+    check_dtype(model, config, dtype)
     if weights:
         check_format(folder, config.quantization, weights.format)
         if config.architecture.tied_embeddings and weights.has_head:
@@ -157,7 +169,7 @@ def prepare(
         library = older_libraries.runnable(Path(model_lib), folder, config)
     else:
         if len(gpus) > 1:
-            given.setdefault("tensor_parallel_shards", len(gpus) * hosts)
+            given.setdefault("tensor_parallel_shards", len(gpus) // data_parallel_size * hosts)
         library = build_cache.library(folder, config, choose_target(device), compile_overrides(config, given))
     metadata = read_metadata(library)
     check_library(library, metadata, config, given, kind)
@@ -171,9 +183,10 @@ def prepare(
         folder=folder.absolute(),
         config=config,
         library=library.absolute(),
-        gpus=choose_gpus(library, metadata, gpus, shards // hosts),
+        gpus=choose_gpus(library, metadata, gpus, shards // hosts, data_parallel_size),
         engine_config=engine_config,
         random_weights=random_weights,
+        replicas=data_parallel_size,
         hosts=hosts,
         controller=address,
         adapters=adapters,

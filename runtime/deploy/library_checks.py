@@ -80,8 +80,10 @@ def _series(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
-def choose_gpus(path: Path, metadata: Metadata, chosen: tuple[int, ...], shards: int) -> tuple[int, ...]:
-    """A GPU that can run the library for each of this host's `shards`; none on the CPU."""
+def choose_gpus(
+    path: Path, metadata: Metadata, chosen: tuple[int, ...], shards: int, replicas: int = 1
+) -> tuple[int, ...]:
+    """A GPU that can run the library for each of this host's `shards`, replica by replica; none on the CPU."""
     if metadata.target.device == "cpu":
         return ()
     arch, present = metadata.target.arch, [gpu.arch for gpu in cuda_gpus()]
@@ -90,13 +92,13 @@ def choose_gpus(path: Path, metadata: Metadata, chosen: tuple[int, ...], shards:
             f'{path} was built for something else (library vs here): device "cuda" vs "cpu"; no NVIDIA driver or GPU '
             "was found.\nRun `llmc compile --device cpu`, or serve it on a GPU host."
         )
-    first = chosen[0] if chosen else 0
-    gpus = chosen if len(chosen) > 1 else tuple(range(first, first + shards))
-    if len(gpus) != shards:
-        raise LlmcError(f"--device names {len(gpus)} GPUs, and {path} puts {shards} shard(s) on this host.")
+    first, ranks = chosen[0] if chosen else 0, f"{replicas} replicas of " * (replicas > 1) + f"{shards} shard(s)"
+    gpus = chosen if len(chosen) > 1 else tuple(range(first, first + shards * replicas))
+    if len(gpus) != shards * replicas:
+        raise LlmcError(f"--device names {len(gpus)} GPUs, and {path} puts {ranks} on this host.")
     for gpu in gpus:
         if gpu >= len(present):
-            raise LlmcError(f"{shards} shard(s) need CUDA devices {list(gpus)}, and this host has {len(present)}.")
+            raise LlmcError(f"{ranks} need CUDA devices {list(gpus)}, and this host has {len(present)}.")
         # A GPU binary runs on later GPUs of its own generation only.
         if sm_number(arch) // 10 != sm_number(present[gpu]) // 10 or sm_number(arch) > sm_number(present[gpu]):
             raise LlmcError(

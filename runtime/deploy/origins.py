@@ -12,7 +12,7 @@ from llmc.files import read_json
 from llmc.hub import CONFIG, Snapshot, hub_name
 from llmc.pooling import MODULES_FILE, default_scheme, pools
 from llmc.quantization.importer import CONFIG_KEYS, SIDE_FILES
-from llmc.quantization.schemes import AUTO
+from llmc.quantization.schemes import AUTO, SCHEMES
 
 SOURCE_CONFIGS = (CONFIG, MLC_CONFIG)
 
@@ -37,6 +37,12 @@ class Origin(NamedTuple):
             return None
         pooled = pools(config, self.folder) or pools(config, self.config.parent)
         return default_scheme(config.get("model_type")) if pooled else AUTO
+
+    def default_scheme(self, dtype: str | None) -> str | None:
+        """Likewise. One who asks for a float type gets the weights in that type, as from vLLM."""
+        if dtype and self.default_quantization:
+            return next(name for name, scheme in SCHEMES.items() if (scheme.bits, scheme.dtype) == (0, dtype))
+        return self.default_quantization
 
 
 def model_origin(model: str) -> Origin:

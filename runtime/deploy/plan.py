@@ -94,12 +94,13 @@ class Plan:
         if self.budget == self.memory.free:
             basis = f"all that is free, less than {basis}"
         dtype = metadata.kv_dtype
+        padding = f"; {metadata.padding_share:.1%} is padding and copies" if metadata.padding_share > 0.001 else ""
         notes = {
             **{
                 name: f"{pages * PAGE_TOKENS:,} tokens at {nbytes // PAGE_TOKENS:,} bytes ({dtype})"
                 for name, pages, nbytes in self._pools
             },
-            "weights": f"{metadata.padding_share:.1%} is padding and copies" if metadata.padding_share > 0.001 else "",
+            "weights": f"{metadata.fingerprint.get('quantization.name', '')}{padding}",
             "recurrent states": f"{limits.max_num_sequence} of {self.cache.state_bytes / MIB:,.1f} MiB",
             "state snapshots": f"{limits.snapshots}, for prefix reuse" if limits.snapshots else "no prefix is reused",
             "LoRA adapters": f"{limits.lora_slots} of rank {metadata.lora.rank}" if metadata.lora else "",
@@ -114,8 +115,8 @@ class Plan:
             f"  max_num_sequence {limits.max_num_sequence}, prefill_chunk_size {limits.prefill_chunk_size}, "
             f"context_window_size {limits.context_window_size}"
         )
-        if self.cache.windows and self.total <= self.budget:  # the pools' sizes alone do not tell
-            longest = longest_sequence(limits)
+        longest = longest_sequence(limits)
+        if (self.cache.windows or longest < limits.context_window_size) and self.total <= self.budget:
             held = self.cache.sequences_held(limits, longest)
             settings += f"\n  A sequence can have up to {longest:,} tokens, and the cache holds {held} of that length."
         return "\n".join((heading, *rows, settings))

@@ -4,6 +4,7 @@ import math
 
 from llmc.errors import LlmcError
 from llmc.metadata import Metadata
+from llmc.quantization.schemes import MIXED
 from llmc.runtime.deploy.buffers import buffer_sizes, draft_limits, journal_shapes, scratch_size
 from llmc.runtime.deploy.cache_sizes import SNAPSHOT_SHARE, CacheSizes
 from llmc.runtime.deploy.engine_config import EngineConfig
@@ -179,13 +180,16 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
             remedies.append(f"max_num_sequence={sequences}")
             break
     if plan.metadata.target.device == "cuda" and (more := _enough_shards(plan, cache)):
-        remedies.append(f"about tensor_parallel_shards={more}, a GPU to each")
+        remedies.append(f"tensor_parallel_shards={more} or so, with a GPU for each")
+    where = " Each key=value goes in --overrides." if any("=" in remedy for remedy in remedies) else ""
+    if plan.metadata.fingerprint.get("quantization.name") in MIXED:
+        remedies.append("--quantization q4f16_1, which is smaller")
     if not remedies or plan.total - plan.budget < plan.metadata.workspace_bytes:
         sizes = "prefill_chunk_size" + (" or context_window_size" if plan.metadata.target.device == "cpu" else "")
         remedies.append(f"a library compiled with a smaller {sizes}, or in a smaller quantization")
     return (
         f"the model needs {plan.total / MIB:,.0f} MiB and the budget is {plan.budget / MIB:,.0f} MiB. "
-        f"Try {'; or '.join(remedies)}."
+        f"Try {'; or '.join(remedies)}.{where}"
     )
 
 

@@ -18,6 +18,7 @@ from llmc.runtime.worker.worker import Worker
 ENTRY = "llmc.worker"  # on every rank: (whether the first rank is to report its result, method, *arguments)
 _POOL = "llmc.pool"
 _USER_FAULT = "LlmcError: "
+_CLOSE_SECONDS = 10
 
 
 class WorkerError(LlmcError):
@@ -45,6 +46,7 @@ class Host:
         self._deployment, self._report = deployment, report
         self._worker: Worker | None = Worker(deployment, 0)
         self._first_rank = 0
+        self._first_busy = threading.Lock()
         self.processes: list[subprocess.Popen[bytes]] = []
         ffi.register_global_func(ENTRY, self._serve_first, override=True)
         ffi.register_global_func(_POOL, lambda *_: self._spawn, override=True)
@@ -55,6 +57,9 @@ class Host:
             process.kill()
             process.wait()
         self._worker = None
+        # After Ctrl-C a step may still be running. Returning into an interpreter that is exiting would abort it.
+        if not self.processes and self._first_busy.acquire(timeout=_CLOSE_SECONDS):
+            self._first_busy.release()
 
     def _fail(self, place: int, cause: str) -> None:
         self._report(place, failure(self._first_rank + place, cause))
@@ -63,7 +68,8 @@ class Host:
         if (worker := self._worker) is None:
             return ""
         try:
-            result = getattr(worker, method)(*arguments)
+            with self._first_busy:
+                result = getattr(worker, method)(*arguments)
         except Exception as error:  # disco catches nothing: it would abort the process
             self._worker = None
             self._fail(0, describe(error))

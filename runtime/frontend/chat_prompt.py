@@ -18,7 +18,13 @@ from llmc.files import read_text
 from llmc.runtime.frontend.chat_settings import ChatSettings
 from llmc.runtime.frontend.conversation import Message, Tool
 from llmc.runtime.frontend.json_counts import count_values
-from llmc.runtime.frontend.parsers.registry import REASONING_FORMATS, TOOL_FORMATS, format_of
+from llmc.runtime.frontend.parsers.registry import (
+    REASONING_ALIASES,
+    REASONING_FORMATS,
+    TOOL_ALIASES,
+    TOOL_FORMATS,
+    format_of,
+)
 from llmc.runtime.frontend.template_traits import Traits, find_traits
 from llmc.runtime.frontend.tokenizer import Tokenizer
 from llmc.runtime.frontend.turns import fit
@@ -39,9 +45,14 @@ class ChatPrompts:
             check_template(self.template, path)
         self.stops = chosen.stops if chosen else ()  # what ends a turn, besides the config's
         self._template_tokens = config.template_tokens
-        self._controls = tokenizer.control_pattern
+        self._controls, self._default_variables = tokenizer.control_pattern, settings.template_variables
+        if taken := sorted(settings.template_variables.keys() & (RESERVED | config.template_tokens.keys())):
+            raise LlmcError(f"--default-chat-template-kwargs cannot set {taken[0]}.")
 
         source, tools, reasoning = self.template or "", settings.tool_call_parser, settings.reasoning_parser or "auto"
+        tools, reasoning = TOOL_ALIASES.get(tools, tools), REASONING_ALIASES.get(reasoning, reasoning)
+        if (tools, format_of(source, TOOL_FORMATS)) == ("mistral", "ministral"):  # vLLM has one name for both
+            tools = "ministral"
         # A template with no format of its own is taught Hermes's in the prompt.
         self.tool_parser = (format_of(source, TOOL_FORMATS) or "hermes") if tools == "auto" else tools
         self.reasoning_parser = (format_of(source, REASONING_FORMATS) or "none") if reasoning == "auto" else reasoning
@@ -100,7 +111,7 @@ class ChatPrompts:
                 turns,
                 add_generation_prompt=add_generation_prompt,
                 tools=functions or None,
-                **hide(variables),
+                **hide({**self._default_variables, **variables}),
                 **self._template_tokens,
             )
         except LlmcError as error:

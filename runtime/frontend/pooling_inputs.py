@@ -32,7 +32,8 @@ class _Limit(NamedTuple):
     param: str
 
     def refusal(self, index: int, length: str) -> RequestError:
-        message = f"{self.param}[{index}] has {length}, and the limit is {self.tokens} tokens."
+        place = self.param if self.param == "query" else f"{self.param}[{index}]"
+        message = f"{place} has {length}, and the limit is {self.tokens} tokens."
         remedy = " Shorten it." if self.cuts else ' Shorten it, or send "truncate": true.'
         return RequestError(message + remedy, self.param, code="context_length_exceeded")
 
@@ -66,7 +67,8 @@ class PoolingInputs:
         if name is None and isinstance(request, EmbeddingRequest) and request.input_type:
             return next((prompts[name] for name in _PROMPTS_FOR[request.input_type] if name in prompts), "")
         if name is not None and name not in prompts:
-            raise RequestError(f"prompt_name: {name[:64]!r} is not among the model's, {list(prompts)}.", "prompt_name")
+            known = f"It has {', '.join(prompts)}." if prompts else "It has none."
+            raise RequestError(f"prompt_name: the model has no prompt {name[:64]!r}. {known}", "prompt_name")
         return prompts.get(name or self._pooling.default_prompt or "", "")
 
     def _prompt_tokens(self, prompt: str) -> int:
@@ -89,6 +91,8 @@ class PoolingInputs:
 
     def _pairs(self, request: RerankRequest, prompt: str, limit: _Limit) -> Iterator[tuple[Sequence[int], int]]:
         query = _clipped(request.query, 0, limit._replace(param="query"))
+        if not limit.cuts and (count := len(self._tokenizer.encode(query, add_special_tokens=False))) > limit.tokens:
+            raise limit._replace(param="query").refusal(0, f"{count} tokens")
         documents = [_clipped(text, index, limit) for index, text in enumerate(request.documents)]
         if most := request.max_tokens_per_doc:
             documents = [self._tokenizer.head(text, most) for text in documents]

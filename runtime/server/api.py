@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -34,17 +34,24 @@ REPLY_WEIGHT = 64  # bytes of updates that take as long to write as one of a bod
 
 
 class Api:
-    def __init__(self, client: EngineClient, model_name: str | None = None, allow_lora_updates: bool = False) -> None:
+    def __init__(
+        self,
+        client: EngineClient,
+        model_name: str | None = None,
+        allow_lora_updates: bool = False,
+        aliases: Sequence[str] = (),
+    ) -> None:
         """With a `model_name`, or with room for adapters, requests for any other model are refused."""
         self.client, self.model_name = client, model_name or client.model_name
+        self.base_names = (self.model_name, *aliases)
         self.started_at = int(time.time())
         self.draining = False
         self.store, self.budget = Store(), Budget()
         self._pacer = Pacer()
         self._check_name = model_name is not None or client.adapters.slots > 0  # a typo must not get the base model
         self.allow_lora_updates = allow_lora_updates
-        if self.model_name in client.adapters:
-            raise LlmcError(f"an adapter cannot have the name of the base model, {self.model_name!r}.")
+        if taken := [name for name in self.base_names if name in client.adapters]:
+            raise LlmcError(f"an adapter cannot have the name of the base model, {taken[0]!r}.")
         # Each kind of work has threads of its own, so that light requests never queue behind heavy ones.
         self._light_threads = ThreadPoolExecutor(2, "prepare")
         self._schema_threads = ThreadPoolExecutor(2, "schemas")
@@ -128,7 +135,7 @@ class Api:
 
     @property
     def model_names(self) -> list[str]:
-        return [self.model_name, *self.client.adapters.names]
+        return [*self.base_names, *self.client.adapters.names]
 
     def for_model(self, prompt: Prompt, name: str | None) -> Prompt:
         return dataclasses.replace(prompt, adapter=name) if self.adapter_for(name) else prompt
@@ -137,7 +144,7 @@ class Api:
         """The adapter that a request's `model` names, or None for the base model."""
         if name in self.client.adapters:
             return name
-        if self._check_name and name not in (None, self.model_name):
+        if self._check_name and name not in (None, *self.base_names):
             raise self.unknown_model(name or "")
         return None
 

@@ -23,14 +23,21 @@ from llmc.runtime.server.protocols.openai import OPENAI
 from llmc.runtime.server.protocols.pooling import POOLING
 from llmc.runtime.server.protocols.responses.routes import RESPONSES
 from llmc.runtime.server.responses import error_response, json_response
+from llmc.runtime.server.vllm_metrics import VllmMetrics
 
 log = logging.getLogger("llmc")
 
-PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC, POOLING, ADAPTERS)  # errors on other routes take the form of the first
+PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC, POOLING, ADAPTERS)
+error_object = OPENAI.error_object  # for an error that belongs to no protocol's route
+_INSTEAD = {"embed": "/v1/embeddings", "score": "/v1/rerank"}  # by the last part of other servers' routes
 
 
-def make_app(api: Api, api_key: str | None = None, allowed_origins: Sequence[str] = ()) -> ASGIApp:
+def make_app(
+    api: Api, api_key: str | None = None, allowed_origins: Sequence[str] = (), vllm_metrics: bool = False
+) -> ASGIApp:
     metrics = Metrics(api.client)
+    if vllm_metrics:
+        VllmMetrics(api.client, api.model_name, metrics.registry)
 
     def guarded(method: str, path: str, handler: Handler, protocol: Protocol) -> Route:
         async def endpoint(request: Request) -> Response:
@@ -59,7 +66,7 @@ def make_app(api: Api, api_key: str | None = None, allowed_origins: Sequence[str
         for protocol in PROTOCOLS
         for (method, path), handler in protocol.routes.items()
     ]
-    routes += [guarded("GET", "/metrics", exposition, PROTOCOLS[0]), Route("/health", health)]
+    routes += [guarded("GET", "/metrics", exposition, OPENAI), Route("/health", health)]
     app = api.budget.around(Starlette(routes=routes, exception_handlers={HTTPException: _no_route}))
     if not allowed_origins:
         return app
@@ -78,9 +85,11 @@ async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = request.scope["path"]
     message = f"{error.detail}: llmc has no route {request.method} {path[:100]!r}."
-    if not path.startswith("/v1/") or path.startswith("/v1/v1/"):
+    if instead := _INSTEAD.get(path.rpartition("/")[2]):
+        message += f" Use {instead}."
+    elif not path.startswith("/v1/") or path.startswith("/v1/v1/"):
         message += " The routes are under /v1."
     if path.startswith("/v1/v1/"):
         message += " Anthropic's clients add that themselves, so leave it out of their base URL."
-    body = PROTOCOLS[0].error_object(RequestError(message, status=error.status_code))
+    body = error_object(RequestError(message, status=error.status_code, code="unknown_route"))
     return json_response(body, error.status_code, dict(error.headers or {}))

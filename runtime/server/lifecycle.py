@@ -27,6 +27,8 @@ class HttpSettings:
     api_key: str | None = None
     allowed_origins: Sequence[str] = ()
     allow_lora_updates: bool = False
+    model_aliases: Sequence[str] = ()
+    vllm_metrics: bool = False
 
 
 def serve(client: EngineClient, listener: socket.socket, settings: HttpSettings) -> None:
@@ -76,8 +78,9 @@ class Lifecycle:
         from llmc.runtime.server.app import make_app
         from llmc.runtime.server.http_server import HttpServer
 
-        self._api = Api(self._client, self._settings.model_name, self._settings.allow_lora_updates)
-        self._http = HttpServer(make_app(self._api, self._settings.api_key, self._settings.allowed_origins))
+        settings = self._settings
+        self._api = Api(self._client, settings.model_name, settings.allow_lora_updates, settings.model_aliases)
+        self._http = HttpServer(make_app(self._api, settings.api_key, settings.allowed_origins, settings.vllm_metrics))
 
     def _handle_signals(self, handler: Callable[[], object]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -35,7 +35,7 @@ class Metrics(Collector):
 
     def __init__(self, client: EngineClient) -> None:
         self._client = client
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
 
@@ -52,7 +52,7 @@ class Metrics(Collector):
         client.on_end.append(self._on_end)
 
     def exposition(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def count_refusal(self) -> None:
         self._requests.labels("refused").inc()
@@ -62,10 +62,11 @@ class Metrics(Collector):
         for name, text in TOTALS.items():
             yield CounterMetricFamily(f"llmc_{RELEASED_NAMES.get(name, name)}", text, getattr(stats.totals, name))
         for name, text, value in (
-            ("engine_up", "1 unless the engine is being restarted", stats.ready),
+            ("engine_up", "1 unless every engine is being restarted", stats.ready > 0),
+            ("replicas_up", "Engines that are not being restarted", stats.ready),
             ("sequences_running", "Sequences in the batch", stats.running),
             ("sequences_waiting", "Sequences queued or preempted", stats.waiting),
-            ("kv_cache_pages", "Pages in the KV cache", self._client.limits.pages),
+            ("kv_cache_pages", "Pages in the KV cache", stats.pages),
             ("kv_cache_pages_held", "Pages that running sequences hold", stats.pages_held),
             ("oldest_request_age_seconds", "Age of the oldest request in flight", stats.oldest_request_age),
         ):
@@ -101,7 +102,7 @@ class Metrics(Collector):
                 "preemptions %d, oldest request %.1f s%s",
                 stats.running,
                 stats.waiting,
-                100 * stats.pages_held / self._client.limits.pages,
+                100 * stats.pages_held / stats.pages,
                 100 * (totals.cached_tokens - before.cached_tokens) / max(prompt, 1),
                 prompt / elapsed,
                 (totals.generated_tokens - before.generated_tokens) / elapsed,

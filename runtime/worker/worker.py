@@ -87,7 +87,7 @@ class Worker:
                 os.environ["NCCL_HOSTID"] = f"llmc-rank-{self.rank}"
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
                 os.environ.setdefault("NCCL_IB_DISABLE", "1")
-        self._threads = max(1, usable_cores() // self._sharers)
+        self._threads = max(1, usable_cores() // (self._sharers * self._deployment.replicas))
         self.library = Library(self._deployment, self._gpu or 0, self._threads)
 
     def new_address(self) -> str:

@@ -120,3 +120,18 @@ def test_reasoning_comes_apart_in_python_and_in_the_terminal(text_model, monkeyp
     assert (output.reasoning, output.text, output.reasoning_tokens) == ("Hm.", "Yes.", len(thought))
     assert "".join(delta.reasoning for delta in deltas) == "Hm."
     assert capsys.readouterr() == ("Yes.\n", "Hm.\n\n")
+
+
+def test_one_prompts_error_can_leave_the_others_their_outputs(llm):
+    prompts, options = [[5, 6], [7] * 5000, [], [8]], {"max_tokens": 3, "n": 2, "seed": 1, "ignore_eos": True}
+    outputs = llm.generate(prompts, return_errors=True, **options)
+    assert [output.index for output in outputs] == list(range(8))
+    assert [len(output.token_ids) for output in outputs] == [3, 3, 0, 0, 0, 0, 3, 3]
+    assert [output.error and output.error.param for output in outputs] == [None] * 2 + ["prompt"] * 4 + [None] * 2
+    assert pickle.loads(pickle.dumps(outputs))[2].error.code == "context_length_exceeded"
+    good, bad = llm.chat([[HELLO], [{"role": "nobody"}]], return_errors=True, max_tokens=2)
+    assert (good.error, bad.error.param) == (None, "messages")
+    with pytest.raises(llmc.RequestError, match="5000 tokens"):
+        llm.generate(prompts, **options)
+    with pytest.raises(llmc.RequestError, match="temperature"):
+        llm.generate(prompts, return_errors=True, temperature=-1)

@@ -30,6 +30,13 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
     "granite": granite.GraniteReasoning(),
     "think": think.Think(),
 }
+# vLLM's names for the same formats.
+TOOL_ALIASES = {"qwen3_coder": "qwen3_xml", "llama3_json": "llama3", "openai": "harmony", "phi4_mini_json": "phi4"}
+TOOL_ALIASES |= {"glm45": "glm", "glm47": "glm", "deepseek_v31": "deepseek", "granite4": "hermes"}
+REASONING_ALIASES = {"openai_gptoss": "harmony"}
+REASONING_ALIASES |= dict.fromkeys(
+    ("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "nemotron_v3", "olmo3"), "think"
+)
 # Models stray from each of these formats into the other, so unless a grammar prevents that, both are read.
 STRAYS = {TOOL_FORMATS["hermes"]: TOOL_FORMATS["llama3"], TOOL_FORMATS["llama3"]: TOOL_FORMATS["hermes"]}
 

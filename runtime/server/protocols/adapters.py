@@ -22,6 +22,7 @@ class Unload(Fields):
 
 class Load(Unload):
     lora_path: str = Field(min_length=1, pattern=r"^[^\x00]*$")
+    load_inplace: bool = False  # take the place of one that has the name
 
 
 async def _fields(api: Api, request: Request, kind: type[Unload]) -> Any:
@@ -32,9 +33,9 @@ async def _fields(api: Api, request: Request, kind: type[Unload]) -> Any:
 
 async def _load(api: Api, request: Request) -> Response:
     fields = await _fields(api, request, Load)
-    if fields.lora_name == api.model_name:
+    if fields.lora_name in api.base_names:
         raise RequestError("lora_name: that is the name of the base model.", "lora_name")
-    await api.client.load_adapter(fields.lora_name, fields.lora_path)
+    await api.client.load_adapter(fields.lora_name, fields.lora_path, replace=fields.load_inplace)
     return json_response({"id": fields.lora_name, "object": "model", "loaded": True})
 
 

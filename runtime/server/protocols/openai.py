@@ -238,7 +238,7 @@ def _model_object(api: Api, name: str) -> Json:
     model = {"id": name, "object": "model", "created": api.started_at, "owned_by": "llmc"}
     return model | {
         "max_model_len": api.client.max_model_len,
-        "parent": None if name == api.model_name else api.model_name,
+        "parent": None if name in api.base_names else api.model_name,
     }
 
 

@@ -27,7 +27,7 @@ def run(text_model):
     async def with_client(test, instructions):
         engine = scripted.ScriptedEngine()
         engine.rigs[SEED] = instructions
-        client = EngineClient(engine, scripted.deployment(text_model), EngineSettings())
+        client = EngineClient([engine], scripted.deployment(text_model), EngineSettings())
         await client.open()
         try:
             return await test(client, instructions)

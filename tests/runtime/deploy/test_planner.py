@@ -66,7 +66,7 @@ def test_the_shard_count_that_a_refusal_offers_fits(tmp_path):
     """With 8 KV heads, 5 to 7 shards hold as much cache each as 4 do."""
     flags = ["--quantization", "q4f16_1", "--device-memory", "8G", "--overrides"]
     refusal = plan(tmp_path, TWO_LAYERS, *flags, "max_total_seq_length=3000000")
-    assert refusal.exit_code == 1 and "about tensor_parallel_shards=8," in refusal.stderr
+    assert refusal.exit_code == 1 and "tensor_parallel_shards=8 or so" in refusal.stderr
     assert plan(tmp_path, TWO_LAYERS, *flags, "max_total_seq_length=3000000;tensor_parallel_shards=8").exit_code == 0
 
 

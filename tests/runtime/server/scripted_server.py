@@ -17,15 +17,15 @@ from tests.runtime.server.harness import Http
 
 
 class ScriptedServer(Http):
-    def __init__(self, folder, *, max_num_sequence=8, api_key=None, **settings):
+    def __init__(self, folder, *, max_num_sequence=8, api_key=None, vllm_metrics=False, **settings):
         """`settings` are those of EngineSettings."""
         self._seeds = itertools.count(1_000_000)
         self._engine = scripted.ScriptedEngine(max_num_sequence)
-        self.engine_client = EngineClient(self._engine, scripted.deployment(folder), EngineSettings(**settings))
+        self.engine_client = EngineClient([self._engine], scripted.deployment(folder), EngineSettings(**settings))
         self._loop = uvloop.new_event_loop()
         self._loop.run_until_complete(self.engine_client.open())
         self.api = Api(self.engine_client)
-        self._http = HttpServer(make_app(self.api, api_key))
+        self._http = HttpServer(make_app(self.api, api_key, (), vllm_metrics))
         listener = bind("127.0.0.1", 0)
         self.connect(listen(listener))
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._serve(listener)], daemon=True)

@@ -139,6 +139,6 @@ def test_calls_end_if_no_process_can_be_started_for_a_restart(tiny_model, monkey
     folder, _, library = tiny_model()
     with llmc.LLM(folder, model_lib=library) as llm:
         monkeypatch.setattr("llmc.runtime.client.engine_process.EngineProcess", refuse)
-        os.kill(llm._client._supervisor.process.pid, signal.SIGKILL)
+        os.kill(llm._client._replicas.supervisors[0].process.pid, signal.SIGKILL)
         with pytest.raises(llmc.LlmcError, match=r"no process could be started.*Too many open files"):
             llm.generate("The", **GREEDY)

@@ -1,5 +1,7 @@
 """The routes of the Responses API."""
 
+from functools import partial
+
 import pydantic_core
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,24 +18,35 @@ from llmc.runtime.server.protocols.responses.tools import flatten
 from llmc.runtime.server.responses import json_response
 
 
+def _read(api: Api, body: Json) -> tuple[Prompt, Reply]:
+    fields, history = parse_request(ResponsesRequest, body), History(api.store)
+    items, tools = [history.resolved(item) for item in fields.input], flatten(fields.tools)
+    prompt = fields.to_prompt([*history.before(fields.previous_response_id), *items], [tool for tool, _ in tools])
+    prompt = api.for_model(prompt, fields.model)
+    to_store = history_so_far(fields.previous_response_id, items) if fields.store else None
+
+    def on_result(response: Json) -> None:
+        if to_store is not None:
+            save(api.store, to_store, response)
+
+    callees = {tool.function.name: callee for tool, callee in tools}
+    reply = ResponsesReply(fields, prompt.adapter or api.model_name, callees, on_result)
+    reply.nbytes = len(to_store or b"")
+    return prompt, reply
+
+
 async def _create(api: Api, request: Request) -> Response:
-    def read(body: Json) -> tuple[Prompt, Reply]:
-        fields, history = parse_request(ResponsesRequest, body), History(api.store)
-        items, tools = [history.resolved(item) for item in fields.input], flatten(fields.tools)
-        prompt = fields.to_prompt([*history.before(fields.previous_response_id), *items], [tool for tool, _ in tools])
-        prompt = api.for_model(prompt, fields.model)
-        to_store = history_so_far(fields.previous_response_id, items) if fields.store else None
+    return await api.generate(request, partial(_read, api), stored=partial(stored_size, api.store))
 
-        def on_result(response: Json) -> None:
-            if to_store is not None:
-                save(api.store, to_store, response)
 
-        callees = {tool.function.name: callee for tool, callee in tools}
-        reply = ResponsesReply(fields, prompt.adapter or api.model_name, callees, on_result)
-        reply.nbytes = len(to_store or b"")
-        return prompt, reply
+async def _render(api: Api, request: Request) -> Response:
+    """The prompt's tokens, by which vllm-router finds the server that has it cached. Nothing is run or stored."""
 
-    return await api.generate(request, read, stored=lambda body: stored_size(api.store, body))
+    def respond(prompt: Prompt) -> Response:
+        return json_response({"token_ids": api.client.tokenize(prompt)})
+
+    response, _ = await api.process(request, partial(_read, api), respond, stored=partial(stored_size, api.store))
+    return response
 
 
 def _stored(api: Api, id: str) -> bytes:
@@ -57,6 +70,7 @@ async def _delete(api: Api, request: Request) -> Response:
 RESPONSES = Protocol(
     routes={
         ("POST", "/v1/responses"): _create,
+        ("POST", "/v1/responses/render"): _render,
         ("GET", "/v1/responses/{id}"): _retrieve,
         ("DELETE", "/v1/responses/{id}"): _delete,
     },

@@ -1,0 +1,1 @@
+"""What it takes for vLLM's launch lines to work."""
