@@ -17,6 +17,7 @@ WITHOUT_DTYPE = ("collectives", "device")  # sources that are compiled once for 
 _CUBLAS_WORKSPACE = 32 << 20
 _MAX_GEMM_TOKENS = 256  # beyond this, a quantized matrix may be dequantized for cuBLAS
 _MAX_SPLIT_BLOCKS = 512
+_MAX_SPLIT_SUMS = 528 * 128 * 64
 _MAX_SPLIT_TILES = 256
 _CHUNK_COEFFICIENTS = 40
 _SLACK = 1024  # each piece is aligned
@@ -56,7 +57,7 @@ def activation_dtype(dtype: str) -> str:
 
 def linear_scratch(size: LinearSize, dtype: str) -> int:
     item = ITEM_BYTES[dtype]
-    partial_sums = _MAX_SPLIT_BLOCKS * 128 * 64 * 4
+    partial_sums = _MAX_SPLIT_SUMS * 4
     cublas = _CUBLAS_WORKSPACE + size.tokens * size.rows * (4 if size.float_out else item)
     if size.bits:
         cublas = cublas + size.rows * size.columns * item if size.tokens > _MAX_GEMM_TOKENS else 0

@@ -7,7 +7,7 @@
 
 namespace llmc {
 
-constexpr int kMaxSplitSums = 512 * 128 * 64;  // bounds the scratch memory for split-K, in floats
+constexpr int kMaxSplitSums = 528 * 128 * 64;  // bounds the scratch memory for split-K, in floats
 constexpr int kMinSplitTiles = 8;              // column tiles in a split
 
 // Dequantizes one band's tile into `a`, and issues its WGMMAs as one group. `inputs` is a stage in Order::kWgmma.

@@ -1,70 +1,45 @@
 // Hopper's GEMM for many tokens and a quantized matrix: persistent, warp-specialized, and dequantizing in registers.
 //
-// A block computes 256 rows for 32, 64 or 128 tokens at a time. The producer brings the inputs by TMA, one copy for
+// A block computes 256 rows for 32 to 128 tokens at a time. The producer brings the inputs by TMA, one copy for
 // each stage. Each of the eight consumer warps has a strip of weights that no other needs, so it has a cp.async
 // pipeline of its own, and dequantizes one band while the other band's WGMMAs run. With 4-bit weights, 256 rows for 128
 // tokens read a third less from L2 than 128 rows for 256 tokens would.
 #include "gemm.cuh"
 
 #if LLMC_WGMMA
+#include <cuda/atomic>
 #include <type_traits>
 
+#include "gemm_epilogue.cuh"
+#include "gemm_scheduler.cuh"
 #include "pipeline.cuh"
 
 namespace llmc {
 namespace {
 
-constexpr int kRows = kConsumerWarps * kStripRows;
+static_assert(kScheduledStrips == kConsumerWarps);
 constexpr int kTokenBytes = kColumnTile * sizeof(Real);  // in a stage
-constexpr int kEpilogueTokens = 32;                      // transposed at a time
 constexpr int kResidualLead = 12;  // column tiles before the epilogue, when the residual is prefetched into L2
 
 // Shared memory, in bytes from a 1024-byte boundary. The inputs' stages come first.
 template <class Tile, int Tokens>
 struct Layout {
-  // Only the largest tile needs a whole producer warpgroup, to take its registers.
+  // Only the larger tiles need a whole producer warpgroup, to take its registers.
   static constexpr bool kMovesRegisters = Tokens > 64;
   static constexpr int kThreads = kMovesRegisters ? kSpecializedThreads : 32 * (kConsumerWarps + 1);
   static constexpr int kInputBytes = Tokens * kTokenBytes;
   static constexpr int kSlotBytes = 2 * Tile::kSlotBytes;  // a warp's weights in a stage
-  static constexpr int kTransposedBytes = kConsumerWarps * kEpilogueTokens * sizeof(TransposedToken);
-  static constexpr int kRoom = kMaxSharedPerBlock - 2 * kSwizzleAlignment - kTransposedBytes;  // alignment, mbarriers
+  static constexpr int kTransposedBytes = kConsumerWarps * kEpilogueBytes;
+  static constexpr int kListBytes = kMaxWorks * sizeof(ListedWork);
+  // The alignment takes some, and the mbarriers less than as much again.
+  static constexpr int kRoom = kMaxSharedPerBlock - 2 * kSwizzleAlignment - kTransposedBytes - kListBytes;
   static constexpr int kMaxStages = Tokens > 64 ? 8 : 5;  // for few tokens, more are slower
   static constexpr int kStages = std::min(kMaxStages, kRoom / (kInputBytes + kConsumerWarps * kSlotBytes));
   static constexpr int kWeightsAt = kStages * kInputBytes;
   static constexpr int kTransposedAt = kWeightsAt + kConsumerWarps * kStages * kSlotBytes;
-  static constexpr int kBarriersAt = kTransposedAt + kTransposedBytes;
+  static constexpr int kListAt = kTransposedAt + kTransposedBytes;
+  static constexpr int kBarriersAt = kListAt + kListBytes;
   static constexpr int kBytes = kSwizzleAlignment + kBarriersAt + Pipeline<kStages>::kBytes;
-};
-
-// What a block computes between two epilogues.
-struct Work {
-  int first_token, first_strip, split;
-  int begin, end;  // column tiles
-};
-
-// A static persistent scheduler: block b takes the Work with index b, b + gridDim.x, and so on. Tokens vary fastest, so
-// a weight comes from DRAM once. Split-K is used if the tiles alone would leave SMs idle.
-struct TileScheduler {
-  int tile_tokens, token_tiles, row_tiles, column_tiles, tiles_per_split, splits;
-
-  TileScheduler(const Linear& op, int tile_tokens)
-      : tile_tokens(tile_tokens),
-        token_tiles(ceil_div(op.tokens, tile_tokens)),
-        row_tiles(ceil_div(op.weight.rows, kRows)),
-        column_tiles(op.weight.columns / kColumnTile) {
-    const int max_splits = std::min(sm_count, kMaxSplitSums / (tile_tokens * kRows)) / (token_tiles * row_tiles);
-    tiles_per_split = std::max<int>(kMinSplitTiles, ceil_div(column_tiles, std::max(1, max_splits)));
-    splits = ceil_div(column_tiles, tiles_per_split);
-  }
-
-  __host__ __device__ int count() const { return token_tiles * row_tiles * splits; }
-  __device__ __forceinline__ Work operator[](unsigned index) const {
-    const unsigned rest = index / token_tiles, split = rest / row_tiles;
-    const int begin = split * tiles_per_split;
-    return {int(index - rest * token_tiles) * tile_tokens, int(rest - split * row_tiles) * kConsumerWarps, int(split),
-            begin, min(begin + tiles_per_split, column_tiles)};
-  }
 };
 
 // A warp's requests for weights, which run ahead of its WGMMAs and on into the block's next Work.
@@ -73,43 +48,58 @@ struct WeightStream {
   typename Tile::AsyncLoader loader;
   int index, tiles_left;
 
-  __device__ __forceinline__ WeightStream(const Matrix& matrix, const TileScheduler& works, int index, int warp)
-      : loader(matrix, 2 * min(works[index].first_strip + warp, matrix.rows / kStripRows - 1), works[index].begin),
+  __device__ __forceinline__ WeightStream(const Matrix& matrix, const Work& work, int index, int warp)
+      : loader(matrix, 2 * min(work.first_strip + warp, matrix.rows / kStripRows - 1), work.begin),
         index(index),
-        tiles_left(index < works.count() ? works[index].end - works[index].begin : 0) {}
+        tiles_left(work.end - work.begin) {}
 
-  __device__ __forceinline__ void request(const Matrix& matrix, const TileScheduler& works, int warp, unsigned slot) {
+  __device__ __forceinline__ void request(const Matrix& matrix, const ListedWork* list, int warp, unsigned slot) {
     if (tiles_left) {
       loader.request(0, slot), loader.request(1, slot + Tile::kSlotBytes);
       loader.move(0, 1);
-      if (!--tiles_left) *this = WeightStream(matrix, works, index + gridDim.x, warp);
+      if (!--tiles_left) *this = WeightStream(matrix, list[index + 1].of(0), index + 1, warp);
     }
     cp_async_commit();
   }
 };
 
-// As write_strip(), for the common case of a residual with no gate. It issues all its loads before any store.
-__device__ __forceinline__ void add_to_residual(const Linear& op, int strip, int first_token,
-                                                const TransposedToken* transposed) {
-  const int lane = threadIdx.x % 32, row = lane % 8 * 4, output = strip * kStripRows + row;
-  if (output >= op.outputs) return;
-  const float4 bias = op.bias ? load<float4>(op.bias + output) : float4{};
-  float4 residuals[kEpilogueTokens / 4];
+using Flag = cuda::atomic_ref<int, cuda::thread_scope_device>;
+// With stream-K, a warp hands its sums to the same warp of a later block, through `partial` and one of these flags. The
+// taker clears the flag, so all are zero between kernels.
+__device__ int sums_ready[kMaxSplitSums / (kMinTileTokens * kScheduledRows)][kConsumerWarps];
+
+template <int Groups>
+__device__ __forceinline__ float4* sums_of(float* partial, int block, int warp) {
+  return reinterpret_cast<float4*>(partial) + (block * kConsumerWarps + warp) * (2 * Groups * 32) + threadIdx.x % 32;
+}
+
+template <int Groups>
+__device__ __forceinline__ void give_sums(const float (&acc)[2][Groups][4], float* partial, int warp) {
+  float4* const to = sums_of<Groups>(partial, blockIdx.x, warp);
 #pragma unroll
-  for (int i = 0; i < kEpilogueTokens / 4; ++i) {
-    residuals[i] =
-        load<float4>(op.residual + int64_t(min(first_token + 4 * i + lane / 8, op.tokens - 1)) * op.outputs + output);
+  for (int i = 0; i < 2 * Groups; ++i) {
+    const float* sums = acc[i / Groups][i % Groups];
+    __stcg(to + 32 * i, {sums[0], sums[1], sums[2], sums[3]});
   }
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) Flag(sums_ready[blockIdx.x][warp]).store(1, cuda::memory_order_release);
+}
+
+template <int Groups>
+__device__ __forceinline__ void take_sums(float (&acc)[2][Groups][4], float* partial, int block, int warp) {
+  const Flag ready(sums_ready[block][warp]);
+  while (!__all_sync(~0u, ready.load(cuda::memory_order_acquire)));  // a wait by one lane would slow the main loop
+  ready.store(0, cuda::memory_order_relaxed);
+  const float4* const from = sums_of<Groups>(partial, block, warp);
 #pragma unroll
-  for (int i = 0; i < kEpilogueTokens / 4; ++i) {
-    const int token = first_token + 4 * i + lane / 8;
-    const float4 sum = load<float4>(&transposed[4 * i + lane / 8][row]), old = residuals[i];
-    const float4 out{sum.x + bias.x + old.x, sum.y + bias.y + old.y, sum.z + bias.z + old.z, sum.w + bias.w + old.w};
-    if (token < op.tokens) store(static_cast<float*>(op.out) + int64_t(token) * op.outputs + output, out);
+  for (int i = 0; i < 2 * Groups; ++i) {
+    const float4 term = __ldcg(from + 32 * i);
+    float* sums = acc[i / Groups][i % Groups];
+    sums[0] += term.x, sums[1] += term.y, sums[2] += term.z, sums[3] += term.w;
   }
 }
 
-// The consumers are the first warps. `x` is in Order::kWgmma. `partial` is null without split-K.
+// The consumers are the first warps. `x` is in Order::kWgmma. `partial` is for the sums of split-K or stream-K.
 template <class Tile, int Tokens>
 __global__ void __launch_bounds__(Layout<Tile, Tokens>::kThreads, 1)
     gemm_tma_kernel(const __grid_constant__ Linear op, const Real* x, TileScheduler works, float* partial) {
@@ -120,15 +110,17 @@ __global__ void __launch_bounds__(Layout<Tile, Tokens>::kThreads, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // tells the compiler it is uniform
   Pipeline<kStages> inputs{shared + Shared::kBarriersAt};
   pdl_launch_dependents();
-  if (threadIdx.x == 0) inputs.init();
+  ListedWork* const list = &in_shared<ListedWork>(shared + Shared::kListAt);
+  if (threadIdx.x < kMaxWorks) list[threadIdx.x] = works[threadIdx.x];
+  if (threadIdx.x == kMaxWorks) inputs.init();
   __syncthreads();
 
   if (warp >= kConsumerWarps) {
     if constexpr (Shared::kMovesRegisters) become_producer();
     if (warp > kConsumerWarps || !elect_one()) return;
     pdl_wait();
-    for (int index = blockIdx.x; index < works.count(); index += gridDim.x) {
-      const Work work = works[index];
+    for (int index = 0; list[index].end; ++index) {
+      const Work work = list[index].of(Tokens);
       const int bytes = min(Tokens, op.tokens - work.first_token) * kTokenBytes;  // further tokens' sums are unused
 #pragma unroll 1
       for (int tile = work.begin; tile < work.end; ++tile, inputs.advance()) {
@@ -142,20 +134,20 @@ __global__ void __launch_bounds__(Layout<Tile, Tokens>::kThreads, 1)
   }
   if constexpr (Shared::kMovesRegisters) become_consumer();
   const unsigned slots = shared + Shared::kWeightsAt + warp * kStages * Shared::kSlotBytes + 16 * lane;
-  TransposedToken* const transposed =
-      &in_shared<TransposedToken>(shared + Shared::kTransposedAt) + warp * kEpilogueTokens;
-  WeightStream<Tile> weights(op.weight, works, blockIdx.x, warp);
+  const unsigned buffers = shared + Shared::kTransposedAt;
+  WeightStream<Tile> weights(op.weight, list[0].of(Tokens), 0, warp);
 #pragma unroll 1
-  for (int i = 0; i < kStages - 1; ++i) weights.request(op.weight, works, warp, slots + i * Shared::kSlotBytes);
+  for (int i = 0; i < kStages - 1; ++i) weights.request(op.weight, list, warp, slots + i * Shared::kSlotBytes);
   pdl_wait();
 
   Pipeline<kStages> previous{inputs.barriers, kStages - 1};
-  const bool plain_residual = op.residual && !op.gated && !op.added && !partial;
-  for (int index = blockIdx.x; index < works.count(); index += gridDim.x) {
-    const Work work = works[index];
+  const bool split = works.splits > 1, plain_residual = op.residual && !op.gated && !op.added && !split;
+  for (int index = 0;; ++index) {
+    const Work work = bits_as<ListedWork>(__shfl_sync(~0u, bits_as<uint64_t>(list[index]), 0)).of(Tokens);
+    if (work.begin == work.end) break;
     const int strip = work.first_strip + warp;  // a warp without one repeats the last, since WGMMA needs all four
-    const int prefetch_tile =
-        plain_residual && strip * kStripRows < op.outputs ? max(work.begin, work.end - kResidualLead) : -1;
+    const bool prefetches = plain_residual && work.end == works.column_tiles && strip * kStripRows < op.outputs;
+    const int prefetch_tile = prefetches ? max(work.begin, work.end - kResidualLead) : -1;
     float acc[2][Tokens / 8][4] = {};
     Pair a[2][4][4];
 #pragma unroll 1
@@ -166,7 +158,7 @@ __global__ void __launch_bounds__(Layout<Tile, Tokens>::kThreads, 1)
       const Tile tiles[2] = {Tile::take(op.weight, 0, 0, slot), Tile::take(op.weight, 0, 0, slot + Tile::kSlotBytes)};
       inputs.consumer_wait();
       issue_tile(acc[0], a[0], tiles[0], stage);
-      weights.request(op.weight, works, warp, slots + previous.stage * Shared::kSlotBytes);
+      weights.request(op.weight, list, warp, slots + previous.stage * Shared::kSlotBytes);
       if (tile == prefetch_tile) {
 #pragma unroll 1
         for (int token = work.first_token + lane; token < min(work.first_token + Tokens, op.tokens); token += 32) {
@@ -183,52 +175,52 @@ __global__ void __launch_bounds__(Layout<Tile, Tokens>::kThreads, 1)
     fence_operands(acc);
     previous.consumer_release();
 
-    if (strip * kStripRows >= op.weight.rows) continue;
+    if (!split && work.end < works.column_tiles) {
+      give_sums(acc, partial, warp);
+      continue;
+    }
 #pragma unroll 1
-    for (int first = 0; first < min(Tokens, op.tokens - work.first_token); first += kEpilogueTokens) {
-#pragma unroll
-      for (int i = 0; i < Tokens; i += kEpilogueTokens) {  // registers cannot be indexed at run time
-        if (i == first) transpose<kEpilogueTokens / 8>(acc, i / 8, transposed);
-      }
-      __syncwarp();
-      if (plain_residual) {
-        add_to_residual(op, strip, work.first_token + first, transposed);
-      } else {
-        write_strip<1>(op, strip, work.first_token + first, kEpilogueTokens, transposed,
-                       partial ? partial + int64_t(work.split) * op.tokens * op.weight.rows : nullptr);
-      }
-      __syncwarp();
+    for (int block = blockIdx.x - 1, missing = split ? 0 : work.begin; missing > 0; --block) {
+      take_sums(acc, partial, block, warp);
+      missing -= works.run_start(block + 1) - works.run_start(block);
+    }
+    if (!split && writes_from_registers(op)) {
+      write_from_registers(op, acc, work.first_strip, work.first_token, warp, buffers);
+    } else if (strip * kStripRows < op.weight.rows) {
+      const int64_t own_sums = int64_t(blockIdx.x / works.tiles) * op.tokens * op.weight.rows;
+      write_transposed(op, acc, strip, work.first_token, buffers + warp * kEpilogueBytes, plain_residual,
+                       split ? partial + own_sums : nullptr);
     }
   }
 }
 
-template <class Tile, int Tokens>
-void run(const Linear& op, const Real* x, Scratch scratch) {
+template <class Tile, int Tokens = kMinTileTokens>
+void run(const Linear& op, const Real* x, const TileScheduler& works, Scratch scratch) {
+  if constexpr (Tokens < kMaxTileTokens) {
+    if (works.tile_tokens > Tokens) return run<Tile, Tokens + kMinTileTokens>(op, x, works, scratch);
+  }
   using Shared = Layout<Tile, Tokens>;
-  const TileScheduler works(op, Tokens);
-  float* partial = works.splits > 1 ? scratch.take<float>(int64_t(works.splits) * op.tokens * op.weight.rows) : nullptr;
-  launch<gemm_tma_kernel<Tile, Tokens>, Shared::kBytes>(std::min(works.count(), sm_count), Shared::kThreads,
-                                                        Shared::kBytes, op, x, works, partial);
-  if (partial) split_k_reduce(op, partial, works.splits);
-}
-
-// If the largest tiles would leave half of the SMs idle, halving them is faster than split-K, unless K is long.
-bool prefers_64_tokens(const Linear& op) {
-  const TileScheduler works(op, 128);
-  return works.token_tiles * works.row_tiles <= sm_count / 2 && works.tiles_per_split <= 32;
+  const int64_t split_sums = works.splits > 1 ? int64_t(works.splits) * op.tokens * op.weight.rows : 0;
+  float* const partial =
+      scratch.take<float>(works.streamed_tiles ? works.blocks * Tokens * kScheduledRows : split_sums);
+  launch<gemm_tma_kernel<Tile, Tokens>, Shared::kBytes>(works.blocks, Shared::kThreads, Shared::kBytes, op, x, works,
+                                                        partial);
+  if (split_sums) split_k_reduce(op, partial, works.splits);
 }
 
 }  // namespace
 
-int gemm_tma_tiles(const Linear& op) { return ceil_div(op.tokens, 128) * ceil_div(op.weight.rows, kRows); }
+int gemm_tma_tiles(const Linear& op) { return ceil_div(op.tokens, 128) * ceil_div(op.weight.rows, kScheduledRows); }
+
+bool gemm_tma_supports(const Linear& op) {
+  return op.weight.bits && TileScheduler(op, kMaxTileTokens, Sharing::kWholeTiles).can_be_listed();
+}
 
 void gemm_tma(const Linear& op, const Real* x, Scratch scratch) {
+  const TileScheduler works = TileScheduler::fastest(op);
   with_tile(op.weight, [&](auto kind) {
     using Tile = typename decltype(kind)::Type;
-    if constexpr (!std::is_same_v<Tile, DenseTile>) {
-      if (op.tokens <= 32) return run<Tile, 32>(op, x, scratch);
-      return op.tokens <= 64 || prefers_64_tokens(op) ? run<Tile, 64>(op, x, scratch) : run<Tile, 128>(op, x, scratch);
-    }
+    if constexpr (!std::is_same_v<Tile, DenseTile>) run<Tile>(op, x, works, scratch);
   });
 }
 

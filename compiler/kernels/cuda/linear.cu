@@ -65,11 +65,11 @@ void linear_cublas(const Linear& op, const Real* x, Scratch scratch) {
 }
 
 #if LLMC_WGMMA
-// The crossovers were measured on an H100, at hidden sizes from 896 to 4,096.
+// The crossovers were measured on Hopper, at hidden sizes from 896 to 4,096.
 bool prefers_gemm_tma(const Linear& op) {
-  if (!op.weight.bits) return false;
+  if (!gemm_tma_supports(op)) return false;
   // gemm() has smaller tiles, and starts sooner. That wins unless there are rows for a quarter of the SMs.
-  if (op.tokens <= 64) return gemm_tma_tiles(op) >= sm_count / 4;
+  if (op.tokens <= 32) return gemm_tma_tiles(op) >= sm_count / 4;
   // cuBLAS has many shapes of tile, and makes up for dequantizing if ours would leave much of the last wave idle.
   const int tiles = gemm_tma_tiles(op);
   return op.tokens <= kMaxGemmTokens || !has_cublas() || tiles >= 0.85 * round_up(tiles, sm_count);

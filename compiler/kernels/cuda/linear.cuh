@@ -69,6 +69,7 @@ void gemv_tma(const Linear& op, const Grouped& x);
 // Any number of tokens. With kWgmma, `x` is in Order::kWgmma.
 void gemm(const Linear& op, const Real* x, Scratch scratch);
 // Hopper's GEMM for many tokens and a quantized matrix, which exists only with kWgmma. `x` is in Order::kWgmma.
+bool gemm_tma_supports(const Linear& op);
 void gemm_tma(const Linear& op, const Real* x, Scratch scratch);
 int gemm_tma_tiles(const Linear& op);  // of its largest size
 // Adds up split-K partial sums, [splits, tokens, weight.rows], and applies the epilogue.

@@ -15,8 +15,6 @@ constexpr int kMaxSplits = 16;
 constexpr int kMaxSplitBlocks = 256;  // split-K stops at about so many blocks
 
 constexpr int kExpandWarps = 8, kExpandThreads = 32 * kExpandWarps;
-constexpr int kWarpTiles = 16;  // of kLoraRows rows, the N of an MMA
-constexpr int kExpandRows = kExpandWarps * kWarpTiles * kLoraRows;
 constexpr int kFewTokens = 64;
 constexpr int kPrefetchBlocks = 24;  // that share a group's prefetch, at least
 
@@ -173,22 +171,25 @@ __device__ __forceinline__ void add_splits(const Shrunk& shrunk, const LoraGroup
   }
 }
 
-// A block has group blockIdx.x and kExpandRows rows. Blocks beyond the last row only prefetch.
+// A block has group blockIdx.x. Each warp has WarpTiles tiles of kLoraRows rows, the N of an MMA. Blocks beyond the
+// last row only prefetch.
+template <int WarpTiles>
 __global__ void __launch_bounds__(kExpandThreads, sizeof(Real) == 2 ? 2 : 1)
     expand_kernel(Linear op, Shrunk shrunk, int next_lines, Real* out) {
+  constexpr int kExpandRows = kExpandWarps * WarpTiles * kLoraRows;
   extern __shared__ uint4 shared[];
   pdl_launch_dependents();
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, rows = op.weight.rows;
   const LoraGroup& group = op.lora.groups[blockIdx.x];
   const int slot = group.slot, tokens[2] = {group.tokens[g], group.tokens[g + 8]};
   if (group.tokens[0] < 0) return;  // never the first group, whose blocks wait
-  const int first_row = blockIdx.y * kExpandRows + warp * kWarpTiles * kLoraRows;
-  const int tiles = min(kWarpTiles, (rows - first_row) / kLoraRows);  // may be negative
+  const int first_row = blockIdx.y * kExpandRows + warp * WarpTiles * kLoraRows;
+  const int tiles = min(WarpTiles, (rows - first_row) / kLoraRows);  // may be negative
 
-  float sums[kWarpTiles][4];
+  float sums[WarpTiles][4];
   const auto clear_sums = [&] {
 #pragma unroll
-    for (int i = 0; i < 4 * kWarpTiles; ++i) sums[i / 4][i % 4] = 0;
+    for (int i = 0; i < 4 * WarpTiles; ++i) sums[i / 4][i % 4] = 0;
   };
   if (slot < 0) {
     pdl_wait();
@@ -196,16 +197,18 @@ __global__ void __launch_bounds__(kExpandThreads, sizeof(Real) == 2 ? 2 : 1)
   } else {
     const LoraBlock block(op, slot);
     const Four* const b = reinterpret_cast<const Four*>(block.b) + (first_row + g) * (kLoraRanks / 4) + t;
-    Four weights[kWarpTiles];
+    Four weights[WarpTiles];
     const auto read_weights = [&](int chunk) {
 #pragma unroll
-      for (int i = 0; i < kWarpTiles; ++i) {
+      for (int i = 0; i < WarpTiles; ++i) {
         weights[i] = i < tiles ? b[(chunk * rows + i * kLoraRows) * (kLoraRanks / 4)] : Four{};
       }
     };
     read_weights(0);
-    const uint4 listed = tiles > 0 ? load<uint4>(block.segment + first_row / kLoraRows) : uint4{};
-    const unsigned segments[4] = {listed.x, listed.y, listed.z, listed.w};  // a byte for each tile
+    const unsigned* const listed = reinterpret_cast<const unsigned*>(block.segment + first_row / kLoraRows);
+    unsigned segments[WarpTiles / 4];  // a byte for each tile
+#pragma unroll
+    for (int i = 0; i < WarpTiles / 4; ++i) segments[i] = tiles > 0 ? listed[i] : 0;
     const int piece = ceil_div(next_lines, gridDim.y * kExpandWarps), line = (blockIdx.y * kExpandWarps + warp) * piece;
     if (threadIdx.x % 32 == 0 && line < next_lines) {
       tma_prefetch(block.end + int64_t(line) * kLoraLine, min(piece, next_lines - line) * kLoraLine);
@@ -222,7 +225,7 @@ __global__ void __launch_bounds__(kExpandThreads, sizeof(Real) == 2 ? 2 : 1)
     for (int chunk = 0; chunk < op.lora.rank / kLoraRanks; ++chunk) {
       if (chunk) read_weights(chunk);
 #pragma unroll
-      for (int i = 0; i < kWarpTiles; ++i) {
+      for (int i = 0; i < WarpTiles; ++i) {
         const Real* const from = own + (segments[i / 4] >> i % 4 * 8 & 255) * op.lora.rank + chunk * kLoraRanks;
         const Four upper = *reinterpret_cast<const Four*>(from);
         const Four lower = *reinterpret_cast<const Four*>(from + 8 * padded_ranks(block.ranks));
@@ -237,7 +240,7 @@ __global__ void __launch_bounds__(kExpandThreads, sizeof(Real) == 2 ? 2 : 1)
     if (tokens[half] < 0) continue;
     Pair* const to = reinterpret_cast<Pair*>(out + int64_t(tokens[half]) * rows + first_row) + t;
 #pragma unroll
-    for (int i = 0; i < kWarpTiles; ++i) {
+    for (int i = 0; i < WarpTiles; ++i) {
       if (i < tiles) to[i * kLoraRows / 2] = pair_of(sums[i][2 * half], sums[i][2 * half + 1]);
     }
   }
@@ -267,9 +270,14 @@ Linear with_lora_term(const Linear& op, Scratch& scratch) {
   }
   constexpr int kRankBytes = kLoraTokens * sizeof(Real);
   constexpr int kMaxShared = std::min(padded_ranks(kMaxLoraSegments * kMaxLoraRank) * kRankBytes, kMaxSharedPerBlock);
-  const dim3 grid(groups, std::max<int>(ceil_div(op.weight.rows, kExpandRows), few ? kPrefetchBlocks : 1));
-  launch<expand_kernel, kMaxShared>(grid, kExpandThreads, padded_ranks(ranks) * kRankBytes, op, shrunk,
-                                    few ? op.lora.next_lines : 0, term);
+  const int warp_tiles = ceil_div(op.weight.rows, kExpandWarps * kLoraRows), bytes = padded_ranks(ranks) * kRankBytes;
+  if (few) {  // smaller blocks end sooner
+    const dim3 grid(groups, std::max<int>(ceil_div(warp_tiles, 8), kPrefetchBlocks));
+    launch<expand_kernel<8>, kMaxShared>(grid, kExpandThreads, bytes, op, shrunk, op.lora.next_lines, term);
+  } else {
+    launch<expand_kernel<16>, kMaxShared>(dim3(groups, ceil_div(warp_tiles, 16)), kExpandThreads, bytes, op, shrunk, 0,
+                                          term);
+  }
   rest.added = term, rest.lora = {};
   return rest;
 }

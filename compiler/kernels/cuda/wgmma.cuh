@@ -59,13 +59,12 @@ __device__ __forceinline__ void fence_operands(Element (&values)[N]) {
 #define LLMC_ACC8(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
 #define LLMC_ACC32(n) LLMC_ACC8(n), LLMC_ACC8(n + 1), LLMC_ACC8(n + 2), LLMC_ACC8(n + 3)
 #define LLMC_ACC64(n) LLMC_ACC32(n), LLMC_ACC32(n + 4)
+#define LLMC_ACC96(n) LLMC_ACC64(n), LLMC_ACC32(n + 8)
 #define LLMC_ACC128(n) LLMC_ACC64(n), LLMC_ACC64(n + 8)
 #define LLMC_LIST32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define LLMC_LIST64 LLMC_LIST32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define LLMC_LIST128                                                 \
-  LLMC_LIST64                                                        \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define LLMC_LIST96 LLMC_LIST64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define LLMC_LIST128 LLMC_LIST96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 // `factors` and `flag` number the operands that follow the accumulators. `options` turn off negation and transposition.
 #define LLMC_WGMMA_ASM(n, factors, flag, options, ...)                                                                 \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16" LLMC_TYPES \
@@ -77,8 +76,9 @@ __device__ __forceinline__ void fence_operands(Element (&values)[N]) {
 template <int N>
 __device__ __forceinline__ void wgmma(float (*c)[4], const Pair (&a)[4], Descriptor b, bool accumulate = true) {
 #define LLMC_A LLMC_R(a[0]), LLMC_R(a[1]), LLMC_R(a[2]), LLMC_R(a[3])
-  constexpr int kFirst = N >= 128 ? 128 : N >= 64 ? 64 : 32;
+  constexpr int kFirst = std::min(N, 128);
   if constexpr (kFirst == 128) LLMC_WGMMA_ASM(128, "{%64,%65,%66,%67}, %68", "%69", "1, 1, 0", LLMC_A);
+  if constexpr (kFirst == 96) LLMC_WGMMA_ASM(96, "{%48,%49,%50,%51}, %52", "%53", "1, 1, 0", LLMC_A);
   if constexpr (kFirst == 64) LLMC_WGMMA_ASM(64, "{%32,%33,%34,%35}, %36", "%37", "1, 1, 0", LLMC_A);
   if constexpr (kFirst == 32) LLMC_WGMMA_ASM(32, "{%16,%17,%18,%19}, %20", "%21", "1, 1, 0", LLMC_A);
   if constexpr (N > kFirst) wgmma<N - kFirst>(c + kFirst / 8, a, b + kFirst / 8 * b.stride(), accumulate);

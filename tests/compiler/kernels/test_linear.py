@@ -180,10 +180,13 @@ def test_few_tokens_and_wide_matrices(build: Build, kind: str) -> None:
 @pytest.mark.parametrize("build", [Build("cuda", dtype).parameter() for dtype in ("float16", "bfloat16")])
 def test_tiles_splits_and_waves(build: Build, kind: str) -> None:
     """The sizes reach each path of Hopper's persistent GEMM on 132 SMs, with K shorter and longer than its pipeline."""
-    cases = [(options, 136, 1096, 150) for options in VARIANTS]  # 64 tokens to a tile, and split-K
-    cases += [(options, 8456, 136, 130) for options in VARIANTS if options.activation != EXACT_GELU]  # 128 tokens
+    cases = [(options, 136, 1096, 150) for options in VARIANTS]  # split-K
+    cases += [(options, 8456, 136, 130) for options in VARIANTS if options.activation != EXACT_GELU]
     cases += [(VARIANTS[3], 4232, 1096, 17), (VARIANTS[7], 8456, 200, 32), (VARIANTS[1], 8456, 72, 50)]
-    cases += [(VARIANTS[7], 1032, 10600, 520)]  # 128 tokens, and split-K
+    cases += [(VARIANTS[7], 1032, 10600, 520)]
+    # Stream-K, with fewer tiles than SMs and with more, into each epilogue.
+    cases += [(VARIANTS[number], 4072, 4168, 630) for number in (1, 8, 9)]
+    cases += [(VARIANTS[number], 4584, 2120, 500) for number in (3, 4)]
     cases += [(VARIANTS[3], 17000, 136, 20), (VARIANTS[7], 4360, 584, 1000), (VARIANTS[0], 4088, 64, 2040)]  # two waves
     for options, outputs, width, tokens in cases:
         layer = Layer(device_for(build), kind, outputs, width, options)
