@@ -22,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--model", default=str(SHAPE))
+    parser.add_argument("--quantization", default="q4f16_1")
     parser.add_argument("--model-lib", help="compiled with --overrides max_batch_size=256")
     parser.add_argument("--workloads", default=",".join(WORKLOADS))
     parser.add_argument("--rounds", default="3")
@@ -30,7 +31,7 @@ def main() -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve = ["serve", arguments.model, "--random-weights", "--device", "cuda", "--mode", "server", "--port", str(port)]
-    serve += ["--overrides", LIMITS, "--log-level", "warning"]
+    serve += ["--quantization", arguments.quantization, "--overrides", LIMITS, "--log-level", "warning"]
     serve += ["--model-lib", arguments.model_lib] if arguments.model_lib else []
     urls = {"llmc": f"http://127.0.0.1:{port}"} | dict(peer.split("=", 1) for peer in arguments.peer)
     results: dict[str, dict] = {name: {} for name in urls}
