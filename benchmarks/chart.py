@@ -11,7 +11,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 SECTIONS = {
     "CPU": ("Two CPU cores", "#c4622d"),
     "GPU": ("H100, Llama-3-8B's shape", "#2a6fbb"),
-    "GPU over HTTP": ("The same, over HTTP", "#2a8f6b"),
+    "GPU over HTTP": ("H200, the same over HTTP", "#2a8f6b"),
     "Experts": ("H100, Qwen3-30B-A3B's shape, over HTTP", "#7a52a8"),
 }
 ROW, LEFT, UNIT = 24, 340, 120  # pixels; UNIT is the peer's speed
