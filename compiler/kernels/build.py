@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from types import ModuleType
 
@@ -144,8 +144,13 @@ def build_objects(
             return store.get(source.stem, inputs, functools.partial(compile_to, command, source))
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            objects = pool.map(build, *zip(*jobs, strict=True))
-            return list(tracked(objects, "Compiling kernels", len(jobs)) if shown else objects)
+            objects = [pool.submit(build, *job) for job in jobs]
+            try:
+                for done in tracked(as_completed(objects), "Compiling kernels", len(jobs)) if shown else objects:
+                    done.result()
+            finally:
+                pool.shutdown(cancel_futures=True)  # after an error or Ctrl-C
+            return [done.result() for done in objects]
 
 
 def link(target: Target, objects: list[Path], output: Path) -> None:

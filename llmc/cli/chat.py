@@ -139,8 +139,9 @@ class Session:
 
 def _typed_message() -> str:
     """Where the terminal does not mark a paste, lines that arrive together are one message."""
+    typed_ahead = select.select([sys.stdin], [], [], 0)[0]  # during the last answer, and so perhaps one by one
     lines = [input(">>> ")]
-    while select.select([sys.stdin], [], [], PASTE_SECONDS)[0]:
+    while not typed_ahead and select.select([sys.stdin], [], [], PASTE_SECONDS)[0]:
         lines.append(input())
     return "\n".join(lines)
 

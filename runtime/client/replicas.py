@@ -174,7 +174,7 @@ class Replicas:
             log.error("%s The other replicas go on without it.", changed.refusal)
         if not changed.ready:
             self._sent[changed] = routing.SentPrefixes()
-        for down in (supervisor for supervisor in self.supervisors if not supervisor.ready and supervisor.requests):
+        for down in (supervisor for supervisor in self.supervisors if supervisor.down and supervisor.requests):
             if down.refusal and not (usable := self._usable())[0].refusal:
                 self._move(down, down.take(lambda state: True), self.ready or usable)
             elif ready := self.ready:

@@ -52,6 +52,7 @@ class Supervisor:
         """`name` starts sentences in the log. `on_change` hears when the engine is ready, has failed or is given up."""
         self.process, self.name, self._hosts, self._on_change = process, name, hosts, on_change
         self.ready = False
+        self.down = False  # from when the blame for a failure has been assigned, until an engine is ready again
         self.stats = SchedulerStats()
         self.totals = Totals()
         self.unstarted = 0  # requests that no engine has scheduled yet
@@ -105,11 +106,13 @@ class Supervisor:
         self._states.update((state.request.id, state) for state in states)
         self.unstarted += sum(not state.started for state in states)
         at_once = len(states) if self.limits.pooled else BATCHES_AHEAD * self.limits.max_num_sequence
-        if siblings := deque(states[at_once:]):
-            for number, state in enumerate(states):
-                state.held, state.siblings = number >= at_once, siblings
+        if siblings := deque([state for state in states if not state.started][at_once:]):
+            for state in states:
+                state.siblings = siblings
+            for state in siblings:
+                state.held = True
         if self.ready and not self._isolated:
-            self._send(states[:at_once])
+            self._send([state for state in states if not state.held])
 
     def take(self, chosen: Callable[[RequestState], bool]) -> list[RequestState]:
         """Give up some requests, while the engine is down, for another supervisor to resume."""
@@ -150,7 +153,7 @@ class Supervisor:
                 self._on_start(request_id, cached_tokens)
         elif message[0] == "ready":
             _, self.limits, self.process.worker_pids, self.plan = message
-            self.ready = True
+            self.ready, self.down = True, False
             if self._loaded:
                 self._loaded.set_result(None)
             if self._adapters:
@@ -298,6 +301,7 @@ class Supervisor:
             await asyncio.wait([self._connection.lost])
             cause, now = (await self._reap()).rstrip("."), time.monotonic()
             self._assign_blame(cause)
+            self.down = True
             self._failures = [*(then for then in self._failures if now - then < FAILURE_WINDOW), now]
             if len(self._failures) >= MAX_FAILURES:
                 return self._give_up(f"{self.name} failed {MAX_FAILURES} times in a row. The last time: {cause}.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import socket
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,6 +28,8 @@ from llmc.runtime.deploy.weight_sources import check_weights
 from llmc.runtime.system.resources import parse_size
 from llmc.targets import choose_target, parse_device
 from llmc.weights import WEIGHTS_FILE, StoredWeights
+
+log = logging.getLogger(__name__)
 
 _ENGINE_KEYS = ("gpu_memory_utilization", "max_num_sequence", "max_total_seq_length", "spec_draft_length")
 OVERRIDE_KEYS = (*_ENGINE_KEYS, "max_loras", *COMPILE_KEYS)
@@ -93,6 +96,8 @@ def read_engine_config(
 def compile_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """What a library must be built with to honour these run-time overrides."""
     sizes = {key: overrides[key] for key in SIZE_FIELDS if key in overrides}
+    if (context := sizes.get("context_window_size", 0)) > config.context_window_size:
+        log.warning("Note: a context of %d tokens is beyond the %d in its config.", context, config.context_window_size)
     if overrides.get("max_num_sequence", 0) > sizes.get("max_batch_size", config.max_batch_size):
         sizes["max_batch_size"] = overrides["max_num_sequence"]
     cache = {KV_CACHE_DTYPE: "fp8"} if overrides.get(KV_CACHE_DTYPE) == "fp8" else {}

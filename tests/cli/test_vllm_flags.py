@@ -27,6 +27,11 @@ def options(line):
         ("--model org/m --revision v1", {"model": "HF://org/m@v1", "served_model_name": "org/m", "model_lib": None}),
         ("org/m:Q4_0 --revision v1 --served-model-name a", {"model": "HF://org/m@v1:Q4_0", "served_model_name": "a"}),
         ("m --served-model-name a b c", {"served_model_name": "a", "served_model_alias": ("b", "c")}),
+        ("--model m --served-model-name a b", {"model": "m", "served_model_alias": ("b",), "model_lib": None}),
+        (
+            """m --lora-modules '{"name": "a", "path": "x"}' '{"name": "b", "path": "y"}'""",
+            {"lora_modules": ("a=x", "b=y")},
+        ),
         ("--served-model-name a m", {"served_model_name": "a", "model": "m"}),
         ("m --lora-modules a=x b=y c=z --enable-lora", {"lora_modules": ("a=x", "b=y", "c=z")}),
         ("m --no-enable-prefix-caching --load-format dummy", {"prefix_cache_mode": "disable", "random_weights": True}),
@@ -65,11 +70,12 @@ def test_model_beside_the_argument_is_still_short_for_the_library():
         "--limit-mm-per-prompt image=0 audio=0",
         "--limit-mm-per-prompt.video 0",
         "--seed 0",
+        "--dtype auto",
     ],
 )
 def test_a_flag_with_no_meaning_here_gets_a_note_and_changes_nothing(capsys, flags):
     assert options(f"m {flags}") == options("m")
-    assert capsys.readouterr().err.startswith(f"Ignoring {flags.split()[0].partition('.')[0]}: ")
+    assert capsys.readouterr().err.startswith(f"Ignoring {flags.split()[0].partition('.')[0]}")
 
 
 @pytest.mark.parametrize(
@@ -79,6 +85,7 @@ def test_a_flag_with_no_meaning_here_gets_a_note_and_changes_nothing(capsys, fla
         ("--hf-token hf_secret", "Set HF_TOKEN"),
         ("""--speculative-config '{"method": "mtp"}'""", "the method 'mtp'. It has ngram"),
         ("--speculative-config [", "takes a JSON object"),
+        ("--api-key one hf_secret", "takes one --api-key"),
         ("--dtype int8", "--dtype must be one of"),
         ("-tp 2 --overrides tensor_parallel_shards=4", "Give it once"),
         ("--max-model-lne 9", "Did you mean --max-model-len?"),
@@ -101,7 +108,11 @@ def test_a_config_file_gives_way_to_the_command_line(tmp_path):
     flags += " --served-model-name one two"
     assert options(f"--config '{path}'") == options(f"org/m --port 9 {flags}")
     assert options(f"other --port 10 --config '{path}'") == options(f"other --port 10 {flags}")
+    own = "--prefix-cache-mode radix --speculative-mode disable --served-model-name z --lora-modules c=z"
+    assert options(f"--config '{path}' {own}") == options(f"org/m --port 9 --max-num-seqs 3 {own}")
     for text, words in (
+        ("api-key: [a, b]", "takes one value"),
+        ("port: 1\napi-key: @secret", "not valid YAML at line 2.\n"),
         ("max-num-seq: 1", "Did you mean --max-num-seqs"),
         ("a: [", "not valid YAML"),
         ("- a", "should"),
@@ -110,10 +121,16 @@ def test_a_config_file_gives_way_to_the_command_line(tmp_path):
         refused(f"serve m --config '{path}'", str(path), words)
 
 
+def test_vllms_key_is_required_with_its_flags_and_otherwise_not_dropped_in_silence(monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_API_KEY", "k")
+    assert (options("m -tp 2")["api_key"], options("m -tp 2 --api-key own")["api_key"]) == ("k", "own")
+    assert options("m")["api_key"] is None and "needs no key" in capsys.readouterr().err
+
+
 def test_the_dtype_and_the_stored_format_are_held_to(tmp_path):
     checkpoint = foreign.save(tmp_path / "m", tiny.SHAPE | {"model_type": "llama"}, {})
     plan = f"plan {checkpoint} --device-memory 8GiB"
-    assert "q0bf16" in llmc(f"{plan} --dtype bfloat16").stdout
+    assert "q0bf16" in llmc(f"{plan} --dtype bfloat16 --port 1 --reasoning-parser qwen3").stdout
     refused(f"{plan} --dtype bfloat16 --quantization q4f16_1", "computes in float16")
     refused(f"{plan} --quantization fp8", "is not quantized")
     tiny.edit_json(checkpoint / "config.json", quantization_config={"quant_method": "fp8"}, dtype="float16")

@@ -19,10 +19,14 @@ _EPILOG = (
     "--max-num-batched-tokens, --kv-cache-dtype, --dtype, --revision, --config FILE.yaml and more."
 )
 _SEVERAL = {"--lora-modules": "--lora-modules", "--served-model-name": "--served-model-alias"}  # flags of later values
+# Flags of a config file that give way to an option of another name on the command line.
+_REPLACED_BY = {"--allowed-origins": "allow_origins", "--speculative-config": "speculative_mode"}
+_REPLACED_BY |= dict.fromkeys(("--enable-prefix-caching", "--no-enable-prefix-caching"), "prefix_cache_mode")
+_REPLACED_BY |= {"--served-model-alias": "served_model_name", "--lora-modules": "lora_modules"}
 
 
-def _options() -> Iterator[click.Option]:
-    """Their values go to the context, by flag."""
+def _options(own: set[str]) -> Iterator[click.Option]:
+    """Those that a command with its `own` flags gains. Their values go to the context, by flag."""
 
     def option(spellings: str, switch: bool = False) -> click.Option:
         flag, *others = spellings.split("|")
@@ -35,6 +39,7 @@ def _options() -> Iterator[click.Option]:
         return click.Option(names, hidden=True, default=None, expose_value=False, callback=keep)
 
     valued = (*flags.OVERRIDES, *flags.IDLE_OPTIONS, *flags.REFUSED, *translation.OPTIONS, "--config")
+    yield from (option(flag) for flag in flags.SERVING.split() if flag not in own)
     yield from map(option, " ".join(valued).split())
     yield from (option(one, True) for one in " ".join((*flags.IDLE_SWITCHES, *translation.SWITCHES)).split())
 
@@ -44,7 +49,7 @@ class VllmCommand(Abbreviable):
         super().__init__(*arguments, **settings)
         self.epilog = _EPILOG
         self._own = [param for param in self.params if param.name != "served_model_alias"]
-        self.params += _options()
+        self.params += _options(self._names)
 
     def abbreviable_options(self) -> list[click.Parameter]:
         """Not vLLM's, or the starts of llmc's own that scripts use would fit several."""
@@ -56,6 +61,7 @@ class VllmCommand(Abbreviable):
             args = self._respelt(args)
             typed = self._peek(ctx, args)
             stored = self._read_config(Path(typed["vllm_config"])) if "vllm_config" in typed else []
+            stored = [one for one in stored if _REPLACED_BY.get(one.partition("=")[0]) not in typed]
             if not isinstance(typed.get("model"), str):  # as in vLLM's container, MODEL may come as --model
                 args += [model] if (model := self._peek(ctx, stored + args).get("vllm_model")) else []
             elif "vllm_model" in typed:  # beside MODEL, it is short for --model-lib
@@ -77,7 +83,8 @@ class VllmCommand(Abbreviable):
     def _respelt(self, args: list[str]) -> list[str]:
         """vLLM also takes underscores for dashes, `--flag.key value`, and several values after one flag."""
         end, names, result = args.index("--") if "--" in args else len(args), self._names, list[str]()
-        after_model = bool(args) and not args[0].startswith("-")  # or a further name could be MODEL
+        # Otherwise a further value could be MODEL.
+        has_model = bool(args) and (not args[0].startswith("-") or any(re.match("--model($|=)", one) for one in args))
         for argument in args[:end]:
             typed, equals, value = argument.partition("=")
             name, dot, _ = typed.partition(".")
@@ -85,8 +92,10 @@ class VllmCommand(Abbreviable):
             if argument.startswith("-") and name in names and (not dot or name in translation.DOTTED):
                 argument = name + equals + value
             elif not argument.startswith("-") and (flag := "".join(result[-2:-1])):
+                if flag == "--api-key" and has_model:
+                    raise LlmcError("llmc takes one --api-key. For several, put a proxy in front of the server.")
                 further = _SEVERAL.get(flag) or (flag in (*_SEVERAL.values(), "--limit-mm-per-prompt") and flag)
-                if further in names and ("=" in argument or (after_model and "served" in flag)):
+                if further in names and ("=" in argument or has_model):
                     result.append(str(further))
             result.append(argument)
         return result + args[end:]
@@ -99,8 +108,9 @@ class VllmCommand(Abbreviable):
 
         try:
             settings = yaml.safe_load(read_text(path.expanduser())) or {}
-        except (yaml.YAMLError, RecursionError, ValueError) as error:
-            raise LlmcError(f"{path} is not valid YAML: {' '.join(str(error).split())[:300]}") from error
+        except (yaml.YAMLError, RecursionError, ValueError) as error:  # whose text quotes the line, perhaps with a key
+            where = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+            raise LlmcError(f"{path} is not valid YAML{where}.") from None
         if not isinstance(settings, dict):
             raise LlmcError(f"{path} should hold flags and their values, such as `max-model-len: 8192`.")
         args = []
@@ -112,6 +122,8 @@ class VllmCommand(Abbreviable):
                 args.append(flag)
             elif isinstance(value, list) and flag in _SEVERAL:
                 args += [f"{_SEVERAL[flag] if at else flag}={_text(one)}" for at, one in enumerate(value)]
+            elif isinstance(value, list) and flag == "--api-key":
+                raise LlmcError(f"{path} has a list for {key}, and llmc takes one value.")
             elif value is not None and value is not False:
                 args.append(f"{flag}={_text(value)}")
         return args
@@ -121,6 +133,8 @@ class VllmCommand(Abbreviable):
 
     def _hint(self, name: str) -> str:
         """Only for a slip of the keys or a flag cut short. Another flag that looks alike does something else."""
+        if (whole := name.partition(".")[0]) != name and whole in self._names:
+            return f" Give {whole} a JSON object."
         shown = [one for param in self._own if not getattr(param, "hidden", False) for one in param.opts]
         known = [*shown, *re.findall(r"--[\w-]+", " ".join((*flags.OVERRIDES, *translation.OPTIONS)))]
         near = [one for one in known if one.startswith(name)] or difflib.get_close_matches(name, known, 1, 0.88)

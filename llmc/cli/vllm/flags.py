@@ -25,7 +25,7 @@ IDLE_SWITCHES = {
     "--enable-reasoning": "--reasoning-parser is enough",
     "--enable-lora --fully-sharded-loras": "--lora-modules or --allow-lora-updates is enough",
     "--enable-chunked-prefill --disable-chunked-mm-input": "prompts are always read in chunks",
-    "--async-scheduling": "steps always overlap on a GPU",
+    "--async-scheduling": "on a GPU, llmc overlaps steps wherever it can",
     "--enable-expert-parallel|-ep": "shards split every expert, and each replica has all of them",
     "--language-model-only --skip-mm-profiling": "a vision tower is loaded only if llmc can run it",
     "--enable-prompt-tokens-details --enable-request-id-headers": "replies always have those",
@@ -50,9 +50,14 @@ IDLE_OPTIONS = {
     "--uvicorn-log-level --max-log-len": _LOG,
 }
 
+# `llmc serve` has these. A command with no use for one takes it with a note, so that a line can be reused.
+SERVING = "--host --port --api-key --served-model-name --tool-call-parser --reasoning-parser --chat-template"
+SERVING += " --default-chat-template-kwargs --served-model-alias --allow-origins --log-level --prefix-cache-mode"
+SERVING += " --request-timeout --max-queued-requests --step-timeout"
+
 # These ask for what llmc does not do, but for the values after the remedy.
 REFUSED = {
-    "--pipeline-parallel-size|-pp": ("It splits layers only across: use --tensor-parallel-size.", "1"),
+    "--pipeline-parallel-size|-pp": ("It has no pipeline stages: use --tensor-parallel-size.", "1"),
     "--decode-context-parallel-size|-dcp": ("It splits the cache only by heads.", "1"),
     "--cpu-offload-gb": ("Weights stay on the device: use a smaller --quantization, or more shards.", "0"),
     "--kv-cache-memory-bytes --num-gpu-blocks-override": ("Give max_total_seq_length in --overrides.",),
@@ -62,7 +67,6 @@ REFUSED = {
     "--override-generation-config": ("Set those fields in each request.",),
     "--mm-processor-kwargs": ("Images are processed as the checkpoint says.",),
     "--scheduling-policy": ("Requests start in order of arrival.", "fcfs"),
-    "--download-dir": ("Set HF_HOME instead.",),
     "--hf-token": ("Set HF_TOKEN instead.",),
     "--ssl-keyfile --ssl-certfile --root-path --middleware --uds": ("Put a proxy in front of the server.",),
     "--tool-parser-plugin --reasoning-parser-plugin --logits-processors": ("It loads no plugins.",),

@@ -1,6 +1,8 @@
 """Turns the vLLM flags that a command was given into the values of its own options."""
 
+import contextlib
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +19,7 @@ Value = TypeVar("Value")
 
 # Those that have code of their own below.
 OPTIONS = ("--model", "--dtype", "--revision", "--load-format", "--speculative-config|-sc", "--allowed-origins")
+OPTIONS += ("--download-dir",)
 SWITCHES = ("--enable-prefix-caching",)
 DOTTED = frozenset(re.findall(r"[\w-]+", " ".join((*flags.IDLE_OPTIONS, *flags.REFUSED))))  # their keys do not matter
 
@@ -29,6 +32,8 @@ def translate(ctx: click.Context, given: Mapping[str, Any]) -> None:
             raise LlmcError(f"llmc cannot honour {flag}. {remedy}")
     for flag, reason in _among(flags.IDLE_SWITCHES | flags.IDLE_OPTIONS, given).items():
         _note(flag if given[flag] is not False else f"--no-{flag[2:]}", reason)
+    for flag, reason in _among({flags.SERVING: f"it changes nothing in llmc {ctx.info_name}"}, given).items():
+        _note(flag, reason)
 
     sizes = {key: _size(flag, given[flag]) for flag, key in _among(flags.OVERRIDES, given).items()}
     if sizes and ctx.get_parameter_source("mode") == ParameterSource.DEFAULT and params["mode"]:
@@ -40,6 +45,10 @@ def translate(ctx: click.Context, given: Mapping[str, Any]) -> None:
     if (dtype := given.get("--dtype", "auto")) not in flags.DTYPES:
         raise LlmcError(f"--dtype must be one of {', '.join(flags.DTYPES)}, not {dtype!r}.")
     params["dtype"] = flags.DTYPES[dtype]
+    if given.get("--dtype") == "auto" and not params["quantization"]:
+        _note("--dtype auto", "llmc quantizes a 16-bit checkpoint, unless you name a type such as bfloat16")
+    if "--download-dir" in given:  # before the Hub's client is imported, here or in a child
+        os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(given["--download-dir"]))
     if "--revision" in given:
         _pick_revision(params, given["--revision"])
     if params["quantization"] in flags.STORED_FORMATS:
@@ -49,8 +58,15 @@ def translate(ctx: click.Context, given: Mapping[str, Any]) -> None:
         params["random_weights"] = True
     elif "--load-format" in given:
         _note("--load-format", "llmc tells the format from the files")
-    if given.get("--enable-prefix-caching") is False and "prefix_cache_mode" in params:
-        params["prefix_cache_mode"] = "disable"
+    if "--enable-prefix-caching" in given and "prefix_cache_mode" in params:
+        params["prefix_cache_mode"] = "radix" if given["--enable-prefix-caching"] else "disable"
+    if "lora_modules" in params:
+        params["lora_modules"] = tuple(map(_named_adapter, params["lora_modules"]))
+    if "api_key" in params and not params["api_key"] and (key := os.environ.get("VLLM_API_KEY", "").strip()):
+        if given:
+            params["api_key"] = key
+        else:  # a line without vLLM's flags may be older than they are, and its clients send no key
+            click.echo("This server needs no key, although VLLM_API_KEY is set. Set LLMC_API_KEY.", err=True)
     if "--allowed-origins" in given and "allow_origins" in params:
         own = next(param for param in ctx.command.params if param.name == "allow_origins")
         params["allow_origins"] = own.process_value(ctx, given["--allowed-origins"])
@@ -73,6 +89,13 @@ def _size(flag: str, text: str) -> str:
     if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", text):
         return str(round(float(match[1]) * {"k": 1e3, "K": 2**10, "m": 1e6, "M": 2**20}[match[2]]))
     return text or "''"
+
+
+def _named_adapter(text: str) -> str:
+    """vLLM takes a JSON object in place of NAME=PATH."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return "{name}={path}".format_map(json.loads(text))
+    return text
 
 
 def _add_overrides(params: dict[str, Any], added: dict[str, str]) -> None:

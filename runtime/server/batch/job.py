@@ -7,11 +7,12 @@ added or moved. The ids are kept in a temporary database on disk, so memory does
 import contextlib
 import fcntl
 import hashlib
-import json
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
+
+from pydantic import BaseModel, Field, ValidationError
 
 from llmc.errors import LlmcError
 from llmc.files import replacing
@@ -20,6 +21,25 @@ from llmc.runtime.server.batch.lines import Line, Request, custom_id, read_lines
 from llmc.runtime.server.protocol import Json, dumps
 
 _ROW_START = b'{"id":"batch_req_'
+_CURED_BY_FLAGS = ("context_length_exceeded", "model_not_found")  # errors' codes
+
+
+class _Response(BaseModel):
+    status_code: int
+
+
+class _Error(BaseModel):
+    code: str
+    message: str
+
+
+class _Row(BaseModel):
+    """What is read back of one."""
+
+    id: str = Field(pattern="^batch_req_")
+    custom_id: str | int | None
+    response: _Response
+    error: _Error | None
 
 
 class Task(NamedTuple):
@@ -111,35 +131,43 @@ class Job:
     def _keep_rows(self, copy: IO[bytes] | None) -> bool:
         """Marks the lines whose rows stand, copies those rows, and says whether all of them do.
 
-        An error's row goes if it was the server's fault, or if its line has since been changed. No answer ever goes.
+        An error's row goes if it may not happen again, or if its line has since been changed or moved. No answer ever goes.
         """
         self._output.seek(0)
         self._index.execute("UPDATE lines SET done = 0")
         self.done, self.errors, whole = 0, 0, True
         for number, text in enumerate(self._output, 1):
+            whole = whole and text.endswith(b"\n")
+            text = text.rstrip(b"\0")  # as a loss of power can leave them
             try:
-                row = json.loads(text)
-                id, status = str(row["id"]), int(row["response"]["status_code"])
-            except (ValueError, TypeError, KeyError, RecursionError):
+                row = _Row.model_validate_json(text)
+            except ValidationError:
                 if text.strip() and (text.endswith(b"\n") or not _ROW_START.startswith(text[: len(_ROW_START)])):
                     raise self._foreign(f"line {number} is not a result") from None
                 whole = False  # it was being written when the run ended
                 continue
-            kept = (
-                status < 500
-                and self._index.execute("UPDATE lines SET done = 1 WHERE id = ? AND NOT done", (id,)).rowcount
-            )
-            if not kept and (status == 200 or not id.startswith("batch_req_")):
-                raise self._foreign(f"its result for {row.get('custom_id')!r} is for another request or model")
-            whole = whole and bool(kept) and text.endswith(b"\n")
-            if kept:
-                self.done, self.errors = self.done + 1, self.errors + (status != 200)
+            if self._stands(row):
+                self._index.execute("UPDATE lines SET done = 1 WHERE id = ?", (row.id,))
+                self.done, self.errors = self.done + 1, self.errors + bool(row.error)
                 if copy:
                     copy.write(text.rstrip() + b"\n")
+            elif row.error:
+                whole = False
+            else:
+                raise self._foreign(f"its result for {row.custom_id!r} is for another request or model")
         return whole
 
+    def _stands(self, row: _Row) -> bool:
+        found = self._index.execute("SELECT number FROM lines WHERE id = ? AND NOT done", (row.id,)).fetchone()
+        if not (found and row.error):
+            return bool(found)
+        may_pass = row.response.status_code >= 500 or row.error.code in _CURED_BY_FLAGS
+        return not may_pass and row.error.message.startswith(f"Line {found[0]}: ")
+
     def _foreign(self, reason: str) -> LlmcError:
-        return LlmcError(f"{self._path} is not the output of this batch: {reason}. Give another -o, or remove it.")
+        return LlmcError(
+            f"{self._path} is not the output of this batch: {reason}. Give another -o, or delete that file to start over."
+        )
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 from collections.abc import Callable, Iterator
 
 from starlette.types import ASGIApp, Message
@@ -20,8 +21,11 @@ RETRY_SECONDS = 0.5  # when the requests in flight have used up the budget of me
 
 
 async def run_job(job: Job, client: EngineClient, replicas: int, on_loaded: Callable[[str], None]) -> None:
-    """`on_loaded` gets the memory plan."""
-    workers = []
+    """`on_loaded` gets the memory plan. A signal ends it with an LlmcError."""
+    workers, own = [], asyncio.current_task()
+    assert own
+    for number in (signal.SIGINT, signal.SIGTERM):  # an exception from a handler could be lost in any callback
+        asyncio.get_running_loop().add_signal_handler(number, own.cancel)
     try:
         on_loaded(await client.open())
         app, tasks = make_app(Api(client)), job.tasks()
@@ -29,6 +33,8 @@ async def run_job(job: Job, client: EngineClient, replicas: int, on_loaded: Call
             count = 2 * replicas * client.limits.max_num_sequence
             workers = [asyncio.create_task(_work(job, tasks, app, client, advance)) for _ in range(count)]
             await asyncio.gather(*workers)
+    except asyncio.CancelledError:
+        raise LlmcError(f"stopped with {job.done:,} of {job.total:,} results. The same command goes on.") from None
     finally:
         for worker in workers:
             worker.cancel()  # or closing would give their requests errors, and those would be recorded

@@ -71,7 +71,7 @@ def test_a_bad_line_gets_a_row_and_costs_nothing_else(run, bad, name, words):
     (failed,) = (row for row in rows if row["error"])
     assert (len(rows), failed["custom_id"], failed["response"]["status_code"]) == (3, name, 400)
     assert failed["error"]["message"].startswith("Line 3: ") and words in failed["error"]["message"]
-    assert run([line("a"), "", bad, line("c")]) == rows
+    assert sorted(map(str, run([line("a"), "", bad, line("c")]))) == sorted(map(str, rows))
 
 
 def test_a_line_over_the_limit_is_skipped_whole(run, monkeypatch):
@@ -92,10 +92,19 @@ def test_a_second_run_answers_only_what_is_missing_mended_or_new(run, tmp_path):
     first = run([line("a"), line("b", max_tokens=-1), line("c"), line("d")])
     kept = [row for row in first if row["custom_id"] in "ab"]
     lost = next(row for row in first if row["custom_id"] == "d") | {"response": {"status_code": 500}}
-    (tmp_path / "out").write_text("".join(json.dumps(row) + "\n" for row in (*kept, lost)) + '{"id":"batch_req_1')
+    lost["error"] = {"code": "server_error", "message": "Line 2: lost"}
+    long = next(row for row in first if row["custom_id"] == "c") | {"response": {"status_code": 400}}
+    long["error"] = {"code": "context_length_exceeded", "message": "Line 5: long"}
+    (tmp_path / "out").write_text("".join(json.dumps(row) + "\n" for row in (*kept, lost, long)) + '{"id":"ba\0\0')
     second = run([line("new"), line("d"), line("a"), line("b"), line("c")])
     assert sorted((row["custom_id"], row["error"]) for row in second) == [(name, None) for name in (*"abcd", "new")]
     assert second[0] == next(row for row in first if row["custom_id"] == "a")
+
+
+def test_an_error_names_its_line_also_after_lines_have_moved(run):
+    run([line("a"), line("b", max_tokens=-1)])
+    rows = run([line("new"), line("a"), line("b", max_tokens=-1)])
+    assert [row["error"]["message"][:7] for row in rows if row["error"]] == ["Line 3:"]
 
 
 def test_no_file_is_spoilt_by_the_wrong_command(run, tmp_path):
@@ -125,7 +134,7 @@ def command_for(built, folder):
     return Command("-m", "llmc", "run-batch", "--model", built.folder, "--model-lib", built.library, *files)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.soak)])
 def test_a_batch_that_is_killed_halfway_ends_with_each_id_once(build, tmp_path, number):
     write_batch(tmp_path / "in", 10_000)
     with command_for(build(), tmp_path) as first:
