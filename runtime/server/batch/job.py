@@ -131,7 +131,7 @@ class Job:
     def _keep_rows(self, copy: IO[bytes] | None) -> bool:
         """Marks the lines whose rows stand, copies those rows, and says whether all of them do.
 
-        An error's row goes if it may not happen again, or if its line has since been changed or moved. No answer ever goes.
+        An error's row goes if it may not happen again, or if its line has been changed or moved. No answer ever goes.
         """
         self._output.seek(0)
         self._index.execute("UPDATE lines SET done = 0")
@@ -166,7 +166,7 @@ class Job:
 
     def _foreign(self, reason: str) -> LlmcError:
         return LlmcError(
-            f"{self._path} is not the output of this batch: {reason}. Give another -o, or delete that file to start over."
+            f"{self._path} is not the output of this batch: {reason}.\nGive another -o, or delete that file."
         )
 
     @contextlib.contextmanager
