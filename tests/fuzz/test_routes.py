@@ -31,7 +31,7 @@ from tests.runtime.server.scripted_server import ScriptedServer
 BODIES = {
     "/v1/completions": CompletionRequest,
     "/v1/chat/completions": ChatRequest,
-    "/v1/responses": ResponsesRequest,
+    **dict.fromkeys(("/v1/responses", "/v1/responses/render"), ResponsesRequest),
     "/v1/messages": MessagesRequest,
     "/v1/messages/count_tokens": MessagesRequest,
     "/tokenize": TokenizeRequest,

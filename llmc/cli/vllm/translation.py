@@ -18,8 +18,7 @@ from llmc.overrides import override_pairs
 Value = TypeVar("Value")
 
 # Those that have code of their own below.
-OPTIONS = ("--model", "--dtype", "--revision", "--load-format", "--speculative-config|-sc", "--allowed-origins")
-OPTIONS += ("--download-dir",)
+OPTIONS = ("--model --dtype --revision --load-format --speculative-config|-sc --allowed-origins --download-dir",)
 SWITCHES = ("--enable-prefix-caching",)
 DOTTED = frozenset(re.findall(r"[\w-]+", " ".join((*flags.IDLE_OPTIONS, *flags.REFUSED))))  # their keys do not matter
 

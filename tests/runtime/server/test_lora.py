@@ -59,8 +59,8 @@ def check(server, name, model, prompt=PROMPT):
     return reply.usage.prompt_tokens_details.cached_tokens
 
 
-def update(server, verb, name, path=None):
-    return server.request(f"/v1/{verb}_lora_adapter", {"lora_name": name, "lora_path": path and str(path)})
+def update(server, verb, name, path=None, **fields):
+    return server.request(f"/v1/{verb}_lora_adapter", {"lora_name": name, "lora_path": path and str(path)} | fields)
 
 
 def test_a_prefix_is_shared_only_within_an_adapter(lora_server, tuned):
@@ -101,7 +101,11 @@ def test_loading_unloading_and_a_restart(lora_server, folder, tuned):
         assert update(server, "load", "late", folder / "narrow").status == 409  # its slot is still in use
     server.wait_until_idle()
     assert server.request("/v1/completions", {"model": "late", "prompt": "a"}).status == 404
-    assert update(server, "load", "late", folder / "narrow").status == 200
+    assert update(server, "load", "late", folder / "rs").status == 200
+    check(server, "late", tuned["rs"], prompt)
+    assert update(server, "load", "late", folder / "absent", load_inplace=True).status == 400
+    check(server, "late", tuned["rs"], prompt)
+    assert update(server, "load", "late", folder / "narrow", load_inplace=True).status == 200
     check(server, "late", tuned["narrow"], prompt)  # neither the slot's old weights nor their pages
     for path in list(folder.rglob(ADAPTER_FILE)):
         shutil.rmtree(path.parent)

@@ -144,4 +144,5 @@ def test_a_reranker_through_coheres_clients():
         assert first["document"] == {"text": documents[expected.argmax()]}
         long = {"query": QUERY, "documents": ["Short.", tiny.TEXT * 9]}
         assert "documents[1] has" in server.request("/v2/rerank", long).text
+        assert "query has" in server.request("/v2/rerank", {"query": tiny.TEXT * 9, "documents": ["Short."]}).text
         assert server.request("/v2/rerank", long | {"max_tokens_per_doc": 100}).json()["usage"]["total_tokens"] < 130
