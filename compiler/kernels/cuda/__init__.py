@@ -19,6 +19,8 @@ _MAX_GEMM_TOKENS = 256  # beyond this, a quantized matrix may be dequantized for
 _MAX_SPLIT_BLOCKS = 512
 _MAX_SPLIT_SUMS = 528 * 128 * 64
 _MAX_SPLIT_TILES = 256
+_MAX_RUNS = 128 * 8  # kMaxBlocks * kWarps of attention_decode_tma.cu
+_CUT_JOB_BYTES = 32
 _CHUNK_COEFFICIENTS = 40
 _SLACK = 1024  # each piece is aligned
 
@@ -83,7 +85,9 @@ def experts_scratch(size: ExpertsSize, dtype: str) -> int:
 def attention_scratch(size: AttentionSize, dtype: str) -> int:
     """Partial results, of decoding or of prefill."""
     rows = max(_MAX_SPLIT_BLOCKS * 16, _MAX_SPLIT_TILES * (128 if size.cached_dim <= 256 else 64))
-    return rows * (size.cached_dim + 4) * 4 + _SLACK
+    if size.cached_dim <= 128:  # a run may leave 16 rows of the job that it starts in, and of the one that it ends in
+        rows = max(rows, _MAX_RUNS * 2 * 16)
+    return rows * (size.cached_dim + 4) * 4 + _MAX_RUNS * _CUT_JOB_BYTES + _SLACK
 
 
 def recurrence_scratch(size: RecurrenceSize) -> int:

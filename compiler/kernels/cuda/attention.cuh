@@ -16,6 +16,8 @@ constexpr int kDecodeRows = kLatent ? 128 : 64;  // a sequence with more rows go
 constexpr bool kWide = kCachedDim > 256;  // a row's results do not fit one warp's registers, so several share its dims
 
 void attention_decode(const Attention& op, bool append_kv, Scratch scratch);
+// Hopper's, for many sequences. It does nothing and returns false if it cannot take the step.
+bool attention_decode_tma(const Attention& op, bool append_kv, Scratch scratch);
 void attention_prefill(const Attention& op, Scratch scratch);
 
 __device__ __forceinline__ Cached* cached_page(const Attention& op, int page, int kv_head) {
@@ -163,12 +165,9 @@ __device__ __forceinline__ int cached_head(const Attention& op, int kv_head, boo
   return op.heads + (key ? 0 : op.kv_heads) + kv_head;
 }
 
-// Caches a part of a token's key or value.
-__device__ __forceinline__ void write_cache(const Attention& op, int slot, int kv_head, bool key, int part,
-                                            Floats values) {
-  const int place = slot % kPageTokens;
+// Writes a part of the key or value of the token at this place in a page.
+__device__ __forceinline__ void write_page(Cached* page, int place, bool key, int part, Floats values) {
   const CachedEight rounded = rounded_for_cache(values);
-  Cached* page = cached_page(op, slot / kPageTokens, kv_head);
   if (key) {
     Cached* to = page + key_offset(kCachedDim, place, 8 * part);
     return store_cached_eight(to, rounded);
@@ -179,6 +178,11 @@ __device__ __forceinline__ void write_cache(const Attention& op, int slot, int k
   const Elements elements = bits_as<Elements>(rounded);
 #pragma unroll
   for (int i = 0; i < 8; ++i) page[value_offset(kCachedDim, place, i) + 8 * part * kPageTokens] = elements.at[i];
+}
+
+__device__ __forceinline__ void write_cache(const Attention& op, int slot, int kv_head, bool key, int part,
+                                            Floats values) {
+  write_page(cached_page(op, slot / kPageTokens, kv_head), slot % kPageTokens, key, part, values);
 }
 
 // A query row's token and head. Rows beyond the sequence's last are clamped to it.
@@ -195,6 +199,12 @@ struct Row {
     return static_cast<Real*>(op.out) + (int64_t(token) * op.heads + head) * kValueDim;
   }
 };
+
+// How many rows the sequence has in the tile from `first_row`; not positive if none, or if prefill attention takes it.
+__device__ __forceinline__ int rows_from(const Attention& op, const Sequence& sequence, int first_row) {
+  const int rows = sequence.count * (op.heads / op.kv_heads);
+  return rows > kDecodeRows ? 0 : min(16, rows - first_row);
+}
 
 // The attention mask of one token: the KV indices from `first` to `last`, except those that its tree hides.
 struct Mask {

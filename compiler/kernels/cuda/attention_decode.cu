@@ -13,6 +13,7 @@ namespace {
 constexpr int kMaxSplitBlocks = 512;              // bounds the scratch memory for partial results
 constexpr int kLaneSplits = 16, kMergeLanes = 8;  // a thread merges so many splits at once; more take a group of lanes
 constexpr int kMaxSplits = kLaneSplits * kMergeLanes;
+constexpr int kMinStreamedJobs = 128;  // sequences times KV heads, from which attention_decode_tma() is faster
 constexpr int kSlices = kWide ? 4 : kCachedDim == 256 && !kLatent ? 2 : 1;  // warps in a team
 constexpr int kSliceDim = kSlices > 1 ? 128 : kCachedDim;
 constexpr bool kPageInRegisters = 2 * kPageTokens * kSliceDim * sizeof(Real) <= 8192;
@@ -20,8 +21,6 @@ constexpr bool kPageInRegisters = 2 * kPageTokens * kSliceDim * sizeof(Real) <= 
 constexpr int kSmallBlockWarps = kSliceDim > 128 ? 2 : 4,
               kLargeBlockWarps = kPageInRegisters && LLMC_SM >= 80 ? 8 : kSmallBlockWarps;
 constexpr int kSmallBlocksPerSm = kPageInRegisters && LLMC_SM >= 80 && !(kWide && kLatent) ? 3 : 2;
-
-using QueryRow = Eight[kParts + 4];  // padded against bank conflicts
 
 // Dynamic shared memory holds the queries, and once those are in registers each team's partial results.
 constexpr int shared_bytes(int warps, int rows) {
@@ -40,12 +39,6 @@ struct Splits {
         pages_each(max(teams, (end_page - first_page + max_splits - 1) / max_splits)),
         count((end_page - first_page + pages_each - 1) / pages_each) {}
 };
-
-// How many rows the sequence has in the tile from `first_row`; not positive if none, or if prefill attention takes it.
-__device__ __forceinline__ int rows_from(const Attention& op, const Sequence& sequence, int first_row) {
-  const int rows = sequence.count * (op.heads / op.kv_heads);
-  return rows > kDecodeRows ? 0 : min(16, rows - first_row);
-}
 
 // blockIdx is (sequence, KV head and tile of 16 rows, split).
 template <int Warps>
@@ -133,11 +126,7 @@ __global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kSmall
   }
   __syncthreads();
   WarpAttention<kSlices, Warps> softmax;
-#pragma unroll
-  for (int i = 0; i < 2 * Own::kKeyChunks; ++i) {
-    const QueryRow& row = queries[min(lane / 4 + i % 2 * 8, rows - 1)];
-    softmax.set_queries(i % 2, i / 2, load<Eight>(&row[softmax.query_part(i / 2)]));
-  }
+  softmax.read_queries(queries, rows);
 
   using Fragments = std::conditional_t<kPageInRegisters, LoadedFragments<kSlices>, PageFragments<kSlices>>;
   for (int at = begin + team; at < end; at += kTeams) {
@@ -149,19 +138,7 @@ __global__ void __launch_bounds__(32 * Warps, kPageInRegisters&& Warps == kSmall
 
   softmax.reduce_row_sums();
   __syncthreads();  // every warp has read its queries
-#pragma unroll
-  for (int lower = 0; lower < 2; ++lower) {
-    if (lane / 4 + 8 * lower >= rows) break;
-    Partial& partial = team_partials[team * rows + lane / 4 + 8 * lower];
-#pragma unroll
-    for (int part = 0; part < Own::kValueParts; ++part) {
-      const float2 two{softmax.out[part][2 * lower], softmax.out[part][2 * lower + 1]};
-      *reinterpret_cast<float2*>(partial.out + softmax.out_dim(part)) = two;
-    }
-    if (lane % 4 == 0 && Own::index() == 0) {
-      partial.row_max = softmax.row_max[lower], partial.row_sum = softmax.row_sum[lower];
-    }
-  }
+  softmax.write_partials(team_partials + team * rows, rows);
   __syncthreads();
 
   Partial* const own_partials = split_partials + ((blockIdx.x * gridDim.y + blockIdx.y) * gridDim.z + split) * 16;
@@ -212,6 +189,7 @@ __global__ void __launch_bounds__(kMergeThreads, 1)
 
 void attention_decode(const Attention& op, bool append_kv, Scratch scratch) {
   const int group = op.heads / op.kv_heads, sequences = op.batch.sequences;
+  if (sequences * op.kv_heads >= kMinStreamedJobs && attention_decode_tma(op, append_kv, scratch)) return;
   const int max_rows = std::min(kDecodeRows, group * (op.batch.tokens == sequences ? 1 : op.batch.tokens));
   const int tiles = ceil_div(max_rows, 16), tile_rows = std::min(max_rows, 16);
   const int jobs = sequences * op.kv_heads * tiles;

@@ -4,7 +4,7 @@
 // alike, and the team adds up its scores through shared memory. So it reads each element of a page once.
 #pragma once
 
-#include "attention_softmax.cuh"
+#include "attention_merge.cuh"
 
 namespace llmc::LLMC_STACK {
 
@@ -87,6 +87,8 @@ __device__ __forceinline__ Pair transposed(Pair x) {
 template <int Slices, int Warps>
 constexpr int kTeamBytes = Slices > 1 ? 2 * Warps * 2 * 32 * sizeof(float4) : 0;
 
+using QueryRow = Eight[kParts + 4];  // in shared memory, padded against bank conflicts
+
 // A warp's attention, its queries being in registers. The block has `Warps` warps.
 template <int Slices, int Warps>
 struct WarpAttention : OnlineSoftmax<Slice<Slices>::kValueParts> {
@@ -102,6 +104,15 @@ struct WarpAttention : OnlineSoftmax<Slice<Slices>::kValueParts> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       queries[2 * chunk + i / 2][i % 2 * 2 + lower] = Own::has_chunk(chunk) ? dims.pair[i] : pair_of(0, 0);
+    }
+  }
+
+  // Of so many rows; the last stands in for any further ones.
+  __device__ __forceinline__ void read_queries(const QueryRow* from, int rows) {
+#pragma unroll
+    for (int i = 0; i < 2 * Own::kKeyChunks; ++i) {
+      const QueryRow& row = from[min(int(threadIdx.x % 32) / 4 + i % 2 * 8, rows - 1)];
+      set_queries(i % 2, i / 2, load<Eight>(&row[query_part(i / 2)]));
     }
   }
 
@@ -146,6 +157,23 @@ struct WarpAttention : OnlineSoftmax<Slice<Slices>::kValueParts> {
           mma(this->out[part], probabilities, values.pair[0], values.pair[1]);
         }
       }
+    }
+  }
+
+  // Of so many rows, after reduce_row_sums().
+  __device__ __forceinline__ void write_partials(Partial* to, int rows) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      if (lane / 4 + 8 * lower >= rows) break;
+      Partial& partial = to[lane / 4 + 8 * lower];
+#pragma unroll
+      for (int part = 0; part < Own::kValueParts; ++part) {
+        const float* two = this->out[part] + 2 * lower;
+        *reinterpret_cast<float2*>(partial.out + out_dim(part)) = {two[0], two[1]};
+      }
+      if (lane % 4 == 0 && Own::index() == 0)
+        partial.row_max = this->row_max[lower], partial.row_sum = this->row_sum[lower];
     }
   }
 

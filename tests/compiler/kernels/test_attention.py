@@ -126,6 +126,33 @@ def test_sequences_of_very_different_lengths(build: Build, count: int) -> None:
     layer.step(*(Piece(text, layer.random(9 if index == 0 else 2)) for index, text in enumerate(texts)))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        Options(8, 2),
+        Options(40, 2, sinks=True),
+        Options(6, 3, norms=True, window=70),
+        Options(4, 4, rotated=0.25, norms=True),
+        Options(8, 2, norms=True, value_norm=True, kv_source="keys", reread=True),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "build",
+    [Build("cuda", "float16").parameter(), Build("cuda", "float16", 128, fp8=True).parameter(), *OTHER_CUDA_HEADS],
+)
+def test_many_sequences_share_out_their_pages(build: Build, options: Options) -> None:
+    """Hopper cuts all pages into equal runs. Here a run has many short sequences, and a long one has many runs."""
+    layer, rng = Layer(device_for(build), options, pages=900), np.random.default_rng(0)
+    texts = [Text() for _ in range(70)]
+    for text, length in zip(texts, [*rng.integers(1, 100, 35), 3000, 15, 16, *rng.integers(1, 300, 32)], strict=True):
+        layer.step(Piece(text, layer.random(int(length))), check=False)
+    layer.step(*(Piece(text, layer.random(1)) for text in texts), padding=10)
+    layer.step(*(Piece(text, layer.random(int(rng.choice([1, 1, 2, 5, 16, 40])))) for text in texts))
+    layer.step(*(Piece(text, layer.random(1)) for text in texts))
+    layer.step(*(Piece(text, layer.random(9), TREE[:9]) for text in texts))
+
+
 @pytest.mark.parametrize("window", [0, 70])
 @pytest.mark.parametrize("build", builds())
 def test_trees(build: Build, window: int) -> None:
