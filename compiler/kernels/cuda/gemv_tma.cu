@@ -17,8 +17,7 @@ namespace {
 
 constexpr int kWarps = kTmaWarps, kThreads = 32 * kWarps;
 // Slices that a warp has in flight. More are slower: loads in flight delay all behind them, the inputs' included.
-template <class Tile>
-constexpr int kStagesOf = kSliceTiles * Tile::kSlotBytes < 3072 ? 3 : 2;
+constexpr int kStages = 2;
 constexpr int kBandSums = kWarps * 32;  // floats for a band and two tokens: [kWarps][8 g][4]
 constexpr int kMaxSums = 32;            // bands times pairs of tokens in a pass
 constexpr int kPrefetchBytes = 2304;    // of the next matrix, by each warp
@@ -39,13 +38,14 @@ __global__ void __launch_bounds__(kThreads, 1)
     gemv_tma_kernel(Linear op, Grouped x, Partition own, Partition next, Pass pass, int sums_at) {
   using Mma = WarpMma<Tile, TokenGroups>;
   constexpr bool kRounds = Inputs::kRounds;
-  constexpr int kStages = kStagesOf<Tile>;
   extern __shared__ __align__(128) char shared[];
   __shared__ uint64_t mbarriers[kWarps][kStages];
   pdl_launch_dependents();
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;  // tells the compiler it is uniform
-  const unsigned pipeline = __cvta_generic_to_shared(shared) + warp * kStages * Mma::kBytes;
-  const unsigned barriers = __cvta_generic_to_shared(mbarriers[warp]);
+  // The shuffles tell the compiler that these are uniform, and keep it from working them out again for each band.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const unsigned pipeline =
+      __shfl_sync(~0u, unsigned(__cvta_generic_to_shared(shared)) + warp * kStages * Mma::kBytes, 0);
+  const unsigned barriers = __shfl_sync(~0u, unsigned(__cvta_generic_to_shared(mbarriers[warp])), 0);
   const int slices = unsigned(op.weight.columns) / kSliceColumns, band_bytes = slices * Mma::kBytes;
   const int first_band = own.first_unit(blockIdx.x) << op.gated, end_band = own.first_unit(blockIdx.x + 1) << op.gated;
   const uint64_t policy = l2_evict_first();
@@ -75,16 +75,14 @@ __global__ void __launch_bounds__(kThreads, 1)
       next_band = next_pass;
     }
   };
-  // The inputs' loads would queue behind these, so the last stage is requested only after them.
-  request(0);
-  if constexpr (kStages == 3) request(1);
+  request(0);  // the inputs' loads would queue behind both stages, so the second is requested only after them
   Inputs inputs(op, warp, shared + kWarps * kStages * Mma::kBytes);
   pdl_wait();
 
   float* const partial = reinterpret_cast<float*>(shared + sums_at);
   Mma warp_mma(pipeline);
   inputs.start(op, x, min(warp, slices - 1), warp_mma);
-  request(kStages - 1);
+  request(1);
   if (!kRounds) warp_mma.compute_zero_terms();
 
   const unsigned own_sums = shared_address(partial + lane % 4 * pass.pair_sums() + warp * 32 + lane / 4 * 4);
@@ -93,7 +91,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int i = 0; i < TokenGroups; ++i) {
       if (8 * i + lane % 4 * 2 >= op.tokens) continue;
       float4& to = in_shared<float4>(own_sums + (4 * i * pass.pair_sums() + band * kBandSums) * sizeof(float));
-      const float4 old = first ? float4{} : to;
+      const float4 old = first ? float4{-0.f, -0.f, -0.f, -0.f} : to;  // unlike 0, -0 needs no adding
       to = {old.x + sums[i][0] * Mma::kUpperFactor, old.y + sums[i][1] * Mma::kUpperFactor,
             old.z + sums[i][2] * Mma::kLowerFactor, old.w + sums[i][3] * Mma::kLowerFactor};
     }
@@ -135,11 +133,19 @@ __global__ void __launch_bounds__(kThreads, 1)
       const float* from = place_sums + token / 2 * pass.pair_sums() + token % 2;
       float value = 0, other = 0;
 #pragma unroll
-      for (int i = 0; i < kWarps; ++i) {
-        value += from[32 * i];
-        if (op.gated) other += from[kBandSums + 32 * i];
+      for (int i = 0; i < kWarps; ++i) value += from[32 * i];
+      if (op.gated) {
+#pragma unroll
+        for (int i = 0; i < kWarps; ++i) other += from[kBandSums + 32 * i];
       }
-      value = activated(op, token, row_of(op, output), value, other);
+      // The common cases go round activated(), whose branches take a few percent of the time with 16 tokens.
+      if (!op.added && !op.bias && op.gated && op.activation == kSilu) {
+        static_cast<Real*>(op.out)[token * op.outputs + output] = Real(__fdividef(value, 1 + __expf(-value)) * other);
+        continue;
+      }
+      if (op.added || op.bias || op.gated || op.activation != kIdentity) {
+        value = activated(op, token, row_of(op, output), value, other);
+      }
       write_output(op, token, output, value + (token == first_token ? first_residual : residual_of(op, token, output)));
     }
     if (!last) __syncthreads();
@@ -157,7 +163,7 @@ struct Layout {
     const int pairs = ceil_div(op.tokens, 2), max_bands = (own.units_each + !!own.larger_blocks) << op.gated;
     pass = {std::min(max_bands, kMaxSums / pairs / 2 * 2), 0};
     while (1 << pass.shift < pass.bands * kBandRows >> op.gated) ++pass.shift;
-    sums_at = kWarps * kStagesOf<Tile> * WarpMma<Tile, TokenGroups>::kBytes + Inputs::shared_bytes(op.tokens);
+    sums_at = kWarps * kStages * WarpMma<Tile, TokenGroups>::kBytes + Inputs::shared_bytes(op.tokens);
     bytes = sums_at + pairs * pass.pair_sums() * sizeof(float);
   }
 };
@@ -167,7 +173,7 @@ void run(const Linear& op, const Grouped& x) {
   const auto [own, pass, sums_at, bytes] = Layout<Tile, TokenGroups, Inputs>(op);
   constexpr int kSumBytes = (kMaxSums * kBandSums + 4 * kGemvTokens / 2) * sizeof(float);
   constexpr int kWorstCase =
-      kWarps * kStagesOf<Tile> * WarpMma<Tile, TokenGroups>::kBytes + Inputs::shared_bytes(8 * TokenGroups) + kSumBytes;
+      kWarps * kStages * WarpMma<Tile, TokenGroups>::kBytes + Inputs::shared_bytes(8 * TokenGroups) + kSumBytes;
   // choose() takes TmaInputs only where they fit.
   constexpr int kMaxShared = (std::is_same_v<Inputs, TmaInputs> ? kMaxDynamicShared : kWorstCase) + kStaticBytes;
   launch<gemv_tma_kernel<Tile, TokenGroups, Inputs>, kMaxShared>(own.blocks, kThreads, bytes, op, x, own,

@@ -1,9 +1,9 @@
 // The TMA GEMV's inner loop: a warp multiplies a slice (four tiles of a band, in shared memory) by inputs that it holds
 // in registers.
 //
-// With 4 bits it goes a quantization group at a time: lane (g, t) has columns 8t to 8t + 7 of the group, in rows g and
-// g + 8. So each MMA has one scale for each row, and can take the raw codes: its result is scaled instead. Wider codes
-// go a tile at a time, and a lane has the columns that QuantizedTile gives it.
+// With 4 bits and up to 8 tokens it goes a quantization group at a time: lane (g, t) has columns 8t to 8t + 7 of the
+// group, in rows g and g + 8. So each MMA has one scale for each row, and can take the raw codes: its result is scaled
+// instead. Otherwise it goes a tile at a time, and a lane has the columns that QuantizedTile gives it.
 #pragma once
 
 #include "linear.cuh"
@@ -18,7 +18,8 @@ struct WarpMma {
   static constexpr bool kZeros = Tile::kZeros, kSmallGroups = Tile::kGroupSize < kGroup;
   static constexpr int kCodeBytes = kSliceTiles * Tile::kCodeBytes, kScaleBytes = kSliceTiles * Tile::kScaleBytes;
   static constexpr int kBytes = kSliceTiles * Tile::kSlotBytes;
-  static constexpr bool kByTiles = Tile::kBits != 4;
+  // Tiles also read row-major inputs in whole lines, which counts when there are many.
+  static constexpr bool kByTiles = Tile::kBits != 4 || TokenGroups > 1;
   // For more tokens, dequantizing the codes costs less; and other formats' codes cannot be multiplied raw.
   static constexpr bool kScalesSums = TokenGroups == 1 && Tile::kPlainInt4;
   // Read as float16, a raw code is a subnormal in units of 2^-24, or 2^-20 in row g + 8. In bfloat16 it has 128 added.
