@@ -304,7 +304,15 @@ SAMPLE = Op(
 
 # Collectives, which give every rank the same bits. ALL_GATHER turns [rows, row_bytes] on each rank into
 # [rows, ranks, row_bytes], where row_bytes is a multiple of 16.
-ALL_REDUCE = Op("all_reduce", x=In("f32", "rows, width"), out=Out("f32"))
+ALL_REDUCE = Op(
+    "all_reduce",
+    x=In("f32", "rows, width"),
+    # What rank 0 has added to its term, if every rank has it. The rest may then be sent as `act`, for a width that is a
+    # multiple of 8.
+    residual=In("f32", optional=True),
+    scratch=Scratch(),
+    out=Out("f32"),
+)
 ALL_GATHER = Op("all_gather", x=In("any", "rows"), row_bytes=int, scratch=Scratch(), out=Out("any"))
 
 HAND_WRITTEN: tuple[Op, ...] = (

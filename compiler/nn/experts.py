@@ -105,4 +105,4 @@ class Experts(Block):
             summed=down.summed,
             scratch=trace.backend.experts_scratch(size, trace.dtype),
         )
-        return ops.all_reduce(trace, out) if down.summed else out
+        return ops.all_reduce(trace, out, residual) if down.summed else out

@@ -170,7 +170,7 @@ class Linear(Weighted):
         if self.rest:
             rest = self.rest(trace, x, norm)
             return trace.call(CONCATENATE, [x.shape[0], out.shape[1] + rest.shape[1]], dtype, x=out, y=rest)
-        return ops.all_reduce(trace, out) if self.summed and reduce else out
+        return ops.all_reduce(trace, out, residual) if self.summed and reduce else out
 
     def by_head(self, trace: Trace, x: nn.Tensor, passed: int = 0, appended: nn.Tensor | None = None) -> nn.Tensor:
         """For a matrix with a block of rows for each head. HEAD_LINEAR has the other arguments."""

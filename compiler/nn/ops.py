@@ -102,8 +102,10 @@ def to_activations(trace: Trace, x: nn.Tensor) -> nn.Tensor:
     return trace.call(signatures.TO_ACTIVATIONS, x.shape, trace.activation_dtype, x=x)
 
 
-def all_reduce(trace: Trace, x: nn.Tensor) -> nn.Tensor:
-    return trace.call(signatures.ALL_REDUCE, x.shape, x=x)
+def all_reduce(trace: Trace, x: nn.Tensor, residual: nn.Tensor | None = None) -> nn.Tensor:
+    """`residual` is what rank 0 has added to its term."""
+    scratch = 0 if residual is None else trace.most_rows(x) * x.shape[1] * 2 + 256
+    return trace.call(signatures.ALL_REDUCE, x.shape, x=x, residual=residual, scratch=scratch)
 
 
 def all_gather(trace: Trace, x: nn.Tensor, ranks: int) -> nn.Tensor:

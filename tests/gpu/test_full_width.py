@@ -17,7 +17,7 @@ WIDTHS = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads"
 WIDTHS |= {"vocab_size": 128256}
 TEXTS = 40
 SCHEDULE = [
-    (1100,) + (0,) * (TEXTS - 1),  # cuBLAS
+    (1100,) + (0,) * (TEXTS - 1),  # a prompt's GEMMs
     (1,) + (0,) * (TEXTS - 1),  # the graph for one token
     (1,) + (3,) * (TEXTS - 1),
     *((1,) * count + (0,) * (TEXTS - count) for count in (2, 3, 8, 13, 20, TEXTS)),  # graphs, most of them padded
@@ -32,8 +32,9 @@ def reference_of():
     return functools.cache(tiny.reference)
 
 
-def test_four_bits_match_their_dequantized_weights_with_graphs_on(build, reference_of):
-    built = build("q4f16_1", device="cuda", **WIDTHS)
+@pytest.mark.parametrize("shards", [1, 2])  # two send the large steps' sums in 16 bits
+def test_four_bits_match_their_dequantized_weights_with_graphs_on(build, reference_of, shards):
+    built = build("q4f16_1", device="cuda", shards=shards, **WIDTHS)
     reference = reference_of(built.checkpoint, built.folder)
     with built.executor(mode="server", overrides="max_total_seq_length=8192") as executor:
         parity.assert_as_close_as_rounding_allows(executor, reference, "float16", schedule=SCHEDULE)

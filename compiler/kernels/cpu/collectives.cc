@@ -107,7 +107,7 @@ void connect(const char* address, int rank, int ranks) {
 }
 
 // Every rank adds in the order of the ranks.
-void all_reduce(const AllReduce& op) {
+void all_reduce(const AllReduce& op, Scratch) {
   const int64_t count = int64_t(op.rows) * op.width;
   constexpr int64_t kChunk = kChunkBytes / sizeof(float);
   for (int64_t start = 0; start < count; start += kChunk) {

@@ -1,6 +1,7 @@
 // Collectives through NCCL, on the one stream, so that graphs capture them.
 #include <cstdio>
 
+#include "collectives.cuh"
 #include "device.cuh"
 #include "symbols.cuh"
 
@@ -8,7 +9,7 @@ namespace llmc {
 namespace {
 
 // From nccl.h.
-constexpr int kBytes = 1, kFloats = 7, kSum = 0, kInProgress = 7;
+constexpr int kSum = 0, kInProgress = 7;
 struct UniqueId {
   unsigned char bytes[128];
 };
@@ -63,8 +64,10 @@ void connect(const char* address, int rank, int ranks) {
   float* buffer;
   check(cudaMalloc(&buffer, (ranks + 1) * kLargest * sizeof(float)), "connecting the ranks");
   for (int64_t count = 256; count <= kLargest; count *= 4) {
-    nccl("ncclAllReduce", buffer, buffer + kLargest, size_t(count), kFloats, kSum, communicator, stream);
-    nccl("ncclAllGather", buffer, buffer + kLargest, size_t(count), kFloats, communicator, stream);
+    for (const NcclType type : {kNcclFloat32, kNcclFloat16, kNcclBfloat16}) {
+      sum_over_ranks(buffer, buffer + kLargest, count, type);
+    }
+    nccl("ncclAllGather", buffer, buffer + kLargest, size_t(count), kNcclFloat32, communicator, stream);
   }
   check(cudaStreamSynchronize(stream), "connecting the ranks");
   check(cudaFree(buffer), "connecting the ranks");
@@ -84,14 +87,14 @@ void wait_for_event(cudaEvent_t event) {
   check(status, "running a step");
 }
 
-void all_reduce(const AllReduce& op) {
-  nccl("ncclAllReduce", op.x, op.out, size_t(op.rows) * op.width, kFloats, kSum, communicator, stream);
+void sum_over_ranks(const void* terms, void* out, int64_t count, NcclType type) {
+  nccl("ncclAllReduce", terms, out, size_t(count), type, kSum, communicator, stream);
 }
 
 void all_gather(const AllGather& op, Scratch scratch) {
   const int64_t bytes = int64_t(op.rows) * op.row_bytes;
   void* gathered = op.rows == 1 ? op.out : scratch.take<char>(rank_count * bytes);
-  nccl("ncclAllGather", op.x, gathered, size_t(bytes), kBytes, communicator, stream);
+  nccl("ncclAllGather", op.x, gathered, size_t(bytes), kNcclBytes, communicator, stream);
   if (op.rows == 1) return;
   launch<interleave>(dim3(op.rows, rank_count), 1024, 0, static_cast<const uint4*>(gathered), op.row_bytes / 16,
                      static_cast<uint4*>(op.out));

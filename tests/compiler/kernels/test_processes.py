@@ -27,7 +27,7 @@ def exchange(device: Device, rank: int, ranks: int) -> None:
     for shape in [(1, 4), (3, 576), (7, 10004), (1, 100000)] + [(2, 8)] * 200:
         parts = [terms(peer, shape) for peer in range(ranks)]
         total, gathered = device.empty(shape, np.float32), device.empty((shape[0], ranks, shape[1]), np.float32)
-        device.run(ALL_REDUCE, total, x=parts[rank])
+        device.run(ALL_REDUCE, total, x=parts[rank], scratch=device.empty((256,), np.uint8))
         device.run(ALL_GATHER, gathered, x=parts[rank], row_bytes=4 * shape[1], scratch=device.empty((256,), np.uint8))
         assert_same_bits(device.get(total), sum(parts[1:], parts[0]))
         assert_same_bits(device.get(gathered), np.stack(parts, 1))
@@ -42,7 +42,7 @@ def look_up_in_shards(device: Device, rank: int, ranks: int) -> None:
     device.run(
         EMBED, part, ids=ids, last_tokens=ids, table=tables[rank].arguments, vocab=vocab, residual=residual, summed=True
     )
-    device.run(ALL_REDUCE, total, x=part)
+    device.run(ALL_REDUCE, total, x=part, residual=residual, scratch=device.empty((256,), np.uint8))
     expected = np.concatenate([table.weights for table in tables])[:vocab] + residual
     np.testing.assert_allclose(device.get(total), expected, atol=1e-6)
 
@@ -111,7 +111,7 @@ def test_collectives_need_a_connection(tmp_path: Path) -> None:
     with pytest.raises(RuntimeError, match=r"cannot open .*missing"):
         device.connect(str(tmp_path / "missing"), 0, 2)
     with pytest.raises(RuntimeError, match="before the ranks were connected"):
-        device.all_reduce(terms(0, (1, 4)), device.empty((1, 4), np.float32))
+        exchange(device, 0, 1)
 
 
 @pytest.mark.parametrize("threads", [2, 70, THREADS])
