@@ -74,7 +74,7 @@ def score_llmc(options: argparse.Namespace, scheme: str, windows: Windows) -> Sc
         print(f"Converted to {scheme} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
         run(sys.executable, "-m", "llmc", "gen_config", options.model, "-o", converted)
     sizes = f"max_num_sequence=1;max_total_seq_length={WINDOW}"
-    model = prepare(converted, device="cpu", overrides=";".join(filter(None, (sizes, options.overrides))))
+    model = prepare(converted, device=options.device, overrides=";".join(filter(None, (sizes, options.overrides))))
     specs = list(model.config.architecture.weights())
     bits = 8 * stored_bytes(layout(specs, model.config.quantization)) / parameter_count(specs)
     return bits, (block for block, _ in log_probabilities(model, windows, f"Scoring {scheme}"))
@@ -147,6 +147,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--calibration-tokens", type=int, help="so many of a fixed text, not the model's own samples")
     parser.add_argument("--overrides", default="", help="for llmc's rows")
+    parser.add_argument("--device", default="cpu", help="likewise")
     parser.add_argument("--folder", type=Path, default=Path("build/quality"))
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)

@@ -14,9 +14,9 @@ import tvm
 from tvm import relax, tirx
 
 from llmc.compiler.graph import HEAD_SHAPES, trace_heads, trace_model
-from llmc.compiler.kernels import build
+from llmc.compiler.kernels import build, header
 from llmc.compiler.kernels.generated.build import build_generated
-from llmc.compiler.kernels.signatures import OPTIONAL, RECURRENCE, SHORT_CONV
+from llmc.compiler.kernels.signatures import OPTIONAL, RECURRENCE, SHORT_CONV, W8A8
 from llmc.compiler.kernels.sizes import Formats, HeadShape
 from llmc.compiler.passes import pipeline, workspace
 from llmc.config import ModelConfig
@@ -24,7 +24,7 @@ from llmc.errors import LlmcError
 from llmc.files import parse, replacing
 from llmc.heads import HeadsConfig
 from llmc.library_checksum import add_checksum
-from llmc.metadata import KV_CACHE_DTYPE, SECTION, Metadata, fingerprint
+from llmc.metadata import ACTIVATION_DTYPE, KV_CACHE_DTYPE, SECTION, Metadata, fingerprint
 from llmc.targets import Target
 from llmc.weight_format import INT4
 
@@ -39,14 +39,18 @@ def plan_library(
     """Go as far as memory planning, which needs no C++ compiler."""
     overrides = dict(overrides or {})
     fp8_cache = overrides.pop(KV_CACHE_DTYPE, None) == "fp8"
+    int8_activations = overrides.pop(ACTIVATION_DTYPE, None) == "int8"
     fields = config.model_dump() | overrides
     lora_rank = fields.pop("max_lora_rank", 0) if isinstance(config, ModelConfig) else 0
     if isinstance(config, HeadsConfig):
         if fp8_cache:
             raise LlmcError(f"Medusa heads have no KV cache. Give {KV_CACHE_DTYPE} when you compile their model.")
+        if int8_activations:
+            raise LlmcError(f"Medusa heads take few tokens. Give {ACTIVATION_DTYPE} when you compile their model.")
         graph = trace_heads(parse(HeadsConfig, fields, "--overrides"), target)
     else:
-        graph = trace_model(parse(ModelConfig, fields, "--overrides"), target, capture, fp8_cache, lora_rank)
+        model = parse(ModelConfig, fields, "--overrides")
+        graph = trace_model(model, target, capture, fp8_cache, lora_rank, int8_activations)
     if dump:
         pipeline.write_dump(graph.module, dump, "00-traced")
     module = pipeline.run(pipeline.PLANNING, graph.module, dump)
@@ -57,6 +61,7 @@ def plan_library(
         )
     metadata = Metadata(
         tvm_version=tvm.__version__,
+        kernel_signatures=header.digest(),
         target=target,
         fingerprint=fingerprint(config),
         overrides=overrides,
@@ -96,7 +101,7 @@ def compile_library(
         objects = [build.data_object(SECTION, metadata.model_dump_json().encode(), folder)]
         if isinstance(config, ModelConfig):  # heads run on their model's kernels
             dtype, store = config.quantization.dtype, build.ObjectStore(target, folder)
-            unused = _unused_operations(module)
+            unused = _unused_operations(module) + (W8A8,) * (not metadata.int8_copy_bytes)
             kernels = build.build_objects(target, dtype, _head_shapes(module), store, unused, _formats(metadata), shown)
             objects = [*kernels, build_generated(target, dtype, store), *objects]
         if dump:

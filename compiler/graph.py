@@ -21,6 +21,7 @@ from llmc.compiler.nn.layers import Linear, Weighted
 from llmc.compiler.nn.medusa import Head
 from llmc.compiler.nn.ops import Trace
 from llmc.compiler.nn.text_encoder import TextEncoder, pooled_step
+from llmc.compiler.passes.int8_activations import use_int8_activations
 from llmc.compiler.passes.lora import add_lora
 from llmc.compiler.passes.quantize import quantize
 from llmc.compiler.passes.shard import shard
@@ -31,7 +32,8 @@ from llmc.metadata import ALIGNMENT, FP8, CacheGroup, EncoderSizes, Parameter, p
 from llmc.targets import Target
 
 HEAD_SHAPES = "llmc.head_shapes"  # a module's attribute: those that its functions attend with, as JSON
-SAMPLE_ROWS = 64  # bounds the logits' memory; more rows go through in blocks
+# Bounds the logits' memory; more rows go through in blocks. A GPU samples a row on each SM.
+SAMPLE_ROWS = {"cpu": 64, "cuda": 128}
 
 
 class Graph(NamedTuple):
@@ -40,7 +42,12 @@ class Graph(NamedTuple):
 
 
 def trace_model(
-    config: ModelConfig, target: Target, capture: str = "", fp8_cache: bool = False, lora_rank: int = 0
+    config: ModelConfig,
+    target: Target,
+    capture: str = "",
+    fp8_cache: bool = False,
+    lora_rank: int = 0,
+    int8_activations: bool = False,
 ) -> Graph:
     arch, dtype, ranks = config.architecture, config.quantization.dtype, config.tensor_parallel_shards
     model, pooling = TextEncoder(arch) if arch.bidirectional else Decoder(arch), config.pooling
@@ -48,11 +55,13 @@ def trace_model(
     # Captured activations and adapters go by the checkpoint's matrices, so those stay apart.
     layers = _fit([model, encoder] if encoder else [model], config, fuse=not (capture or lora_rank))
     lora = add_lora(model, lora_rank, dtype) if lora_rank else None
+    if int8_activations:
+        use_int8_activations(model, config.quantization, target)
     groups = model.cache_groups(FP8 if fp8_cache else dtype, config.context_window_size)
     stride = 0 if pooling else model.head.packed_rows * ranks
 
     chunk = config.prefill_chunk_size
-    bounds = {"tokens": chunk, "wanted": chunk, "rows": min(SAMPLE_ROWS, chunk)}
+    bounds = {"tokens": chunk, "wanted": chunk, "rows": min(SAMPLE_ROWS[target.device], chunk)}
     bounds |= {"sequences": min(config.max_batch_size, chunk), "context": config.context_window_size}
     trace, captured_names = Trace(backend(target), dtype, bounds, {} if capture else None), list[str]()
 

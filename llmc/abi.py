@@ -25,6 +25,10 @@ LORA_LINE = 256  # bytes; the unit of places in an adapter's slot
 MAX_LORA_RANK = 256
 MAX_LORA_SEGMENTS = 4  # modules of a checkpoint that one matrix can fuse, each with an A of its own
 MAX_LORA_SLOTS = 256
+ROTATED_COLUMNS = 256  # that one Hadamard transform mixes; a matrix's INT8 copy has a multiple of it ...
+MAX_INT8_COLUMNS = 65536  # ... up to this
+# In a step, for 8-bit activations. With fewer, reading twice the bytes costs more than the faster arithmetic saves.
+MIN_INT8_TOKENS = 65
 IN_PROMPT = 1 << 31  # set in a token's penalty count if the prompt has the token
 
 KERNEL_CONSTANTS = {
@@ -37,6 +41,9 @@ KERNEL_CONSTANTS = {
     "kConvTaps": CONV_TAPS,
     "kMaxTopLogprobs": MAX_TOP_LOGPROBS,
     "kInPrompt": IN_PROMPT,
+    "kRotatedColumns": ROTATED_COLUMNS,
+    "kMaxInt8Columns": MAX_INT8_COLUMNS,
+    "kMinInt8Tokens": MIN_INT8_TOKENS,
     "kLoraTokens": LORA_TOKENS,
     "kLoraRanks": LORA_RANKS,
     "kLoraRows": LORA_ROWS,

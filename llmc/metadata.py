@@ -25,7 +25,9 @@ FP8 = "float8_e4m3fn"
 ITEM_BYTES = {"uint8": 1, FP8: 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 SIZE_FIELDS = ("context_window_size", "prefill_chunk_size", "max_batch_size", "tensor_parallel_shards")
 KV_CACHE_DTYPE = "kv_cache_dtype"  # an override that no config has: `auto` or `fp8`
-COMPILE_KEYS = (*SIZE_FIELDS, KV_CACHE_DTYPE, "max_lora_rank")
+ACTIVATION_DTYPE = "activation_dtype"  # likewise: `auto` or `int8`
+DTYPE_KEYS = (KV_CACHE_DTYPE, ACTIVATION_DTYPE)
+COMPILE_KEYS = (*SIZE_FIELDS, *DTYPE_KEYS, "max_lora_rank")
 PADDING = -1
 
 
@@ -51,7 +53,7 @@ class Parameter(Frozen):
     """One argument of the library's functions, and how a rank makes it from the stored weights."""
 
     name: str  # in the weights file; a matrix is several tensors under this prefix
-    kind: Literal["matrix", "vector", "permutation", "constant"]
+    kind: Literal["matrix", "vector", "permutation", "constant", "int8_copy"]  # a copy directly follows its matrix
     shape: tuple[int, ...]  # on a rank; a matrix is uint8 [strips, bytes of a strip]
     dtype: str
     stored_shape: tuple[int, ...] = ()  # in weights, not codes
@@ -158,9 +160,10 @@ class LoraLayout(Frozen):
 class Metadata(Frozen):
     interface_version: int = INTERFACE_VERSION
     tvm_version: str
+    kernel_signatures: str = ""  # a digest. Medusa heads call their model's kernels, so the two must have the same.
     target: Target
     fingerprint: dict[str, Any]  # of the config before `overrides`
-    overrides: dict[str, int]  # of SIZE_FIELDS; the cache's dtype is in its groups
+    overrides: dict[str, int]  # of SIZE_FIELDS; see also `dtype_overrides`
 
     parameters: tuple[Parameter, ...]
     dtype: str  # of scales and unquantized matrices
@@ -192,6 +195,19 @@ class Metadata(Frozen):
     def encoder_weight_bytes(self) -> int:
         """The part of `weight_bytes` that is a vision encoder's."""
         return sum(round_up(p.nbytes, ALIGNMENT) for p in self.parameters if p.name.startswith(PREFIX))
+
+    @property
+    def int8_copy_bytes(self) -> int:
+        """The part of `weight_bytes` that 8-bit activations add."""
+        return sum(round_up(p.nbytes, ALIGNMENT) for p in self.parameters if p.kind == "int8_copy")
+
+    @property
+    def dtype_overrides(self) -> dict[str, str]:
+        """DTYPE_KEYS, as compiled."""
+        return {
+            KV_CACHE_DTYPE: "fp8" if self.kv_dtype == FP8 else "auto",
+            ACTIVATION_DTYPE: "int8" if self.int8_copy_bytes else "auto",
+        }
 
     @property
     def state_groups(self) -> list[CacheGroup]:

@@ -29,8 +29,9 @@ _ALIASES = {"max_total_sequence_length": "max_total_seq_length"}
 
 
 def parse_overrides(given: str | Mapping[str, Any] | None, keys: Collection[str]) -> dict[str, Any]:
-    """The values of `keys` that were given: whole numbers from 1, but for a share and a dtype."""
-    values, readers = {}, {"gpu_memory_utilization": _share, "kv_cache_dtype": _cache_dtype}
+    """The values of `keys` that were given: whole numbers from 1, but for a share and the dtypes."""
+    values = {}
+    readers = {"gpu_memory_utilization": _share, "kv_cache_dtype": _cache_dtype, "activation_dtype": _activation_dtype}
     for key, text in override_pairs(given or {}):
         key = _ALIASES.get(key, key)
         if "=" in text:
@@ -79,3 +80,10 @@ def _cache_dtype(key: str, text: str) -> str:
     if text not in ("auto", "fp8", "fp8_e4m3"):  # the last is vLLM's other name for fp8
         raise LlmcError(f"the override {key} must be fp8, or auto for the model's own float type, not {text!r}.")
     return text.removesuffix("_e4m3")
+
+
+def _activation_dtype(key: str, text: str) -> str:
+    if text not in ("auto", "int8"):
+        hint = " On Hopper int8 is as fast as FP8, and closer to the model." * text.startswith("fp8")
+        raise LlmcError(f"the override {key} must be int8, or auto for the model's own float type, not {text!r}.{hint}")
+    return text

@@ -38,9 +38,14 @@ class WeightSpec(NamedTuple):
         return self.columns is not None
 
     @property
+    def dense(self) -> bool:
+        """Whether it is one of a layer's usual matrices: no router, and not one for each expert or head."""
+        return self.is_matrix and self.quantizable and self.layer is not None and not (self.experts or self.heads)
+
+    @property
     def takes_lora(self) -> bool:
         """Whether a LoRA adapter that is served beside the model can change it."""
-        return self.is_matrix and self.quantizable and self.layer is not None and not (self.experts or self.heads)
+        return self.dense
 
     @property
     def shape(self) -> tuple[int, ...]:

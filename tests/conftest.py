@@ -29,6 +29,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "build" in item.fixturenames and "kernels" not in item.path.parts]
 
 
+def pytest_runtest_setup(item):
+    arch = item.config.getoption("--compile-for")
+    if item.get_closest_marker("hopper") and (arch or choose_target("cuda").arch) != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+
+
 class Built(NamedTuple):
     checkpoint: Path
     folder: Path
@@ -52,6 +58,11 @@ class Builder:
 
     def __call__(self, quantization="q0f32", *, model_type="llama", device="cpu", arch=None, shards=1, **shape):
         """`shape` holds transformers config keys. The ranks of a CUDA library share GPU 0."""
+        checkpoint, folder = self.checkpoint(model_type, **shape), self.converted(quantization, model_type, **shape)
+        library = self.library(folder, device, arch, tensor_parallel_shards=shards)
+        return Built(checkpoint, folder, library, "cpu" if device == "cpu" else "cuda:" + ",".join("0" * shards))
+
+    def converted(self, quantization, model_type="llama", **shape):
         from llmc.compiler.convert.weights import convert_weight
         from llmc.compiler.gen_config.config import gen_config
 
@@ -60,8 +71,7 @@ class Builder:
             gen_config(str(checkpoint), folder, quantization)
             if not self.compile_for:
                 convert_weight(str(checkpoint), folder, quantization)
-        library = self.library(folder, device, arch, tensor_parallel_shards=shards)
-        return Built(checkpoint, folder, library, "cpu" if device == "cpu" else "cuda:" + ",".join("0" * shards))
+        return folder
 
     def checkpoint(self, model_type="llama", **shape):
         if not (checkpoint := self.root / _key(model_type, shape)).exists():

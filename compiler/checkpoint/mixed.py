@@ -29,7 +29,7 @@ _PART = re.compile(
     r"(.+?)[._](qweight|qzeros|scales|g_idx|weight_packed|weight_shape|weight_zero_point|weight_g_idx"
     r"|weight_scale_2|weight_global_scale|weight_scale_inv|weight_scale|scale_inv)"
 )
-# These are for rounding activations and the KV cache, which llmc keeps in 16 bits or more.
+# These are for rounding activations and the KV cache, which llmc does with no stored scales, if at all.
 _NOT_OF_WEIGHTS = re.compile(
     r"[._](input_scale|input_global_scale|activation_scale|[qkv]_scale|kv_scale|[kv]_zero_point)$"
 )

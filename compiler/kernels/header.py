@@ -4,6 +4,7 @@
 has the function that unpacks the VM's tensors into that struct, and is part of common/exports.cc.
 """
 
+import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,11 @@ def sources() -> dict[str, str]:
         "abi.h": "\n".join([_NOTICE, *header, "}  // namespace llmc", _formats(), ""]),
         "exports.inc": "\n".join([_NOTICE, *map(_export, HAND_WRITTEN), ""]),
     }
+
+
+def digest() -> str:
+    """Changes if any operation's arguments do."""
+    return hashlib.sha256(sources()["exports.inc"].encode()).hexdigest()[:16]
 
 
 def _formats() -> str:

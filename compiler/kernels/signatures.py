@@ -66,6 +66,7 @@ LINEAR = Op(
     # [weight.columns]: column j takes input permutation[j]. Without it, width <= weight.columns < width + 64.
     permutation=In("i32", optional=True),
     weight=MATRIX,
+    int8_copy=In("u8", optional=True),  # of the matrix. With it, large steps have 8-bit activations; see cuda/w8a8.cuh.
     bias=In("f32", optional=True),  # [weight.rows]
     added=In("act", optional=True),  # [tokens, weight.rows]; on every rank, unlike the bias
     lora=LORA,  # takes the place of `added`
@@ -74,6 +75,11 @@ LINEAR = Op(
     residual=In("f32", optional=True),  # like `out`; never with an activation
     summed=False,  # the ranks' results will be added, so only rank 0 adds the bias and the residual
     float_out=False,  # otherwise `out` is act; always true with a residual, and never with an activation
+    # With these the back end may lay `x` or `out` out as its GEMM reads them, which saves a pass. Set both or neither
+    # for a tensor between two quantized matrices that nothing else reads. Its width is a multiple of COLUMN_TILE, its
+    # writer is gated, and its reader has no norm, permutation or LoRA term. Neither has an INT8 copy.
+    private_x=False,
+    private_out=False,
     scratch=Scratch(),
     out=Out("any", "tokens, outputs"),  # outputs is a multiple of 8; the matrix's further rows are padding
 )
@@ -330,6 +336,7 @@ HAND_WRITTEN: tuple[Op, ...] = (
 HAND_WRITTEN += (RECURRENCE, SHORT_CONV, GROUP_NORM, SIGMOID_GATE, JOIN, HEAD_LINEAR)
 # Few models call these, so the sources whose names start with their symbols are compiled only for those that do.
 OPTIONAL = (EXPERTS, RECURRENCE, SHORT_CONV, JOIN, HEAD_LINEAR)
+W8A8 = "w8a8"  # likewise the start of the sources for a matrix's `int8_copy`
 
 # ---- Cold operations. generated/ops.py has what each computes. They take only numbers and arrays with whole shapes.
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from llmc.abi import PAGE_TOKENS
+from llmc.abi import PAGE_TOKENS, ROTATED_COLUMNS
 from llmc.errors import LlmcError
 from llmc.metadata import round_up
 from llmc.weight_format import MatrixFormat
@@ -46,6 +46,11 @@ class Formats(NamedTuple):
     experts: tuple[MatrixFormat, ...] = ()
 
 
+def int8_bytes(rows: int, columns: int) -> int:
+    """Of a matrix's INT8 copy, or of so many tokens' inputs to it: the codes, and a scale for each row."""
+    return rows * (round_up(columns, ROTATED_COLUMNS) + 4)
+
+
 class LinearSize(NamedTuple):
     tokens: int
     rows: int  # of the packed matrix
@@ -54,6 +59,7 @@ class LinearSize(NamedTuple):
     bits: int
     float_out: bool = True  # otherwise the result has the type of the activations
     fp8: bool = False
+    int8_copy: bool = False
 
 
 class LoraSize(NamedTuple):

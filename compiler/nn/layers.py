@@ -7,7 +7,7 @@ from tvm.relax.frontend import nn
 
 from llmc.abi import COLUMN_TILE, STRIP_ROWS
 from llmc.compiler.kernels.signatures import CONCATENATE, EMBED, HEAD_LINEAR, LINEAR, NORMALIZE, ROPE_TABLE
-from llmc.compiler.kernels.sizes import LinearSize, LoraSize
+from llmc.compiler.kernels.sizes import LinearSize, LoraSize, int8_bytes
 from llmc.compiler.nn import ops
 from llmc.compiler.nn.ops import Trace
 from llmc.compiler.nn.splits import whole
@@ -88,7 +88,8 @@ class Linear(Weighted):
         self.summed = False  # each rank computes one term of the result
         self.rest: Linear | None = None  # gives the outputs after its own, if they are stored in another format
         self.lora: dict[str, int] = {}  # its own fields of LORA, if adapters can change it
-        self.packed = self.bias = self.permutation = None
+        self.takes_int8 = False  # large steps have 8-bit activations
+        self.packed = self.int8_copy = self.bias = self.permutation = None
 
     def append_expert(self, other: "Linear") -> None:
         """`other` has the shape and the format of one of its experts."""
@@ -112,6 +113,9 @@ class Linear(Weighted):
             rows=self.rows, columns=self.columns, gated=self.gated, format=self.format,
         )  # fmt: skip
         yield "packed", matrix
+        if self.takes_int8:
+            shape = (int8_bytes(self.packed_rows, self.packed_columns),)
+            yield "int8_copy", Parameter(name=f"{self.name}.int8_copy", kind="int8_copy", shape=shape, dtype="uint8")
         if self.spec.bias:
             bias = Parameter(
                 name=f"{self.name}.bias", kind="vector", shape=(count * self.packed_rows,), dtype="float32",
@@ -136,15 +140,19 @@ class Linear(Weighted):
         residual: nn.Tensor | None = None,
         to_float: bool = False,
         reduce: bool = True,
+        **layout: bool,
     ) -> nn.Tensor:
-        """residual + activation(norm(x) @ weight.T + bias). Without `reduce`, the ranks' terms are not added up."""
+        """residual + activation(norm(x) @ weight.T + bias). Without `reduce`, the ranks' terms are not added up.
+
+        `layout` is LINEAR's `private_x` or `private_out`.
+        """
         if trace.captured is not None:
             trace.captured[self.name] = norm(trace, x) if norm else x
         if self.gathers > 1:
             x = ops.all_gather(trace, x, self.gathers)
         to_float = to_float or residual is not None
         shape = trace.most_rows(x), self.packed_rows, self.packed_columns, x.shape[1]
-        size = LinearSize(*shape, self.format.bits, to_float, self.format == FP8)
+        size = LinearSize(*shape, self.format.bits, to_float, self.format == FP8, self.takes_int8)
         dtype = "float32" if to_float else trace.activation_dtype
         scratch = trace.backend.linear_scratch(size, trace.dtype)
         if lora := trace.lora and self.lora and trace.lora | self.lora:
@@ -158,6 +166,7 @@ class Linear(Weighted):
             norm=norm and norm.arguments,
             permutation=self.permutation,
             weight=self.arguments,
+            int8_copy=self.int8_copy,
             bias=self.bias,
             activation=activation,
             gated=self.gated,
@@ -166,6 +175,7 @@ class Linear(Weighted):
             float_out=dtype == "float32" and not activation,
             lora=lora,
             scratch=scratch,
+            **layout,
         )
         if self.rest:
             rest = self.rest(trace, x, norm)

@@ -1,5 +1,6 @@
 """The dense feed-forward block."""
 
+import functools
 from collections.abc import Iterable
 
 from llmc import architecture
@@ -9,7 +10,7 @@ from llmc.compiler.nn.block import Block
 from llmc.compiler.nn.layers import Norm
 from llmc.compiler.nn.ops import Trace
 from llmc.compiler.nn.stream import Stream
-from llmc.metadata import Split
+from llmc.metadata import Split, split_length
 from llmc.weight_specs import WeightSpec
 
 
@@ -23,4 +24,14 @@ class Mlp(Block):
 
     def __call__(self, trace: Trace, stream: Stream, norm: Norm | None, post_norm: Norm | None) -> None:
         x, norm = stream.read(norm)
-        stream.add(self.output, self.matrices["up"](trace, x, norm=norm, activation=self.spec.activation), post_norm)
+        private = trace.captured is None and self._can_keep_inner_private
+        inner = self.matrices["up"](trace, x, norm=norm, activation=self.spec.activation, private_out=private)
+        stream.add(functools.partial(self.output, private_x=private), inner, post_norm)
+
+    @property
+    def _can_keep_inner_private(self) -> bool:
+        """Whether the tensor between the two matrices meets the conditions of LINEAR's `private_x`."""
+        up, down = self.matrices["up"], self.output
+        plain = all(one.format.bits and not (one.takes_int8 or one.lora or one.rest) for one in (up, down))
+        in_order = not down.format.permuted and down.gathers == 1
+        return plain and in_order and up.gated and split_length(up.rows) == 2 * down.packed_columns

@@ -31,7 +31,7 @@ def _config_path(model: str) -> Path:
 @click.option(
     "--overrides",
     help='"key=value;..." over context_window_size, prefill_chunk_size, max_batch_size, tensor_parallel_shards and '
-    "max_lora_rank; or kv_cache_dtype=fp8.",
+    "max_lora_rank; or kv_cache_dtype=fp8 and activation_dtype=int8.",
 )
 @click.option("--debug-dump", type=click.Path(path_type=Path), help="A folder for the module after each pass.")
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The library to write.")

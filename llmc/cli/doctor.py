@@ -100,7 +100,8 @@ def _gpu_libraries() -> Iterator[Finding]:
         cublas.cublasGetProperty(1, ctypes.byref(minor))
         yield Finding("cuBLAS", f"{major.value}.{minor.value}")
     else:
-        yield Finding("cuBLAS", "not found", "On a GPU it speeds up long prompts: `pip install nvidia-cublas`.")
+        use = "On a GPU it speeds up long prompts, unless that is Hopper and the model is quantized"
+        yield Finding("cuBLAS", "not found", f"{use}: `pip install nvidia-cublas`.")
     if nccl := _open("libnccl.so.2"):
         nccl.ncclGetVersion(ctypes.byref(code))
         yield Finding("NCCL", f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}")

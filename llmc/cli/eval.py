@@ -27,7 +27,7 @@ _LINES = {
 @click.option("--reference", help="A checkpoint, which is run in float32, or another converted folder.")
 @MODEL_LIB
 @click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda.")
-@click.option("--overrides", default="", help="kv_cache_dtype=fp8 gives MODEL an 8-bit cache, but not the reference.")
+@click.option("--overrides", default="", help="kv_cache_dtype=fp8 or activation_dtype=int8, for MODEL alone.")
 @click.option("--windows", type=click.IntRange(1), default=8, show_default=True, help="The most windows to score.")
 @click.option("--window-size", type=click.IntRange(4), default=512, show_default=True, help="Tokens in a window.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -48,9 +48,10 @@ def command(
     Example:
       llmc eval dist/smol --text notes.txt --reference HuggingFaceTB/SmolLM2-135M-Instruct
     """
+    from llmc.abi import MIN_INT8_TOKENS
     from llmc.config import ModelConfig
     from llmc.files import read_text
-    from llmc.metadata import KV_CACHE_DTYPE
+    from llmc.metadata import DTYPE_KEYS
     from llmc.offline.scoring import score
     from llmc.offline.windows import cut_windows, folder_tokenizer
     from llmc.overrides import parse_overrides
@@ -62,7 +63,7 @@ def command(
             raise LlmcError(f"{name} has a context of {context} tokens. Lower --window-size to that.")
         return cut_windows(folder_tokenizer(folder, name), content, window_size, windows)
 
-    given = parse_overrides(overrides, [KV_CACHE_DTYPE])
+    given = parse_overrides(overrides, DTYPE_KEYS)
     content, folder = read_text(text), model_folder(model, None, library=model_lib)
     if not (tokens := cut(model, folder)):
         raise LlmcError(f"{text} has fewer than {window_size} tokens. Give more text, or lower --window-size.")
@@ -79,5 +80,7 @@ def command(
     scored = prepare(
         folder, model_lib=model_lib, device=device, mode="interactive", overrides=room | given, generating=True
     )
+    if scored.metadata.int8_copy_bytes and window_size < (least := 2 * MIN_INT8_TOKENS + 2):
+        raise LlmcError(f"windows of {window_size} tokens are too short for 8-bit activations. Give {least} or more.")
     report = score(scored, baseline, tokens)
     click.echo(json.dumps(report) if as_json else "\n".join(_LINES[key].format(value) for key, value in report.items()))

@@ -17,8 +17,8 @@ OVERRIDES = click.option(
     "--overrides",
     default="",
     help='"key=value;..." over gpu_memory_utilization, max_num_sequence, max_total_seq_length, prefill_chunk_size, '
-    "context_window_size, tensor_parallel_shards, spec_draft_length, max_loras, max_lora_rank and "
-    "kv_cache_dtype (fp8 or auto).",
+    "context_window_size, tensor_parallel_shards, spec_draft_length, max_loras, max_lora_rank, "
+    "kv_cache_dtype (fp8 or auto) and activation_dtype (int8 or auto).",
 )
 DEVICE_MEMORY = click.option("--device-memory", help="Take each rank's device to have this much, such as 24250MiB.")
 QUANTIZATION = click.option("--quantization", "-q", help="The scheme for a checkpoint that is not converted yet.")

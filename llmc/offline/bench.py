@@ -157,7 +157,7 @@ def decode_bytes(metadata: Metadata, arch: Architecture, batch: int, context: in
         * (group.page_bytes // len(group.layers) * sum(source in group.layers for source in sources))
         for group in metadata.cache_groups
     )
-    return weights - metadata.encoder_weight_bytes + batch * cache // PAGE_TOKENS
+    return weights - metadata.encoder_weight_bytes - metadata.int8_copy_bytes + batch * cache // PAGE_TOKENS
 
 
 def profile(

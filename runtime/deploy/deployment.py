@@ -14,7 +14,7 @@ from llmc.config import CONFIG_FILE, ModelConfig
 from llmc.errors import LlmcError
 from llmc.files import Frozen, parse
 from llmc.heads import HeadsConfig
-from llmc.metadata import COMPILE_KEYS, KV_CACHE_DTYPE, SIZE_FIELDS, Metadata, OlderLibraryError, read_metadata
+from llmc.metadata import COMPILE_KEYS, DTYPE_KEYS, SIZE_FIELDS, Metadata, OlderLibraryError, read_metadata
 from llmc.overrides import parse_overrides
 from llmc.quantization.schemes import describes
 from llmc.runtime.deploy import adapters as lora
@@ -100,9 +100,9 @@ def compile_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> dict
         log.warning("Note: a context of %d tokens is beyond the %d in its config.", context, config.context_window_size)
     if overrides.get("max_num_sequence", 0) > sizes.get("max_batch_size", config.max_batch_size):
         sizes["max_batch_size"] = overrides["max_num_sequence"]
-    cache = {KV_CACHE_DTYPE: "fp8"} if overrides.get(KV_CACHE_DTYPE) == "fp8" else {}
+    dtypes = {key: overrides[key] for key in DTYPE_KEYS if overrides.get(key, "auto") != "auto"}
     rank = {key: overrides[key] for key in ["max_lora_rank"] if key in overrides}
-    return {key: value for key, value in sizes.items() if value != getattr(config, key)} | cache | rank
+    return {key: value for key, value in sizes.items() if value != getattr(config, key)} | dtypes | rank
 
 
 def check_quantization(folder: Path, config: ModelConfig, quantization: str | None) -> None:

@@ -57,6 +57,11 @@ def prepare_heads(
             f"{library} was not built for the heads in {source} on {shards} shard(s) of {model.target.arch}. "
             "Run `llmc compile` on them again, or leave it out to have it built."
         )
+    if built.kernel_signatures != model.kernel_signatures:
+        raise LlmcError(
+            f"the library of the heads in {source} and that of their model are from different builds of llmc. "
+            "Run `llmc compile` again on those that you gave, or leave them out to have them built."
+        )
     if not random_weights:
         check_weights(built, StoredWeights(folder))
     return folder.absolute(), library.absolute()

@@ -10,7 +10,7 @@ from typing import Any
 from llmc.config import ModelConfig
 from llmc.errors import LlmcError
 from llmc.library_checksum import check_checksum
-from llmc.metadata import FP8, KV_CACHE_DTYPE, SIZE_FIELDS, Metadata, fingerprint, flatten
+from llmc.metadata import SIZE_FIELDS, Metadata, fingerprint, flatten
 from llmc.targets import CPU_ARCHS, choose_target, cpu_features, cuda_gpus, sm_number
 from llmc.weight_format import WeightFormat
 
@@ -56,8 +56,8 @@ def check_library(path: Path, metadata: Metadata, config: ModelConfig, given: Ma
         asked = (key == "max_batch_size" and given.get("max_num_sequence")) or given.get(key)
         if asked:  # a library can do less than it was built for, but not on other shards
             wanted[key] = asked if key == "tensor_parallel_shards" else max(asked, built[key])
-    built[KV_CACHE_DTYPE] = "fp8" if metadata.kv_dtype == FP8 else "auto"
-    wanted[KV_CACHE_DTYPE] = given.get(KV_CACHE_DTYPE, built[KV_CACHE_DTYPE])
+    for key, dtype in metadata.dtype_overrides.items():
+        built[key], wanted[key] = dtype, given.get(key, dtype)
     built |= {"device": target.device, "processor": target.machine, "TVM": _series(metadata.tvm_version)}
     wanted |= {"device": target.device if device == "auto" else device, "processor": platform.machine()}
     wanted["TVM"] = _series(importlib.metadata.version("apache-tvm"))

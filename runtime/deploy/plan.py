@@ -78,6 +78,7 @@ class Plan:
             ],
             "full_context_sequences": self.cache.sequences_held(self.limits, self.limits.context_window_size),
             "kv_cache_dtype": self.metadata.kv_dtype,
+            "activation_dtype": "int8" if self.metadata.int8_copy_bytes else "auto",
             "state_bytes": self.cache.state_bytes,
             "state_snapshots": self.limits.snapshots,
             "padding_share": round(self.metadata.padding_share, 4),
@@ -101,6 +102,7 @@ class Plan:
                 for name, pages, nbytes in self._pools
             },
             "weights": f"{metadata.fingerprint.get('quantization.name', '')}{padding}",
+            "weights' INT8 copy": "for activation_dtype=int8",
             "recurrent states": f"{limits.max_num_sequence} of {self.cache.state_bytes / MIB:,.1f} MiB",
             "state snapshots": f"{limits.snapshots}, for prefix reuse" if limits.snapshots else "no prefix is reused",
             "LoRA adapters": f"{limits.lora_slots} of rank {metadata.lora.rank}" if metadata.lora else "",

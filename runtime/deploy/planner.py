@@ -2,6 +2,7 @@
 
 import math
 
+from llmc.abi import MIN_INT8_TOKENS
 from llmc.errors import LlmcError
 from llmc.metadata import Metadata
 from llmc.quantization.schemes import MIXED
@@ -50,7 +51,8 @@ def _library_lines(metadata: Metadata, limits: EngineLimits, spare_indices: int)
         )
         vision.append(Line("image embeddings", buffers.embeddings))
     return [
-        Line("weights", metadata.weight_bytes - metadata.encoder_weight_bytes),
+        Line("weights", metadata.weight_bytes - metadata.encoder_weight_bytes - metadata.int8_copy_bytes),
+        *[Line("weights' INT8 copy", metadata.int8_copy_bytes)] * bool(metadata.int8_copy_bytes),
         *vision,
         Line("workspace", metadata.workspace_bytes),
         Line("logits", metadata.logits_bytes),
@@ -115,6 +117,11 @@ def make_plan(
         memory = memory._replace(total=min(memory.total, engine_config.device_memory))
     context = engine_config.context_window_size or metadata.size("context_window_size")
     chunk = engine_config.prefill_chunk_size or metadata.size("prefill_chunk_size")
+    if metadata.int8_copy_bytes and chunk < MIN_INT8_TOKENS:
+        raise LlmcError(
+            f"activation_dtype=int8 is for steps of {MIN_INT8_TOKENS} tokens or more, and prefill_chunk_size is "
+            f"{chunk}. Raise that, or leave activation_dtype out."
+        )
     by_mode = {"local": LOCAL_SEQUENCES, "interactive": 1, "server": metadata.size("max_batch_size")}
     if metadata.pooled:  # a single request may bring many texts, which take little memory each
         by_mode = dict.fromkeys(by_mode, by_mode["server"])
@@ -181,6 +188,8 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
             break
     if plan.metadata.target.device == "cuda" and (more := _enough_shards(plan, cache)):
         remedies.append(f"tensor_parallel_shards={more} or so, with a GPU for each")
+    if 0 < plan.total - plan.budget <= plan.metadata.int8_copy_bytes:
+        remedies.append("activation_dtype=auto, which needs no INT8 copy")
     where = " Each key=value goes in --overrides." if any("=" in remedy for remedy in remedies) else ""
     if plan.metadata.fingerprint.get("quantization.name") in MIXED:
         remedies.append("--quantization q4f16_1, which is smaller")
@@ -202,7 +211,9 @@ def _enough_shards(plan: Plan, cache: int) -> int | None:
     if shards == 1:
         graphs = len(packing.graph_shapes(plan.limits, plan.engine_config.draft_tokens)) * metadata.cache_layers
         spare -= NCCL_BYTES + graphs * (SHARDED_GRAPH_BYTES_PER_LAYER - GRAPH_BYTES_PER_LAYER)
-    attention = sum(parameter.nbytes for parameter in metadata.parameters if parameter.name.endswith((".qkv", ".out")))
+    attention = sum(
+        one.nbytes for one in metadata.parameters if one.name.removesuffix(".int8_copy").endswith((".qkv", ".out"))
+    )
     for more in range(shards + 1, 9):
         by_heads = (attention + cache) * math.ceil(kv_heads / more) / math.ceil(kv_heads / shards)
         if by_heads + (metadata.weight_bytes - attention) * shards / more <= spare:

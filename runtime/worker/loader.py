@@ -87,9 +87,15 @@ def _load_matrix(library: Library, matrix: Parameter, source: Source, rank: int,
         library.finish()  # kernels may read weights without waiting for the copies before them
 
 
+def _make_int8_copy(library: Library, matrix: Parameter, packed: Tensor, copy: Tensor, staging: Tensor) -> None:
+    format, width = matrix.format, round_up(split_length(matrix.columns), COLUMN_TILE)
+    coding = CODINGS.index(format.coding)
+    library.make_int8_copy(packed, width, format.bits, format.zeros, coding, format.group, staging, copy)
+
+
 def load_parameters(library: Library, metadata: Metadata, source: Source, rank: int, staging: Tensor) -> list[Tensor]:
     arena, tensors = Arena(library, library.allocate(metadata.weight_bytes, False)), []
-    for parameter in metadata.parameters:
+    for index, parameter in enumerate(metadata.parameters):
         tensors.append(arena.take(parameter.shape, parameter.dtype))
         if parameter.kind == "matrix":
             offset = 0
@@ -98,6 +104,8 @@ def load_parameters(library: Library, metadata: Metadata, source: Source, rank: 
                 _load_matrix(library, matrix, source, rank, to, staging)
                 offset += matrix.nbytes
             source.release()
+        elif parameter.kind == "int8_copy":
+            _make_int8_copy(library, metadata.parameters[index - 1], tensors[-2], tensors[-1], staging)
         else:
             library.write(_vector(parameter, source, rank), tensors[-1])
     return tensors

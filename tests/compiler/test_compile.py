@@ -149,7 +149,8 @@ def test_a_cuda_library_holds_gpu_binaries_and_nothing_to_compile_at_load(
     """The kernels have three paths: before sm_80, from there on, and Hopper's."""
     if not optimized:  # it is never run. Compressed, its code is also quicker for the host compiler to embed.
         monkeypatch.setenv("NVCC_APPEND_FLAGS", "--Ofast-compile=max -Xfatbin=-compress-all")
-    library = build(scheme, device="cuda", arch=f"sm_{number}").library
+    activations = {"activation_dtype": "int8"} if number == 90 else {}  # which adds kernels, and leaves none out
+    library = build.library(build.converted(scheme), "cuda", f"sm_{number}", **activations)
 
     with library.open("rb") as file:
         assert set(fatbin_entries(_section(file, ".nv_fatbin"))) == {(CUBIN, number)}

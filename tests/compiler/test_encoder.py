@@ -84,7 +84,7 @@ def test_the_engine_gives_the_references_tokens_beside_a_stream(build, device):
         ("internvl-6b", 4, "cpu"),
         pytest.param("internvl-6b", 2, "cuda", marks=pytest.mark.gpu),
         pytest.param("idefics3", 1, "cuda", marks=pytest.mark.gpu),
-        pytest.param("internvl-448", 1, "cuda", marks=pytest.mark.gpu),  # enough patches to go to cuBLAS
+        pytest.param("internvl-448", 1, "cuda", marks=pytest.mark.gpu),  # patches for the largest GEMMs
     ],
 )
 def test_a_quantized_encoder_is_as_close_as_rounding_allows(build, kind, shards, device):

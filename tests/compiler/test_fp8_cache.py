@@ -13,6 +13,7 @@ from llmc.errors import LlmcError
 from llmc.runtime.deploy.deployment import prepare
 from tests import parity, tiny
 from tests.commands import llmc, refused
+from tests.conftest import Built
 from tests.quantization.test_eval import log_probabilities, windows_of
 
 LLAMA = Path(__file__).parents[2] / "benchmarks/llama-3-8b"
@@ -40,7 +41,8 @@ def round_the_cache(model, monkeypatch):
     ("shape", "shards"), [({}, 1), ({"model_type": "mistral", "sliding_window": 24}, 2)], ids=["full", "window"]
 )
 def test_logits_match_transformers_with_a_rounded_cache(build, monkeypatch, device, shape, shards):
-    built = with_fp8_cache(build, build(device=device, **shape), shards)
+    unbuilt = Built(build.checkpoint(**shape), build.converted("q0f32", **shape), None, device)
+    built = with_fp8_cache(build, unbuilt, shards)
     reference = tiny.reference(built.checkpoint)
     with built.executor() as executor:
         _, exact = parity.compare(executor, reference)

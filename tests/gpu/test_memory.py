@@ -93,6 +93,17 @@ def test_the_peak_is_near_the_plan_and_within_the_budget(build, tmp_path, scheme
     assert total - 256 <= peak[0] <= min(budget, total + 256)
 
 
+@pytest.mark.hopper
+def test_the_copy_for_8_bit_activations_is_in_the_plan(build, tmp_path):
+    model = model_arguments(build, tmp_path, LLAMA_3_8B, "q4f16_1", activation_dtype="int8")
+    with growth() as peak, Server(model, "--device", "cuda", rigged=False) as server:
+        total = planned(server, "total +N MiB")
+        send_at_once(server, 4, 4096, 4)
+        send_at_once(server, 128, 40, 20)
+    print(f"8-bit activations: peak {peak[0]:.0f}, plan {total:.0f} MiB")
+    assert total - 256 <= peak[0] <= total
+
+
 def test_the_pools_of_a_model_with_windows_stay_within_the_plan(build, tmp_path):
     model = model_arguments(build, tmp_path, GEMMA_3_27B, "q4f16_1", context_window_size=32768)
     with growth() as peak, Server(model, "--device", "cuda", rigged=False) as server:

@@ -116,6 +116,8 @@ void attention(const Attention& op, Scratch scratch);
 // Lays out `into` from arrays in the stored format (llmc/weights.py), padded to its rows and columns. `values` are
 // codes, or Stored weights if there are no `scales`.
 void pack(const Matrix& into, const void* values, const void* scales, const void* zeros);
+// Fills `copy` from a packed matrix. It is weak, since only a CUDA library with 8-bit activations has it.
+__attribute__((weak)) void make_int8_copy(const Matrix& matrix, char* copy, Scratch scratch);
 void check_strip_bytes(const Matrix& matrix, int64_t planned);  // in dispatch.cc
 
 // ---- Speculation. The lists are on the host, and their entries take effect one after another.

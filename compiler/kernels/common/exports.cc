@@ -33,6 +33,12 @@ void Pack(Tensor values, Maybe scales, Maybe zeros, int columns, int bits, int c
   pack(matrix, data(values), data(scales), data(zeros));
 }
 
+void MakeInt8Copy(Tensor packed, int columns, int bits, bool zeros, int coding, int group, Tensor scratch,
+                  Tensor copy) {
+  const Matrix matrix{data(packed), size(packed, 0) * kStripRows, columns, bits, zeros, Coding(coding), group};
+  make_int8_copy(matrix, data(copy), Scratch{data(scratch), bytes(scratch)});
+}
+
 // The lists are int32 arrays on the host.
 void MoveTokens(Tensor cache, Tensor moves) {
   Cache whole{data(cache), size(cache, 0), size(cache, 1), size(cache, 2), size(cache, 3)};
@@ -108,6 +114,7 @@ void Connect(ffi::String address, int rank, int ranks) {
 #include "exports.inc"
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_pack, llmc::Pack);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_make_int8_copy, llmc::MakeInt8Copy);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_move_tokens, llmc::MoveTokens);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_recount, llmc::RecountOp);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(llmc_replay_states, llmc::ReplayStates);

@@ -5,8 +5,16 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from llmc.abi import LORA_RANKS, LORA_TOKENS, MAX_LORA_SLOTS, lora_groups
-from llmc.compiler.kernels.sizes import AttentionSize, ExpertsSize, LinearSize, LoraSize, RecurrenceSize, SampleSize
+from llmc.abi import LORA_RANKS, LORA_TOKENS, MAX_LORA_SLOTS, MIN_INT8_TOKENS, lora_groups
+from llmc.compiler.kernels.sizes import (
+    AttentionSize,
+    ExpertsSize,
+    LinearSize,
+    LoraSize,
+    RecurrenceSize,
+    SampleSize,
+    int8_bytes,
+)
 from llmc.errors import LlmcError
 from llmc.metadata import ITEM_BYTES
 from llmc.targets import sm_number
@@ -60,6 +68,9 @@ def activation_dtype(dtype: str) -> str:
 def linear_scratch(size: LinearSize, dtype: str) -> int:
     item = ITEM_BYTES[dtype]
     partial_sums = _MAX_SPLIT_SUMS * 4
+    if size.int8_copy:
+        small_step = min(size.tokens, MIN_INT8_TOKENS - 1) * size.columns * item
+        return max(small_step, int8_bytes(size.tokens, size.columns)) + partial_sums + _SLACK
     cublas = _CUBLAS_WORKSPACE + size.tokens * size.rows * (4 if size.float_out else item)
     if size.bits:
         cublas = cublas + size.rows * size.columns * item if size.tokens > _MAX_GEMM_TOKENS else 0

@@ -55,7 +55,7 @@ __device__ __forceinline__ void pdl_wait_then_launch() {
 // A kernel with dynamic shared memory states MaxSharedBytes: the most that a block can need, its static arrays
 // included. So one that does not fit an architecture fails to compile for it. ptxas checks those that have only static
 // arrays.
-template <auto Kernel, int MaxSharedBytes = 0, class... Arguments>
+template <auto Kernel, int MaxSharedBytes = 0, int ClusterBlocks = 1, class... Arguments>
 void launch(dim3 grid, int threads, int shared_bytes, Arguments... arguments) {
   static_assert(MaxSharedBytes <= kMaxSharedPerBlock, "a kernel needs more shared memory than this architecture has");
   if (shared_bytes > MaxSharedBytes) throw std::runtime_error("a kernel needs more shared memory than it declared");
@@ -64,10 +64,12 @@ void launch(dim3 grid, int threads, int shared_bytes, Arguments... arguments) {
     check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), "sizing a kernel");
     allowed = shared_bytes;
   }
-  cudaLaunchAttribute pdl{};
-  pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  pdl.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), stream, &pdl, LLMC_SM >= 90};
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {ClusterBlocks, 1, 1};
+  constexpr unsigned kUsed = LLMC_SM < 90 ? 0 : ClusterBlocks == 1 ? 1 : 2;
+  const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), stream, attributes, kUsed};
   check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launching a kernel");
 }
 

@@ -43,6 +43,19 @@ __device__ __forceinline__ void store_bands(const Linear& op, const float (&acc)
     constexpr int kLanes = kOutputs / 8, kAtOnce = kWarpgroupThreads / kLanes;
     const int token = first_token + 8 * first + thread / kLanes, piece = thread % kLanes;
     const int tokens = 8 * piece < outputs ? op.tokens - token : 0;
+    if (Bands == 1 && in_wgmma_order(op, op.private_out)) {  // the outputs are a column tile, with a band for each t
+      Real* const to = static_cast<Real*>(op.out) + wgmma_offset(op.tokens, token, first_output + 2 * piece);
+#pragma unroll
+      for (int i = 0; i < 8 * kRoundGroups; i += kAtOnce) {
+        Eight eight;
+#pragma unroll
+        for (int t = 0; t < 4; ++t) {
+          eight.pair[t] = in_shared<Pair>(buffers + (thread / kLanes + i) * kTokenBytes + 32 * t + 4 * piece);
+        }
+        if (i < tokens) store(to + i * kColumnTile, eight);
+      }
+      continue;
+    }
     Real* const to = static_cast<Real*>(op.out) + int64_t(token) * op.outputs + first_output + 8 * piece;
 #pragma unroll
     for (int i = 0; i < 8 * kRoundGroups; i += kAtOnce) {

@@ -210,8 +210,6 @@ void run(const Linear& op, const Real* x, const TileScheduler& works, Scratch sc
 
 }  // namespace
 
-int gemm_tma_tiles(const Linear& op) { return ceil_div(op.tokens, 128) * ceil_div(op.weight.rows, kScheduledRows); }
-
 bool gemm_tma_supports(const Linear& op) {
   return op.weight.bits && TileScheduler(op, kMaxTileTokens, Sharing::kWholeTiles).can_be_listed();
 }

@@ -7,7 +7,7 @@ namespace llmc {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kMaxGemmTokens = kWgmma ? 1024 : 256;  // beyond this, dequantizing the matrix for cuBLAS can be faster
+constexpr int kMaxGemmTokens = 256;  // without WGMMA, dequantizing the matrix for cuBLAS is faster beyond this
 
 template <Order Into>
 __global__ void prepare_input_kernel(Linear op, Real* out) {
@@ -21,7 +21,8 @@ bool ready_as_rows(const Linear& op) { return !op.norm.weight && !op.permutation
 
 template <Order Into = Order::kRows>
 const Real* prepared(const Linear& op, Scratch& scratch) {
-  if (Into == Order::kRows && ready_as_rows(op)) return static_cast<const Real*>(op.x);
+  if (Into == Order::kRows ? ready_as_rows(op) : in_wgmma_order(op, op.private_x))
+    return static_cast<const Real*>(op.x);
   Real* x = scratch.take<Real>(int64_t(op.tokens) * op.weight.columns);
   const int threads = op.tokens > sm_count ? kThreads / 2 : kThreads;
   const int blocks_per_token = Into == Order::kWgmma && !op.norm.weight ? ceil_div(op.weight.columns, 8 * threads) : 1;
@@ -65,14 +66,11 @@ void linear_cublas(const Linear& op, const Real* x, Scratch scratch) {
 }
 
 #if LLMC_WGMMA
-// The crossovers were measured on Hopper, at hidden sizes from 896 to 4,096.
+// The crossover was measured on Hopper, at hidden sizes from 896 to 4,096.
 bool prefers_gemm_tma(const Linear& op) {
   if (!gemm_tma_supports(op)) return false;
   // gemm() has smaller tiles, and starts sooner. That wins unless there are rows for a quarter of the SMs.
-  if (op.tokens <= 32) return gemm_tma_tiles(op) >= sm_count / 4;
-  // cuBLAS has many shapes of tile, and makes up for dequantizing if ours would leave much of the last wave idle.
-  const int tiles = gemm_tma_tiles(op);
-  return op.tokens <= kMaxGemmTokens || !has_cublas() || tiles >= 0.85 * round_up(tiles, sm_count);
+  return op.tokens > 32 || ceil_div(op.weight.rows, 256) >= sm_count / 4;
 }
 #endif
 
@@ -97,9 +95,10 @@ void linear(const Linear& op, Scratch scratch) {
     return gemv(op, staged ? nullptr : prepared(op, scratch));
   }
 #if LLMC_WGMMA
+  if (op.int8_copy && op.tokens >= kMinInt8Tokens) return linear_w8a8(op, scratch);
   if (prefers_gemm_tma(op)) return gemm_tma(op, prepared<Order::kWgmma>(op, scratch), scratch);
 #endif
-  const bool own_gemm = !has_cublas() || (op.weight.bits && op.tokens <= kMaxGemmTokens);
+  const bool own_gemm = !has_cublas() || (op.weight.bits && (kWgmma || op.tokens <= kMaxGemmTokens));
   const Real* x = own_gemm ? prepared<kGemmOrder>(op, scratch) : prepared(op, scratch);
   if (own_gemm) return gemm(op, x, scratch);
   op.float_out ? linear_cublas<float>(op, x, scratch) : linear_cublas<Real>(op, x, scratch);

@@ -27,6 +27,11 @@ enum class Order {
 
 constexpr Order kGemmOrder = kWgmma ? Order::kWgmma : Order::kRows;
 
+// Whether a private `x` or `out` is in Order::kWgmma. With fewer tokens, a GEMV may be the reader.
+__host__ __device__ __forceinline__ bool in_wgmma_order(const Linear& op, bool is_private) {
+  return kWgmma && is_private && op.tokens > 32;
+}
+
 // Where an input goes, so that any tokens from a multiple of 8 are a B operand of WGMMA with the 128-byte swizzle.
 // WGMMA takes K in its natural order, whereas lane t of a weight tile holds columns 16t to 16t + 15. So the columns are
 // permuted to match: a tile's 16-byte piece p has the p-th pair of each t.
@@ -71,7 +76,8 @@ void gemm(const Linear& op, const Real* x, Scratch scratch);
 // Hopper's GEMM for many tokens and a quantized matrix, which exists only with kWgmma. `x` is in Order::kWgmma.
 bool gemm_tma_supports(const Linear& op);
 void gemm_tma(const Linear& op, const Real* x, Scratch scratch);
-int gemm_tma_tiles(const Linear& op);  // of its largest size
+// Hopper's GEMM with 8-bit activations. It is weak, since a library has it only if its matrices have INT8 copies.
+__attribute__((weak)) void linear_w8a8(const Linear& op, Scratch scratch);
 // Adds up split-K partial sums, [splits, tokens, weight.rows], and applies the epilogue.
 void split_k_reduce(const Linear& op, const float* sums, int splits);
 
@@ -191,6 +197,12 @@ __device__ __forceinline__ void epilogue_eight(const Linear& op, int token, int 
   for (int i = 0; i < 8; ++i) out.at[i] += op.gated ? value.at[i] * other.at[i] : value.at[i];
   if (op.float_out) {
     store(static_cast<float*>(op.out) + at, out);
+  } else if (in_wgmma_order(op, op.private_out)) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      Real* const to = static_cast<Real*>(op.out) + wgmma_offset(op.tokens, token, output + i);
+      *reinterpret_cast<Pair*>(to) = pair_of(out.at[i], out.at[i + 1]);
+    }
   } else {
     store(static_cast<Real*>(op.out) + at, narrowed(out));
   }

@@ -30,7 +30,8 @@ __device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
 
 // A thread's position in a circular buffer of stages, like CUTLASS's PipelineTmaAsync with its PipelineState. Each
 // stage has a `full` mbarrier, which its copies complete, and an `empty` one, at which every consumer warp arrives.
-template <int Stages>
+// If a cluster's Blocks fill each other's stages, those are the warps of them all.
+template <int Stages, int Blocks = 1>
 struct Pipeline {
   static constexpr int kBytes = 2 * Stages * sizeof(uint64_t);
 
@@ -41,7 +42,7 @@ struct Pipeline {
   __device__ __forceinline__ void init(int producers = 1) const {
 #pragma unroll
     for (int i = 0; i < Stages; ++i)
-      mbarrier_init(barriers + 16 * i, producers), mbarrier_init(barriers + 16 * i + 8, kConsumerWarps);
+      mbarrier_init(barriers + 16 * i, producers), mbarrier_init(barriers + 16 * i + 8, Blocks * kConsumerWarps);
   }
   __device__ __forceinline__ unsigned full() const { return barriers + 16 * stage; }
   __device__ __forceinline__ unsigned empty() const { return full() + 8; }
@@ -54,7 +55,8 @@ struct Pipeline {
   __device__ __forceinline__ void consumer_wait() const { mbarrier_wait(full(), parity); }
   // By a whole warp, once its WGMMAs on the stage have completed.
   __device__ __forceinline__ void consumer_release() const {
-    if (threadIdx.x % 32 == 0) mbarrier_arrive(empty());
+    const int lane = threadIdx.x % 32;
+    if (lane < Blocks) Blocks > 1 ? mbarrier_arrive(empty(), lane) : mbarrier_arrive(empty());
   }
 };
 

@@ -23,6 +23,17 @@ __device__ __forceinline__ void mbarrier_arrive(unsigned barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// At the same mbarrier of the cluster's block with this rank.
+__device__ __forceinline__ void mbarrier_arrive(unsigned barrier, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(rank));
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// A barrier for all threads of a cluster. It orders nothing but mbarrier_init().
+__device__ __forceinline__ void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 // Arrives, and makes the current phase also wait for `bytes` of TMA copies.
 __device__ __forceinline__ void mbarrier_expect_tx(unsigned barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -48,6 +59,16 @@ __device__ __forceinline__ void tma_load(unsigned to, const void* from, int byte
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
       :
       : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// To the same place, and counted by the same mbarrier, in each of a cluster's blocks.
+template <int Blocks>
+__device__ __forceinline__ void tma_multicast(unsigned to, const void* from, int bytes, unsigned barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t((1 << Blocks) - 1))
       : "memory");
 }
 

@@ -41,6 +41,7 @@ __device__ __forceinline__ void wgmma_wait() {
 
 // Keeps the compiler from moving registers' uses across the calls above, as CUTLASS's warpgroup_fence_operand does.
 __device__ __forceinline__ void fence_operands(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void fence_operands(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 __device__ __forceinline__ void fence_operands(Pair& value) {
   asm volatile("" : "+r"(reinterpret_cast<unsigned&>(value))::"memory");
 }

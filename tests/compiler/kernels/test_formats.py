@@ -53,7 +53,7 @@ def test_in_linear(build, format):
 
 @pytest.mark.parametrize(("build", "format"), [case for case in cases() if case.values[0].arch == "cuda"])
 def test_the_kernels_for_large_matrices(build, format):
-    """Those of Hopper for few tokens and for many, and cuBLAS."""
+    """Those of Hopper for few tokens and for many. On other GPUs the last size goes to cuBLAS."""
     for options, outputs, width, counts in (
         (VARIANTS[3], 136, 4096, (1, 3, 9)),
         (VARIANTS[7], 72, 8448, (1, 8, 16)),

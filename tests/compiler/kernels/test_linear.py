@@ -55,6 +55,8 @@ VARIANTS = [
 class Layer:
     """A random layer, on the device and in numpy."""
 
+    int8_copy = added = None
+
     def __init__(
         self, device: Device, kind: str, outputs: int, width: int, options: Options = PLAIN, code: int | None = None
     ) -> None:
@@ -75,12 +77,15 @@ class Layer:
         residual = self.rng.normal(0, 1, (tokens, self.outputs)).astype(np.float32) if self.options.residual else None
         return x.astype(self.input_dtype), residual
 
-    def run(self, x: np.ndarray, residual: np.ndarray | None = None, planned: int | None = None) -> np.ndarray:
+    def run(
+        self, x: np.ndarray, residual: np.ndarray | None = None, planned: int | None = None, **layout: bool
+    ) -> np.ndarray:
         """`planned` is the token count that the scratch memory is sized for."""
         device, matrix, options = self.device, self.matrix, self.options
         rows, columns = matrix.weights.shape
         float_out = self.output_dtype == np.float32 and not options.activation
         size = LinearSize(planned or len(x), rows, columns, self.width, matrix.bits, float_out, matrix.fp8)
+        size = size._replace(int8_copy=self.int8_copy is not None)
         scratch = device.empty((device.backend.linear_scratch(size, device.build.dtype),), np.uint8)
         out = device.empty((len(x), self.outputs), self.output_dtype)
         device.run(
@@ -90,15 +95,26 @@ class Layer:
             norm={"weight": self.norm_weight, "bias": self.norm_bias, "eps": EPS},
             permutation=self.permutation,
             weight=matrix.arguments,
+            int8_copy=self.int8_copy,
             bias=self.bias,
+            added=self.added,
             activation=options.activation,
             gated=options.gated,
             residual=residual,
             float_out=float_out,
             scratch=scratch,
+            **layout,
         )
         device.get(scratch)
         return device.get(out)
+
+    def variance(self, seen: np.ndarray, exact_inputs: bool) -> np.ndarray:
+        """Of the noise in each sum, for inputs as the matrix sees them."""
+        variance = (precision(self.device.act) * seen / 2) ** 2
+        if self.device.is_cpu and self.matrix.bits and not self.matrix.fp8 and not exact_inputs:
+            steps = np.abs(seen).reshape(len(seen), -1, 32).max(-1).repeat(32, 1) / 127
+            variance += steps**2 / 12
+        return variance @ (self.matrix.weights**2).T
 
     def check(self, x: np.ndarray, residual: np.ndarray | None = None, exact_inputs: bool = False) -> None:
         """Allows six standard deviations of the noise that rounding the inputs and weights must cause."""
@@ -106,12 +122,10 @@ class Layer:
         seen = normed(x, self.norm_weight, self.norm_bias, EPS)
         padding = ((0, 0), (0, weights.shape[1] - self.width))
         seen = seen[:, self.permutation] if options.permuted else np.pad(seen, padding)
-        variance = (precision(self.device.act) * seen / 2) ** 2
-        if self.device.is_cpu and self.matrix.bits and not self.matrix.fp8 and not exact_inputs:
-            steps = np.abs(seen).reshape(len(x), -1, 32).max(-1).repeat(32, 1) / 127
-            variance += steps**2 / 12
-        expected = seen @ weights.T + (0 if self.bias is None else self.bias)
-        allowed = 6 * np.sqrt(variance @ (weights**2).T) + precision(self.device.act) * np.abs(expected)
+        expected = seen @ weights.T + sum(
+            term.astype(np.float64) for term in (self.bias, self.added) if term is not None
+        )
+        allowed = 6 * np.sqrt(self.variance(seen, exact_inputs)) + precision(self.device.act) * np.abs(expected)
         if options.gated:
             gate, up = expected.reshape(len(x), -1, 2, 16).transpose(2, 0, 1, 3).reshape(2, len(x), -1)
             gate_error, up_error = allowed.reshape(len(x), -1, 2, 16).transpose(2, 0, 1, 3).reshape(2, len(x), -1)
@@ -191,6 +205,23 @@ def test_tiles_splits_and_waves(build: Build, kind: str) -> None:
     for options, outputs, width, tokens in cases:
         layer = Layer(device_for(build), kind, outputs, width, options)
         layer.check(*layer.inputs(tokens))
+
+
+@pytest.mark.parametrize("build", builds(("float16", "bfloat16")))
+def test_a_private_tensor_between_two_matrices_changes_no_bit(build: Build) -> None:
+    """On Hopper it is written by the usual epilogue, the general one, and the one after split-K."""
+    for options, inner, width in (
+        (VARIANTS[3], 192, 136),
+        (VARIANTS[3], 4288, 72),
+        (VARIANTS[3], 64, 2120),
+        (Options(activation="relu2", gated=True), 128, 72),
+    ):
+        device = device_for(build)
+        up, down = Layer(device, "q4", inner, width, options), Layer(device, "q4", 40, inner)
+        for tokens in (2, 33) if device.is_cpu else (2, 16, 32, 33, 100, 333):
+            x, _ = up.inputs(tokens)
+            with device.temporaries():
+                assert_same_bits(down.run(up.run(x, private_out=True), private_x=True), down.run(up.run(x)))
 
 
 @pytest.mark.parametrize("build", [Build("cuda", "float16").parameter()])

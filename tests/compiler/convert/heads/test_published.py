@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from llmc.heads import HeadsConfig
+from llmc.metadata import read_metadata
 from llmc.runtime.deploy import build_cache
 from llmc.runtime.messages.request import EngineRequest
 from llmc.runtime.messages.step import SamplingParams
@@ -128,11 +129,15 @@ def test_what_cannot_work_is_an_error_at_start_up(build, tmp_path):
     convert(tmp_path, narrow := tmp_path / "narrow")
     other = shutil.copytree(built.folder, tmp_path / "other")
     tiny.edit_json(other / "llmc-config.json", tokenizer_size=500)
+    folder, library = heads.split(",")
+    signatures = read_metadata(Path(library)).kernel_signatures.encode()
+    (stale := tmp_path / "stale.so").write_bytes(Path(library).read_bytes().replace(signatures, b"0" * len(signatures)))
     faults = {
+        f"medusa --additional-models {folder},{stale}": ["different builds of llmc"],
         f"medusa --additional-models {tmp_path}/typo": ["typo", "does not exist"],
         f"small_draft --additional-models {tmp_path}/typo": ["typo", "does not exist"],
         f"medusa --additional-models {narrow}": ["hidden size of 64", "128"],
-        f"medusa --additional-models {heads.split(',')[0]},{tmp_path}/typo.so": ["typo.so"],
+        f"medusa --additional-models {folder},{tmp_path}/typo.so": ["typo.so"],
         f"medusa --additional-models {predictable.heads(build, 'right', shards=2)}": ["not built for", "1 shard"],
         f"medusa --additional-models {predictable.heads(build, 'right', 'q4f16_1')}": ["float16", "q0f32"],
         "medusa": ["not Medusa heads", "--additional-models"],
@@ -145,4 +150,4 @@ def test_what_cannot_work_is_an_error_at_start_up(build, tmp_path):
     }
     for flags, words in faults.items():
         refused(f"bench {built.folder} --model-lib {built.library} --device cpu --speculative-mode {flags}", *words)
-    refused(f"bench {heads.split(',')[0]}", "Medusa heads, not a model")
+    refused(f"bench {folder}", "Medusa heads, not a model")
