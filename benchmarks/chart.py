@@ -12,6 +12,7 @@ SECTIONS = {
     "CPU": ("Two CPU cores", "#c4622d"),
     "GPU": ("H100, Llama-3-8B's shape", "#2a6fbb"),
     "GPU over HTTP": ("H200, the same over HTTP", "#2a8f6b"),
+    "With 8-bit activations": ("H200, the same with 8-bit activations", "#1d6e52"),
     "Experts": ("H100, Qwen3-30B-A3B's shape, over HTTP", "#7a52a8"),
 }
 ROW, LEFT, UNIT = 24, 340, 120  # pixels; UNIT is the peer's speed

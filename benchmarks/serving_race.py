@@ -3,6 +3,7 @@
     python -m benchmarks.serving_race [--peer vllm=http://127.0.0.1:9001] [--model-lib LIB]
 
 Start each peer beforehand on the same shape and GPU, with 256 sequences and 20 GB of cache. The servers take turns.
+A vLLM with dummy weights needs benchmarks/vllm_weights.py, or it multiplies zeros and so gets a higher clock.
 """
 
 import argparse
@@ -23,6 +24,7 @@ def main() -> None:
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--model", default=str(SHAPE))
     parser.add_argument("--quantization", default="q4f16_1")
+    parser.add_argument("--overrides", default="", help="further ones, such as activation_dtype=int8")
     parser.add_argument("--model-lib", help="compiled with --overrides max_batch_size=256")
     parser.add_argument("--workloads", default=",".join(WORKLOADS))
     parser.add_argument("--rounds", default="3")
@@ -31,7 +33,14 @@ def main() -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve = ["serve", arguments.model, "--random-weights", "--device", "cuda", "--mode", "server", "--port", str(port)]
-    serve += ["--quantization", arguments.quantization, "--overrides", LIMITS, "--log-level", "warning"]
+    serve += [
+        "--quantization",
+        arguments.quantization,
+        "--overrides",
+        f"{LIMITS};{arguments.overrides}",
+        "--log-level",
+        "warning",
+    ]
     serve += ["--model-lib", arguments.model_lib] if arguments.model_lib else []
     urls = {"llmc": f"http://127.0.0.1:{port}"} | dict(peer.split("=", 1) for peer in arguments.peer)
     results: dict[str, dict] = {name: {} for name in urls}
