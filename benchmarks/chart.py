@@ -12,18 +12,18 @@ SECTIONS = {
     "CPU": ("Two CPU cores", "#c4622d"),
     "GPU": ("H100, Llama-3-8B's shape", "#2a6fbb"),
     "GPU over HTTP": ("H200, the same over HTTP", "#2a8f6b"),
-    "With 8-bit activations": ("H200, the same with 8-bit activations", "#1d6e52"),
+    "With 8-bit activations": ("H200, 8-bit activations, against the fastest peer", "#1d6e52"),
     "Experts": ("H100, Qwen3-30B-A3B's shape, over HTTP", "#7a52a8"),
 }
 ROW, LEFT, UNIT = 24, 340, 120  # pixels; UNIT is the peer's speed
 
 
 def bars(section: str) -> list[tuple[str, float]]:
-    """The rows of the section's first table: the case, llmc's rate, the peer, its rate and the ratio."""
-    text = (DOCS / "performance.md").read_text().partition(f"\n## {section}\n")[2]
-    table = re.search(r"(^\|.*\n)+", text, re.MULTILINE)
-    assert table, f"no table under {section}"
-    rows = [[cell.strip(" `x") for cell in line.split("|")[1:6]] for line in table[0].splitlines()[2:]]
+    """The rows of the section's tables of races: the case, llmc's rate, the peer, its rate and the ratio."""
+    text = (DOCS / "performance.md").read_text().partition(f"\n## {section}\n")[2].partition("\n## ")[0]
+    tables = re.findall(r"^\| Case \| llmc \| Peer .*\n.*\n((?:\|.*\n)+)", text, re.MULTILINE)
+    assert tables, f"no table under {section}"
+    rows = [[cell.strip(" `x") for cell in line.split("|")[1:6]] for line in "".join(tables).splitlines()]
     return [(f"{case.replace('`', '')}, against {peer}", float(ratio)) for case, _, peer, _, ratio in rows]
 
 

@@ -84,6 +84,6 @@ def _cache_dtype(key: str, text: str) -> str:
 
 def _activation_dtype(key: str, text: str) -> str:
     if text not in ("auto", "int8"):
-        hint = " On Hopper int8 is as fast as FP8, and closer to the model." * text.startswith("fp8")
+        hint = " Hopper multiplies int8 at FP8's rate, and it stays closer to the model." * text.startswith("fp8")
         raise LlmcError(f"the override {key} must be int8, or auto for the model's own float type, not {text!r}.{hint}")
     return text

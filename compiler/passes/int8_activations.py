@@ -11,7 +11,10 @@ def use_int8_activations(model: Block, weights: WeightFormat, target: Target) ->
     """For the layers' dense matrices. One that was left unquantized is taken to be too sensitive."""
     refusal = "activation_dtype=int8 needs"
     if target.device == "cpu":
-        raise LlmcError(f"{refusal} a GPU. Leave it out: the CPU always rounds a quantized matrix's inputs to 8 bits.")
+        raise LlmcError(
+            f"{refusal} a GPU, so give --device cuda. Or leave it out: the CPU always rounds a quantized matrix's "
+            "inputs to 8 bits."
+        )
     if target.arch != "sm_90":
         raise LlmcError(
             f"{refusal} a Hopper GPU (sm_90), such as an H100, and this is for {target.arch}. Leave it out."
@@ -21,7 +24,8 @@ def use_int8_activations(model: Block, weights: WeightFormat, target: Target) ->
     linears = [one for block in model.blocks() for one in block.matrices.values() if one.spec.dense and one.format.bits]
     if not linears:
         raise LlmcError(
-            f"{refusal} quantized matrices besides experts, and {weights.name} has none here. Leave it out."
+            f"{refusal} quantized matrices besides experts, and {weights.name} has none here. Leave it out, "
+            "or give a --quantization such as q4f16_1 or q4bf16_1."
         )
     for linear in linears:
         if linear.packed_columns > MAX_INT8_COLUMNS:

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from llmc.cli import mlc_flags
+from llmc.cli.options import overrides_option
 from llmc.errors import LlmcError
 
 
@@ -28,10 +29,9 @@ def _config_path(model: str) -> Path:
 @click.argument("model")
 @click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda.")
 @click.option("--arch", help="sm_75 or newer; x86-64-v4-vnni, -v4, -v3 or generic.  [default: this host's]")
-@click.option(
-    "--overrides",
-    help='"key=value;..." over context_window_size, prefill_chunk_size, max_batch_size, tensor_parallel_shards and '
-    "max_lora_rank; or kv_cache_dtype=fp8 and activation_dtype=int8.",
+@overrides_option(
+    '"key=value;..." over context_window_size, prefill_chunk_size, max_batch_size, tensor_parallel_shards and '
+    "max_lora_rank; or kv_cache_dtype=fp8 and activation_dtype=int8, which speeds up large steps on sm_90."
 )
 @click.option("--debug-dump", type=click.Path(path_type=Path), help="A folder for the module after each pass.")
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The library to write.")
@@ -41,7 +41,7 @@ def command(
     model: str,
     device: str,
     arch: str | None,
-    overrides: str | None,
+    overrides: str,
     debug_dump: Path | None,
     output: Path,
     quantization: str | None,

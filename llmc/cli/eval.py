@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from llmc.cli.options import MODEL_LIB
+from llmc.cli.options import MODEL_LIB, overrides_option
 from llmc.errors import LlmcError
 
 _LINES = {
@@ -27,7 +27,7 @@ _LINES = {
 @click.option("--reference", help="A checkpoint, which is run in float32, or another converted folder.")
 @MODEL_LIB
 @click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda.")
-@click.option("--overrides", default="", help="kv_cache_dtype=fp8 or activation_dtype=int8, for MODEL alone.")
+@overrides_option("kv_cache_dtype=fp8 or activation_dtype=int8, for MODEL alone.")
 @click.option("--windows", type=click.IntRange(1), default=8, show_default=True, help="The most windows to score.")
 @click.option("--window-size", type=click.IntRange(4), default=512, show_default=True, help="Tokens in a window.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -13,12 +13,17 @@ MODE = click.option(
     show_default=True,
     help="Size the batch and cache for a few users, for one, or for as many as fit.",
 )
-OVERRIDES = click.option(
-    "--overrides",
-    default="",
-    help='"key=value;..." over gpu_memory_utilization, max_num_sequence, max_total_seq_length, prefill_chunk_size, '
+
+
+def overrides_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Several of the flag add up, and of a key's values the last counts."""
+    return click.option("--overrides", multiple=True, callback=lambda _ctx, _param, given: ";".join(given), help=help)
+
+
+OVERRIDES = overrides_option(
+    '"key=value;..." over gpu_memory_utilization, max_num_sequence, max_total_seq_length, prefill_chunk_size, '
     "context_window_size, tensor_parallel_shards, spec_draft_length, max_loras, max_lora_rank, "
-    "kv_cache_dtype (fp8 or auto) and activation_dtype (int8 or auto).",
+    "kv_cache_dtype (fp8 or auto) and activation_dtype (int8 speeds up large steps on an H100 or H200)."
 )
 DEVICE_MEMORY = click.option("--device-memory", help="Take each rank's device to have this much, such as 24250MiB.")
 QUANTIZATION = click.option("--quantization", "-q", help="The scheme for a checkpoint that is not converted yet.")

@@ -178,8 +178,11 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
     sequences = plan.limits.max_num_sequence
     others, cache = needs(sequences)
     need = others + cache
+    if 0 < plan.total - plan.budget <= plan.metadata.int8_copy_bytes:
+        remedies.append("activation_dtype=auto, which needs no INT8 copy")
     if need <= min(memory.free, memory.total):
-        remedies.append(f"gpu_memory_utilization={-(-need * 100 // memory.total) / 100:g} or more")
+        share = -(-need * 100 // memory.total) / 100
+        remedies.append(f"gpu_memory_utilization={share:g}{' or more' * (share < 1)}")
     elif need <= memory.total:
         remedies.append(f"freeing {(need - memory.free) / MIB:,.0f} MiB that other programs hold")
     while sequences := sequences // 2:
@@ -188,8 +191,6 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
             break
     if plan.metadata.target.device == "cuda" and (more := _enough_shards(plan, cache)):
         remedies.append(f"tensor_parallel_shards={more} or so, with a GPU for each")
-    if 0 < plan.total - plan.budget <= plan.metadata.int8_copy_bytes:
-        remedies.append("activation_dtype=auto, which needs no INT8 copy")
     where = " Each key=value goes in --overrides." if any("=" in remedy for remedy in remedies) else ""
     if plan.metadata.fingerprint.get("quantization.name") in MIXED:
         remedies.append("--quantization q4f16_1, which is smaller")

@@ -78,6 +78,16 @@ def test_the_plan_has_a_byte_for_each_weight_of_the_layers():
     assert int8["kv_cache_tokens"] < usual["kv_cache_tokens"] and int8["total_bytes"] <= int8["budget_bytes"]
 
 
+def test_several_overrides_flags_add_up():
+    flags = "--overrides activation_dtype=int8;max_num_sequence=4 --overrides kv_cache_dtype=fp8;max_num_sequence=8"
+    plan = json.loads(llmc(f"{PLAN} --device-memory 80GiB --json {flags}").stdout)
+    assert (plan["activation_dtype"], plan["kv_cache_dtype"], plan["max_num_sequence"]) == ("int8", "float8_e4m3fn", 8)
+
+
+def test_vllms_flag_for_fp8_leads_to_it():
+    refused(f"plan {BENCHMARKS / 'llama-3-8b'} --device-memory 80GiB --quantization fp8", "activation_dtype=int8")
+
+
 def test_a_copy_that_does_not_fit_is_named_as_the_cause():
     line = f"{PLAN} --device-memory 12GiB --overrides activation_dtype=int8"
     result = CliRunner().invoke(main, shlex.split(line))

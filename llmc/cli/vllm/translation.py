@@ -149,5 +149,7 @@ def _check_stored(model: str, name: str) -> None:
         raise LlmcError(
             f"{model} is not quantized, and llmc does not make {name} weights. Give a checkpoint that has them, "
             "or one of llmc's schemes, such as --quantization q8f16_1."
+            + " For FP8's speed on an H100 or H200, add --overrides activation_dtype=int8."
+            * (name == "fp8")
         )
     _note(f"--quantization {name}", "the weights are served as they are stored")
