@@ -26,7 +26,7 @@ class Mlp(Block):
         x, norm = stream.read(norm)
         private = trace.captured is None and self._can_keep_inner_private
         inner = self.matrices["up"](trace, x, norm=norm, activation=self.spec.activation, private_out=private)
-        stream.add(functools.partial(self.output, private_x=private), inner, post_norm)
+        stream.add(functools.partial(self.output.forward, private_x=private), inner, post_norm)
 
     @property
     def _can_keep_inner_private(self) -> bool:

@@ -17,7 +17,9 @@ MODE = click.option(
 
 def overrides_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Several of the flag add up, and of a key's values the last counts."""
-    return click.option("--overrides", multiple=True, callback=lambda _ctx, _param, given: ";".join(given), help=help)
+    return click.option(
+        "--overrides", multiple=True, default=[""], callback=lambda _ctx, _param, given: ";".join(given), help=help
+    )
 
 
 OVERRIDES = overrides_option(

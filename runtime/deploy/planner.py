@@ -182,7 +182,7 @@ def _shortfall(plan: Plan, fit: int, proposer: Metadata | None) -> str:
         remedies.append("activation_dtype=auto, which needs no INT8 copy")
     if need <= min(memory.free, memory.total):
         share = -(-need * 100 // memory.total) / 100
-        remedies.append(f"gpu_memory_utilization={share:g}{' or more' * (share < 1)}")
+        remedies.append(f"gpu_memory_utilization={share:g} {'or more' if share < 1 else '(all of it)'}")
     elif need <= memory.total:
         remedies.append(f"freeing {(need - memory.free) / MIB:,.0f} MiB that other programs hold")
     while sequences := sequences // 2:

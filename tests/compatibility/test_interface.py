@@ -70,8 +70,11 @@ def command_lines(command, line):
     for option in command.params:
         yield from (f"{line} {flag}" for flag in option.opts)
         yield from (f"{line} {option.opts[0]} {choice}" for choice in getattr(option.type, "choices", ()))
-        if isinstance(option.default, str | int | float) and option.default is not False:
-            yield default(f"{line} {option.opts[0]}", option.default)
+        value = option.default
+        if option.multiple and isinstance(value, list) and len(value) == 1:  # a flag that has become repeatable
+            (value,) = value
+        if isinstance(value, str | int | float) and value is not False:
+            yield default(f"{line} {option.opts[0]}", value)
     if isinstance(command, click.Group):
         context = click.Context(command)
         for name in command.list_commands(context):
