@@ -32,7 +32,7 @@ from llmc.runtime.messages.step import SamplingParams
 def save_random_adapter(folder: Path, config: ModelConfig, rank: int) -> None:
     pool = np.random.default_rng(0).normal(0, 0.01, 1 << 16).astype(config.quantization.dtype)
     matrices = {}
-    for spec in (spec for spec in config.architecture.weights() if spec.takes_lora):
+    for spec in (spec for spec in config.architecture.weights() if spec.dense):
         segment = np.repeat(np.arange(len(spec.rows), dtype=np.uint8), [extent.length for extent in spec.rows])
         a, b = np.resize(pool, (len(spec.rows), rank, spec.shape[1])), np.resize(pool, (spec.shape[0], rank))
         matrices[spec.name] = Factors(a, b, segment)

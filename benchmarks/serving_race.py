@@ -33,14 +33,8 @@ def main() -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve = ["serve", arguments.model, "--random-weights", "--device", "cuda", "--mode", "server", "--port", str(port)]
-    serve += [
-        "--quantization",
-        arguments.quantization,
-        "--overrides",
-        f"{LIMITS};{arguments.overrides}",
-        "--log-level",
-        "warning",
-    ]
+    serve += ["--quantization", arguments.quantization, "--log-level", "warning"]
+    serve += ["--overrides", LIMITS, "--overrides", arguments.overrides]
     serve += ["--model-lib", arguments.model_lib] if arguments.model_lib else []
     urls = {"llmc": f"http://127.0.0.1:{port}"} | dict(peer.split("=", 1) for peer in arguments.peer)
     results: dict[str, dict] = {name: {} for name in urls}

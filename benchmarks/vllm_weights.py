@@ -16,7 +16,7 @@ CODE_DEVIATION, FP8_DEVIATION = 16 / 12**0.5, 80
 
 class RandomWeights:
     def randomize(self) -> dict[str, float]:
-        """Returns, by the parameters' names, the share of their elements that were zero before."""
+        """Returns, by the parameters' names, the share of elements that were zero in the last of each name."""
         zeros = {}
         with torch.inference_mode():
             for module in self.get_model().modules():  # type: ignore[attr-defined]

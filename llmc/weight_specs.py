@@ -39,13 +39,11 @@ class WeightSpec(NamedTuple):
 
     @property
     def dense(self) -> bool:
-        """Whether it is one of a layer's usual matrices: no router, and not one for each expert or head."""
-        return self.is_matrix and self.quantizable and self.layer is not None and not (self.experts or self.heads)
+        """Whether it is one of a layer's usual matrices: no router, and not one for each expert or head.
 
-    @property
-    def takes_lora(self) -> bool:
-        """Whether a LoRA adapter that is served beside the model can change it."""
-        return self.dense
+        Those are what a served LoRA adapter can change, and what takes 8-bit activations.
+        """
+        return self.is_matrix and self.quantizable and self.layer is not None and not (self.experts or self.heads)
 
     @property
     def shape(self) -> tuple[int, ...]:

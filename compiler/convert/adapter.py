@@ -57,7 +57,7 @@ def convert_adapter(adapter: str, model: Path, output: Path) -> None:
         raise LlmcError(f"llmc serves no adapters beside a model of type {config.model_type}. {_MERGE}")
     modules, matrices = AdapterModules(peft, family, config), dict[str, Factors]()
     stored = StoredWeights(model) if (model / WEIGHTS_FILE).exists() else None
-    for matrix in (spec for spec in modules.all if spec.takes_lora):
+    for matrix in (spec for spec in modules.all if spec.dense):
         if factors := modules.factors(matrix):
             a, b, segment = _in_stored_order(matrix, factors, stored) if stored else factors
             with np.errstate(over="ignore"):

@@ -175,7 +175,7 @@ def _folded_order(modules: Modules, up: WeightSpec, format: WeightFormat) -> np.
 def _folded_orders(modules: Modules, format: WeightFormat) -> dict[str, np.ndarray]:
     """Those of the dense MLPs, which LoRA adapters will have to follow."""
     orders = {}
-    for up in (module for module in modules.all if module.kind.endswith("up") and module.takes_lora):
+    for up in (module for module in modules.all if module.kind.endswith("up") and module.dense):
         if (order := _folded_order(modules, up, format)) is not None or format.default.permuted:
             order = np.arange(up.rows[0].length) if order is None else order
             orders[up.name.removesuffix("up") + "down.order"] = order.astype(np.int32)

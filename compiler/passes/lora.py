@@ -10,7 +10,7 @@ from llmc.metadata import ITEM_BYTES, PADDING, LoraLayout, LoraMatrix, Run, Spli
 def add_lora(model: Block, most_rank: int, dtype: str) -> LoraLayout:
     if most_rank > MAX_LORA_RANK:
         raise LlmcError(f"max_lora_rank is {most_rank}, and the limit is {MAX_LORA_RANK}. Merge the adapter instead.")
-    linears = [one for block in model.blocks() for one in block.matrices.values() if one.spec.takes_lora]
+    linears = [one for block in model.blocks() for one in block.matrices.values() if one.spec.dense]
     rank, places, line = round_up(most_rank, LORA_RANKS), list[LoraMatrix](), 0
     for linear in linears:
         inputs, segments = _inputs(linear), min(len(linear.spec.rows), MAX_LORA_SEGMENTS)

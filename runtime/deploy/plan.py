@@ -78,7 +78,7 @@ class Plan:
             ],
             "full_context_sequences": self.cache.sequences_held(self.limits, self.limits.context_window_size),
             "kv_cache_dtype": self.metadata.kv_dtype,
-            "activation_dtype": "int8" if self.metadata.int8_copy_bytes else "auto",
+            "activation_dtype": self.metadata.dtype_overrides["activation_dtype"],
             "state_bytes": self.cache.state_bytes,
             "state_snapshots": self.limits.snapshots,
             "padding_share": round(self.metadata.padding_share, 4),

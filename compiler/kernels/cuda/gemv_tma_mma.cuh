@@ -38,15 +38,15 @@ struct WarpMma {
     if constexpr (kByTiles) {
       own_words[0] = own_words[1] = keep_in_register(stages + Tile::place_of(lane) * 16);
       own_scales = keep_in_register(stages + kCodeBytes + lane / Tile::kScaleLanes * 4);
-      return;
-    }
+    } else {
 #pragma unroll
-    for (int odd = 0; odd < 2; ++odd) {
-      own_words[odd] =
-          keep_in_register(stages + Tile::place_of(lane / 4 * 4 + 2 * odd + lane % 4 / 2) * 16 + lane % 2 * 8);
+      for (int odd = 0; odd < 2; ++odd) {
+        own_words[odd] =
+            keep_in_register(stages + Tile::place_of(lane / 4 * 4 + 2 * odd + lane % 4 / 2) * 16 + lane % 2 * 8);
+      }
+      own_scales =
+          keep_in_register(stages + kCodeBytes + (kSmallGroups ? lane / 4 * 16 + lane % 4 / 2 * 4 : lane / 4 * 8));
     }
-    own_scales =
-        keep_in_register(stages + kCodeBytes + (kSmallGroups ? lane / 4 * 16 + lane % 4 / 2 * 4 : lane / 4 * 8));
   }
 
   // The lane's inputs[i] start at first_input() + input_after(i), in a slice whose groups are `stride` apart.
@@ -131,8 +131,7 @@ struct WarpMma {
         for (int step = 0; step < 2; ++step) {
           Pair a[4];
           Tile{{words.x, words.y}, scales, offsets}.unpack(step, a);
-#pragma unroll
-          for (int i = 0; i < TokenGroups; ++i) add_step(sums[i], a, inputs[group][i], step);
+          add_step(sums[0], a, inputs[group][0], step);
         }
       }
     }

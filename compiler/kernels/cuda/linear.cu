@@ -1,5 +1,6 @@
 // Dispatches linear() to a GEMV, a GEMM or cuBLAS, and has the unfused prologue and epilogue kernels.
 #include "cublas.cuh"
+#include "gemm_scheduler.cuh"
 #include "linear.cuh"
 #include "lora.h"
 
@@ -70,7 +71,7 @@ void linear_cublas(const Linear& op, const Real* x, Scratch scratch) {
 bool prefers_gemm_tma(const Linear& op) {
   if (!gemm_tma_supports(op)) return false;
   // gemm() has smaller tiles, and starts sooner. That wins unless there are rows for a quarter of the SMs.
-  return op.tokens > 32 || ceil_div(op.weight.rows, 256) >= sm_count / 4;
+  return op.tokens > 32 || ceil_div(op.weight.rows, kScheduledRows) >= sm_count / 4;
 }
 #endif
 

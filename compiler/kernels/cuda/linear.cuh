@@ -81,6 +81,19 @@ __attribute__((weak)) void linear_w8a8(const Linear& op, Scratch scratch);
 // Adds up split-K partial sums, [splits, tokens, weight.rows], and applies the epilogue.
 void split_k_reduce(const Linear& op, const float* sums, int splits);
 
+// The block norms a token's input if `op` says so, and calls `use` with two readers of the result: of one column as a
+// float, and of an Eight from a column on. `gamma` is from first_gamma().
+template <class Index, class Use>
+__device__ __forceinline__ void with_input(const Linear& op, Index token, const Floats& gamma, const Use& use) {
+  if (op.norm.weight) {
+    const RowNorm row(static_cast<const float*>(op.x) + int64_t(token) * op.width, op.width, op.norm, gamma);
+    use([&](int j) { return row.one(j); }, [&](int j) { return narrowed(row.eight(j)); });
+  } else {
+    const Real* row = static_cast<const Real*>(op.x) + int64_t(token) * op.width;
+    use([&](int j) { return float(row[j]); }, [&](int j) { return load<Eight>(row + j); });
+  }
+}
+
 // The block norms, permutes and pads one token's input into `all` tokens' array. `gamma` is from first_gamma().
 // For Order::kWgmma without a norm, gridDim.y blocks may share the token.
 template <Order Into = Order::kRows>
@@ -113,13 +126,7 @@ __device__ __forceinline__ void prepare_input(const Linear& op, int token, const
         store(out + place(j), j < op.width ? eight(j) : narrowed(Floats{}));
     }
   };
-  if (op.norm.weight) {
-    const RowNorm row(static_cast<const float*>(op.x) + int64_t(token) * op.width, op.width, op.norm, gamma);
-    fill([&](int j) { return row.one(j); }, [&](int j) { return narrowed(row.eight(j)); });
-  } else {
-    const Real* row = static_cast<const Real*>(op.x) + int64_t(token) * op.width;
-    fill([&](int j) { return float(row[j]); }, [&](int j) { return load<Eight>(row + j); });
-  }
+  with_input(op, token, gamma, fill);
 }
 
 // The matrix row of an output. If gated, that is the gate's row, and the up projection's is kBandRows further.

@@ -91,13 +91,7 @@ __global__ void __launch_bounds__(Threads) quantize_kernel(Linear op, Int8Rows o
       values[i] = narrowed(picked);
     }
   };
-  if (op.norm.weight) {
-    const RowNorm row(static_cast<const float*>(op.x) + int64_t(blockIdx.x) * op.width, op.width, op.norm, gamma);
-    read([&](int j) { return row.one(j); }, [&](int j) { return narrowed(row.eight(j)); });
-  } else {
-    const Real* row = static_cast<const Real*>(op.x) + int64_t(blockIdx.x) * op.width;
-    read([&](int j) { return float(row[j]); }, [&](int j) { return load<Eight>(row + j); });
-  }
+  with_input(op, blockIdx.x, gamma, read);
 #pragma unroll
   for (int i = 0; i < Chunks; ++i) values[i] = rotate(values[i]);
 

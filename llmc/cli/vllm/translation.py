@@ -146,10 +146,9 @@ def _check_stored(model: str, name: str) -> None:
     from llmc.runtime.deploy.origins import model_origin
 
     if not (Path(model).expanduser() / CONFIG_FILE).exists() and model_origin(model).default_quantization:
+        hint = " For FP8's speed on an H100 or H200, add --overrides activation_dtype=int8." if name == "fp8" else ""
         raise LlmcError(
             f"{model} is not quantized, and llmc does not make {name} weights. Give a checkpoint that has them, "
-            "or one of llmc's schemes, such as --quantization q8f16_1."
-            + " For FP8's speed on an H100 or H200, add --overrides activation_dtype=int8."
-            * (name == "fp8")
+            f"or one of llmc's schemes, such as --quantization q8f16_1.{hint}"
         )
     _note(f"--quantization {name}", "the weights are served as they are stored")
